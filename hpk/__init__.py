@@ -1,0 +1,1 @@
+"""A private Kubernetes for an ordinary user of a Slurm cluster."""

@@ -1,0 +1,1 @@
+"""Runs one pod inside its job. Standard library only."""

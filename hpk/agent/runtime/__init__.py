@@ -1,0 +1,1 @@
+"""Starts containers on a compute node."""

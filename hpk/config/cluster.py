@@ -1,0 +1,37 @@
+"""The facts of one start of a cluster. The control plane writes them, and every service reads them."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from hpk.config.settings import Settings
+
+
+class Ports(BaseModel, frozen=True):
+    apiserver: int
+    kubelet: int
+    link: int
+    dns: int
+    webhook: int
+
+
+class NetworkChoice(BaseModel, frozen=True):
+    mode: Literal["overlay", "cni", "host"]
+    reason: str
+    headless: bool  # the webhook makes Services headless
+
+
+class ClusterInfo(BaseModel, frozen=True):
+    id: str  # random, and kept for the cluster's life; tells its jobs from the user's others
+    host: str  # where the control plane runs
+    address: str  # that host's, as compute nodes see it
+    ports: Ports
+    backend: Literal["slurm", "local", "allocation"]  # the last runs pods as steps of the job that it is in
+    joined: bool = False  # the Node is part of someone else's cluster
+    network: NetworkChoice
+    settings: Settings
+    tools: Path
+    images: Path
+    volumes: Path
+    sockets: Path  # a private folder on this host, with a path short enough for Unix sockets

@@ -1,0 +1,7 @@
+"""Settings for the control plane."""
+
+from hpk.config.base import Section
+
+
+class ControlSettings(Section):
+    pass

@@ -1,0 +1,7 @@
+"""Settings for images."""
+
+from hpk.config.base import Section
+
+
+class ImageSettings(Section):
+    pass

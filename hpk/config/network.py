@@ -1,0 +1,7 @@
+"""Settings for the pod network."""
+
+from hpk.config.base import Section
+
+
+class NetworkSettings(Section):
+    pass

@@ -1,0 +1,7 @@
+"""Settings for pools."""
+
+from hpk.config.base import Section
+
+
+class PoolSettings(Section):
+    pass

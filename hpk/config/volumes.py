@@ -1,0 +1,7 @@
+"""Settings for persistent volumes."""
+
+from hpk.config.base import Section
+
+
+class VolumeSettings(Section):
+    pass

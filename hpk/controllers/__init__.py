@@ -1,0 +1,1 @@
+"""The webhook, the pass-through scheduler and the volume provisioner."""

@@ -1,0 +1,1 @@
+"""The virtual kubelet: one Node whose pods are Slurm jobs."""

@@ -1,0 +1,1 @@
+"""The TLS link between the kubelet and each agent."""

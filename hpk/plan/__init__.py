@@ -1,0 +1,1 @@
+"""Turns a pod into what its job must do."""

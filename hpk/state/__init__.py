@@ -1,0 +1,1 @@
+"""The state folder: the record that the kubelet and the agents share."""

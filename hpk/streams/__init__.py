@@ -1,0 +1,1 @@
+"""Codecs for logs, exec, attach and port-forward."""
