@@ -131,6 +131,7 @@ class Container:
     post_start: Handler | None = None
     pre_stop: Handler | None = None
     target: str = ""  # the container whose processes an ephemeral one sees
+    first_attempt: int = 0  # above 0 if it ran in an earlier job, before `hpk down`
 
 
 @dataclass(frozen=True)

@@ -38,3 +38,20 @@ def read_record(path: Path, kind: type[T]) -> T | None:
         return None
     except records.BadRecordError as error:
         raise records.BadRecordError(f"{path} is damaged: {error}") from error
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a folder that containers wrote to: read-only subfolders too, and never through a link."""
+    import shutil  # costs an agent 5 ms, and few of them get here
+
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        path.chmod(0o700)
+        for parent, folders, _ in os.walk(path):
+            for folder in (Path(parent, name) for name in folders):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+        shutil.rmtree(path)

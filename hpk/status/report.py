@@ -52,6 +52,7 @@ class Report:
     events: tuple[Event, ...] = ()  # the newest few
     stopping: bool = False
     failure: Cause | None = None  # fails the pod whatever its exit codes: DeadlineExceeded, Evicted, TimeLimit...
+    doubtful: bool = False  # Slurm or the kernel may have had a hand in how it ended, so ask for the verdict
     finished: bool = False  # nothing runs, and nothing will
 
     def container(self, name: str) -> ContainerReport:
@@ -61,3 +62,4 @@ class Report:
 # Reasons of a failure that came from outside the pod.
 TIME_LIMIT = "TimeLimit"  # the early warning of the job's time limit, which is SIGUSR2
 TERMINATED = "Terminated"  # SIGTERM from Slurm, whose verdict then says why
+SHUTDOWN = "Shutdown"  # `hpk down`
