@@ -1,0 +1,97 @@
+"""Runs Slurm's programs with a deadline, in an environment that cannot change what they do."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+TIMEOUT = 60.0
+NOT_FOUND = 127
+_INPUTS = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")
+_OF_AN_OUTER_JOB = ("APPTAINER", "SINGULARITY", "PMI_", "PMIX_", "CUDA_VISIBLE_", "ROCR_VISIBLE_", "GPU_DEVICE_ORDINAL")
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")  # these say how to reach Slurm
+
+
+@dataclass(frozen=True)
+class Result:
+    code: int | None  # None if it was given up on, so what it did is unknown
+    out: str = ""
+    err: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.code == 0
+
+    @property
+    def complaint(self) -> str:
+        """Its error output on one line."""
+        lines = (line.split("error: ", 1)[-1].strip() for line in self.err.splitlines())
+        text = "; ".join(dict.fromkeys(filter(None, lines)))[:1000]
+        return text or ("no answer in time" if self.code is None else f"exit status {self.code}")
+
+
+class Runner(Protocol):
+    async def __call__(self, argv: Sequence[str], *, give_up_on: str = "") -> Result: ...
+
+
+def clean_environment(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Without what would resize a job, filter a listing, or tie a new job to the one that hpk runs in."""
+    dropped = _INPUTS + _OF_AN_OUTER_JOB
+    clean = {name: value for name, value in environment.items() if name in _KEPT or not name.startswith(dropped)}
+    if "SLURM_JOB_ID" in environment:
+        clean.pop("TMPDIR", None)  # it may be that job's own, on another node
+    return clean
+
+
+async def run(argv: Sequence[str], *, timeout: float = TIMEOUT, give_up_on: str = "") -> Result:
+    """Never raises. It ends the program at the deadline, or once `give_up_on` is in its error output."""
+    pipe = asyncio.subprocess.PIPE
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            cwd="/",
+            env=clean_environment(),
+            start_new_session=True,  # a site's wrapper script is ended together with what it started
+        )
+    except FileNotFoundError:
+        return Result(NOT_FOUND, err=f"{argv[0]} is not on PATH")
+    except OSError as error:
+        return Result(None, err=f"{argv[0]} could not be started: {error.strerror}")
+    assert process.stdout and process.stderr
+    out, err, code = bytearray(), bytearray(), None
+    reading = asyncio.create_task(_collect(process.stdout, out))
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                if await _collect(process.stderr, err, give_up_on.encode()):
+                    await reading
+                    code = await process.wait()
+    finally:
+        if code is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(reading, process.wait()), 1)
+    return Result(
+        None if code is None or code < 0 else code, out.decode(errors="replace"), err.decode(errors="replace")
+    )
+
+
+def run_now(argv: Sequence[str], *, timeout: float = TIMEOUT, give_up_on: str = "") -> Result:
+    """As `run`, for code without an event loop."""
+    return asyncio.run(run(argv, timeout=timeout, give_up_on=give_up_on))
+
+
+async def _collect(stream: asyncio.StreamReader, into: bytearray, stop: bytes = b"") -> bool:
+    """True at the end of the stream, and False on meeting `stop`."""
+    while data := await stream.read(1 << 16):
+        into += data
+        if stop and stop in into:
+            return False
+    return True
