@@ -1,0 +1,113 @@
+"""Fetches a pinned package: through the site's proxy, trusting the site's CAs, resuming, and checking the hash."""
+
+import base64
+import hashlib
+import http.client
+import os
+import shutil
+import ssl
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+from hpk.errors import HpkError
+from hpk.tools.lock import Package
+
+CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "CONDA_SSL_VERIFY")
+# A Python that hpk brought along does not know where the distribution keeps its CAs.
+SYSTEM_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/ca-bundle.pem")
+ATTEMPTS = 4
+TIMEOUT = 60
+
+
+class Channel:
+    """A conda channel: a URL, perhaps with a user and password in it, or a folder."""
+
+    def __init__(self, location: str) -> None:
+        url = location if "://" in location else Path(location).expanduser().absolute().as_uri()
+        parts = urllib.parse.urlsplit(url.rstrip("/"))
+        if parts.scheme not in ("http", "https", "file"):
+            raise HpkError(f"HPK_CHANNEL must be a folder or an http, https or file URL, not {parts.scheme}://")
+        login, _, host = parts.netloc.rpartition("@")
+        self.url = parts._replace(netloc=host).geturl()
+        self._login = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+        self._opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=_site_trust()))
+
+    def fetch(self, package: Package, folder: Path) -> Path:
+        """Returns the checked archive in `folder`, continuing from whatever an earlier try left there."""
+        path = folder / package.filename
+        url = f"{self.url}/{package.subdir}/{package.filename}"
+        resumed = path.exists()
+        self._complete(url, path, package.size)
+        if resumed and _sha256(path) != package.sha256:
+            path.unlink()
+            self._complete(url, path, package.size)
+        if (seen := _sha256(path)) != package.sha256:
+            path.unlink()
+            raise HpkError(f"{url} is not the pinned package: its sha256 is {seen}, not {package.sha256}")
+        return path
+
+    def _complete(self, url: str, path: Path, size: int) -> None:
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                return self._append(url, path, size)
+            except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError, ssl.SSLError) as e:
+                if attempt == ATTEMPTS or not _may_pass(e):
+                    raise HpkError(f"cannot download {url}: {_explain(e)}") from e
+                time.sleep(attempt / 2)
+
+    def _append(self, url: str, path: Path, size: int) -> None:
+        have = path.stat().st_size if path.exists() else 0
+        if have >= size:
+            return
+        request = urllib.request.Request(url, headers={"User-Agent": "hpk"})
+        if have:
+            request.add_header("Range", f"bytes={have}-")
+        if self._login:
+            request.add_unredirected_header("Authorization", f"Basic {self._login}")
+        with self._opener.open(request, timeout=TIMEOUT) as response:
+            with path.open("ab" if response.status == 206 else "wb") as file:
+                shutil.copyfileobj(response, file)
+            # Reading in pieces takes a cut connection for the end.
+            if missing := getattr(response, "length", 0):
+                raise ConnectionError(f"the connection ended {missing} bytes early")
+
+
+def _site_trust() -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the CAs of inspecting proxies often fail it
+    named = (os.path.expanduser(os.environ.get(name, "").strip()) for name in CA_VARIABLES)
+    for path in {*named, *SYSTEM_BUNDLES}:
+        try:
+            if os.path.isfile(path):
+                context.load_verify_locations(cafile=path)
+            elif os.path.isdir(path):
+                context.load_verify_locations(capath=path)
+        except OSError as error:
+            raise HpkError(f"cannot read CA certificates from {path}: {error}") from error
+    return context
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code == 429 or error.code >= 500
+    return not isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError | FileNotFoundError)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, urllib.error.HTTPError):
+        return f"the server answered {error.code} {error.reason}"
+    reason = getattr(error, "reason", error)
+    if isinstance(reason, ssl.SSLCertVerificationError):
+        return f"{reason.verify_message}. If the site has a CA of its own, set SSL_CERT_FILE to its certificate"
+    return (
+        f"{reason}. Set https_proxy if the site has a proxy, HPK_CHANNEL to a mirror of conda-forge, "
+        "or HPK_TOOLS to a folder that was installed on another machine"
+    )
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,134 @@
+"""Installs the pinned programs. Safe to repeat, to interrupt, and to run twice at once."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hpk.errors import HpkError
+from hpk.tools.download import Channel
+from hpk.tools.lock import Package, read_lock
+from hpk.tools.paths import USER_PROGRAMS, Tools
+
+Progress = Callable[[str], None]
+DOWNLOADS_AT_ONCE = 3
+BUILD_RPATH = re.compile(rb"(?<=\0)/[^\0]*_placehold[^\0/]*/lib:")
+
+
+def install(root: Path, progress: Progress = lambda text: None) -> Tools:
+    """Writes nothing, and needs no network, where the programs are installed already."""
+    tools = Tools(root)
+    if not tools.installed():
+        install_packages(read_lock(), tools.prefix, progress, finish=_link_user_programs)
+    if not tools.installed():
+        raise HpkError(f"cannot read {tools.user_bin}; ask its owner to run: chmod -R a+rX {root}")
+    return tools
+
+
+def install_packages(
+    packages: Sequence[Package], prefix: Path, progress: Progress, finish: Callable[[Path], None] = lambda draft: None
+) -> None:
+    """Makes `prefix` from the packages' kept files, unless it exists. `finish` may add to it before it appears."""
+    root = prefix.parent
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with _exclusive(root / ".lock", progress):
+            if prefix.exists():
+                return
+            downloads = root / ".downloads"
+            downloads.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=downloads, prefix="draft-") as work:
+                draft = Path(work, "prefix")
+                _assemble(packages, downloads, draft, progress)
+                finish(draft)
+                _share(draft)
+                draft.rename(prefix)
+            shutil.rmtree(downloads, ignore_errors=True)
+    except OSError as error:
+        raise HpkError(
+            f"cannot install hpk's programs in {root}: {error.strerror or error}. "
+            "Set HPK_TOOLS to a folder that you can write to, that has 1 GB free, and that compute nodes see"
+        ) from error
+
+
+@contextlib.contextmanager
+def _exclusive(path: Path, progress: Progress) -> Iterator[None]:
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            progress("waiting for another install to end")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            # Lustre can be mounted without locks. Hashes and the final rename still keep a damaged install out.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield
+
+
+def _assemble(packages: Sequence[Package], downloads: Path, draft: Path, progress: Progress) -> None:
+    for stale in downloads.glob("draft-*"):
+        if stale != draft.parent:
+            shutil.rmtree(stale, ignore_errors=True)
+    channel = Channel(os.environ.get("HPK_CHANNEL", "").strip() or _rattler("channel"))
+    pool = ThreadPoolExecutor(DOWNLOADS_AT_ONCE)
+    try:
+        archives = [pool.submit(channel.fetch, package, downloads) for package in packages]
+        for number, (package, archive) in enumerate(zip(packages, archives, strict=True), 1):
+            progress(f"{package.name} {package.version} ({number} of {len(packages)})")
+            _unpack(package, archive.result(), draft)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _unpack(package: Package, archive: Path, draft: Path) -> None:
+    """No install path is written into the files: they find their libraries by $ORIGIN, so the folder can be moved."""
+    whole = draft.with_name(package.name)
+    _rattler("extract", archive, whole)
+    kept = {pattern: list(whole.glob(pattern)) for pattern in package.keep}  # first: glob misses dangling links
+    for pattern, found in kept.items():
+        if not found:
+            raise HpkError(f"{package.filename} has no {pattern}")
+        for path in found:
+            target = draft / path.relative_to(whole)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+            if package.absolute_rpath and not target.is_symlink():
+                _make_rpath_relative(target)
+    shutil.rmtree(whole)
+
+
+def _make_rpath_relative(path: Path) -> None:
+    """Only the string's head is overwritten, since a linker may have made its tail serve as another string."""
+    relative = b"$ORIGIN/../lib\0"
+    path.write_bytes(BUILD_RPATH.sub(lambda rpath: relative + rpath[0][len(relative) :], path.read_bytes()))
+
+
+def _rattler(*arguments: str | Path) -> str:
+    result = subprocess.run(
+        [sys.executable, "-I", "-m", "hpk.tools.conda", *arguments], capture_output=True, text=True, check=False
+    )
+    if result.returncode:
+        raise OSError(result.stderr.strip().rpartition("\n")[2] or f"rattler ended with status {result.returncode}")
+    return result.stdout.strip()
+
+
+def _link_user_programs(draft: Path) -> None:
+    (draft / "user-bin").mkdir()
+    for name in USER_PROGRAMS:
+        (draft / "user-bin" / name).symlink_to(f"../bin/{name}")
+
+
+def _share(draft: Path) -> None:
+    """Whatever the umask: these are public programs, and the folder above decides who may use them."""
+    for path in (draft, *draft.rglob("*")):
+        if not path.is_symlink():
+            path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
