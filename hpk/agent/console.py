@@ -1,0 +1,161 @@
+"""Pumps a container's output to its log and to whoever is attached."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from hpk.agent.logbook import Logbook
+from hpk.agent.runtime.base import Process
+from hpk.plan.model import Container, Plan
+from hpk.state.layout import PodFolder
+from hpk.state.logs import LogFiles, LogReader, LogWriter
+from hpk.streams import logs
+
+log = logging.getLogger(__name__)
+
+Viewer = Callable[[bytes, bytes], Awaitable[None]]  # gets logs.STDOUT or logs.STDERR, and the data
+
+TAIL_BYTES, TAIL_LINES = 2048, 80  # the kubelet's limits for a termination message that comes from the log
+STRAGGLER_SECONDS = 2
+
+
+async def pump(process: Process, sink: Viewer) -> None:
+    """Pass on a process's output, with empty data at the end of each kind.
+
+    A child left in the background may hold the pipes open, so once the process has ended they get only a little
+    longer. Time spent waiting for the sink does not count.
+    """
+    loop = asyncio.get_running_loop()
+    ended = asyncio.ensure_future(process.wait())
+    reads: set[asyncio.Timeout] = set()
+
+    def hurry(_: object) -> None:
+        for read in reads:
+            if read.when() is None:
+                read.reschedule(loop.time() + STRAGGLER_SECONDS)
+
+    async def copy(kind: bytes, source: asyncio.StreamReader) -> None:
+        patience, data = float(STRAGGLER_SECONDS), b"?"
+        while data:
+            data = b""
+            with contextlib.suppress(OSError):  # the time-out, or a terminal's way to say that it has closed
+                async with asyncio.timeout(patience if ended.done() else None) as read:
+                    reads.add(read)
+                    try:
+                        data = await source.read(logs.MAX_DATA)
+                    finally:
+                        reads.remove(read)
+                        if deadline := read.when():
+                            patience = deadline - loop.time()
+            await sink(kind, data)
+
+    ended.add_done_callback(hurry)
+    sources = {logs.STDOUT: process.stdout, logs.STDERR: process.stderr}
+    copies = [asyncio.create_task(copy(kind, source)) for kind, source in sources.items() if source]
+    try:
+        await asyncio.gather(*copies)
+    finally:
+        for task in (ended, *copies):
+            task.cancel()
+
+
+class Console:
+    def __init__(
+        self,
+        process: Process,
+        folder: PodFolder,
+        plan: Plan,
+        container: Container,
+        attempt: int,
+        warn: Callable[[str], None] = log.warning,
+    ) -> None:
+        """`warn` hears why the log cannot be written, once for each spell of trouble."""
+        self.container = container
+        self._files = LogFiles(folder, container.name, attempt)
+        self.logbook = Logbook(LogWriter(self._files, plan.log_size, plan.log_files), warn)
+        self._lines = {logs.STDOUT: logs.Lines(), logs.STDERR: logs.Lines()}
+        self._tail = b""
+        self._viewers: list[Viewer] = []
+        self._turn = asyncio.Lock()
+        self._awaits_client = container.stdin_once
+        self._task = asyncio.create_task(self._run(process, functools.partial(_forget, folder, container, attempt)))
+
+    @staticmethod
+    def empty(folder: PodFolder, plan: Plan, container: Container, attempt: int) -> None:
+        """Write the log of a run that never started."""
+        writer = LogWriter(LogFiles(folder, container.name, attempt), plan.log_size, plan.log_files)
+        with contextlib.suppress(OSError):  # there is no output to lose
+            writer.write([logs.Entry(logs.END, time.time_ns())])
+        _forget(folder, container, attempt)
+
+    @property
+    def ended(self) -> bool:
+        return self._task.done()
+
+    async def drained(self) -> None:
+        """Wait until the run has ended and its output is in the log, or waits in memory because the disk is full."""
+        await asyncio.shield(self._task)
+
+    async def stored(self) -> None:
+        """As `drained`, but wait for a full disk too."""
+        await self.drained()
+        await self.logbook.stored()
+
+    def tail(self) -> str:
+        return b"".join(self._tail.splitlines(keepends=True)[-TAIL_LINES:]).decode(errors="replace")
+
+    @contextlib.asynccontextmanager
+    async def attached(self, viewer: Viewer, *, stdin: bool) -> AsyncIterator[None]:
+        """Show the output to `viewer` too. A slow viewer slows the container, and one that raises OSError is dropped.
+
+        `kubectl run -i` attaches only after the command has begun. So the client that a stdinOnce container
+        waits for also gets what was printed before it came.
+        """
+        async with self._turn:
+            if stdin and self._awaits_client:
+                self._awaits_client = False
+                await self._replay(viewer)
+            self._viewers.append(viewer)
+        try:
+            yield
+        finally:
+            self._viewers.remove(viewer)
+
+    async def _run(self, process: Process, forget: Callable[[], None]) -> None:
+        forget()
+        await pump(process, self._take)
+        self.logbook.end()
+        await self.logbook.flush()
+
+    async def _take(self, kind: bytes, data: bytes) -> None:
+        async with self._turn:
+            if text := self._lines[kind].feed(data):
+                if self.container.tty:
+                    text = text.replace(b"\r\n", b"\n")
+                self._tail = (self._tail + text[-TAIL_BYTES:])[-TAIL_BYTES:]
+                await self.logbook.add(kind, text)
+            viewers = list(self._viewers) if data else []
+        for viewer in viewers:
+            with contextlib.suppress(OSError):
+                await viewer(kind, data)
+
+    async def _replay(self, viewer: Viewer) -> None:
+        await self.logbook.flush()
+        with contextlib.closing(LogReader(self._files, 0, 0)) as reader:
+            while entries := await asyncio.to_thread(reader.read, last_try=True):
+                for kind, _, data in entries:
+                    if data:
+                        await viewer(kind, data.replace(b"\n", b"\r\n") if self.container.tty else data)
+        for kind, lines in self._lines.items():
+            if lines.held:
+                await viewer(kind, lines.held)
+
+
+def _forget(folder: PodFolder, container: Container, attempt: int) -> None:
+    """Remove the log of the run before the previous one, which nobody can ask for."""
+    if attempt >= 2:
+        with contextlib.suppress(OSError):
+            LogFiles(folder, container.name, attempt - 2).remove()

@@ -1,0 +1,171 @@
+"""Serves the kubelet's requests for exec, attach, connections into the pod, usage and news of the logs."""
+
+import asyncio
+import contextlib
+import signal
+import time
+from collections.abc import Iterable
+from typing import Protocol
+
+from hpk.agent.console import Console, pump
+from hpk.agent.runtime.base import Process, RunningContainer, StartError
+from hpk.errors import HpkError
+from hpk.link.channel import Channel, Kind, decode
+from hpk.link.client import LinkClient
+from hpk.link.relay import relay
+from hpk.link.wire import LinkError
+from hpk.network.base import PodNetwork
+from hpk.records import Json
+from hpk.streams import logs
+
+CONNECT_SECONDS = 30
+UNREAD_OUTPUT = 1 << 20  # how much a command may print after its client has gone, before it gets SIGPIPE
+
+
+class Containers(Protocol):
+    """The containers that run now."""
+
+    def __call__(self, name: str) -> tuple[RunningContainer, Console] | None: ...
+
+    def names(self) -> Iterable[str]: ...
+
+
+class Streams:
+    def __init__(self, find: Containers, network: PodNetwork, link: LinkClient) -> None:
+        self._find, self._network, self._link = find, network, link
+        self._orphans: set[asyncio.Task[None]] = set()
+
+    def receive(self, message: Json) -> None:
+        running = {name: found for name in self._find.names() if (found := self._find(name))}
+        if message["type"] == "logs-wanted":
+            for _, console in running.values():
+                console.logbook.on_write = lambda: self._link.send({"type": "logs-written"})
+        elif message["type"] == "usage-wanted":
+            usage = {name: container.usage() for name, (container, _) in running.items()}
+            figures = {name: [used.cpu_seconds, used.memory_bytes] for name, used in usage.items()}
+            self._link.send({"type": "usage", "clock": time.monotonic(), "containers": figures})
+
+    async def serve(self, request: Json, channel: Channel) -> None:
+        handlers = {"exec": self._exec, "attach": self._attach, "connect": self._connect}
+        if request.get("kind") not in handlers:
+            raise HpkError(f"the pod's agent does not know requests of kind {request.get('kind')!r}")
+        await handlers[request["kind"]](request, channel)
+
+    def _running(self, name: str) -> tuple[RunningContainer, Console]:
+        found = self._find(name)
+        if found is None or found[1].ended:
+            raise HpkError(f'container "{name}" is not running')
+        return found
+
+    async def _exec(self, request: Json, channel: Channel) -> None:
+        container, _ = self._running(request["container"])
+        try:
+            process = await container.exec(request["command"], stdin=request["stdin"], tty=request["tty"])
+        except (StartError, OSError, ValueError) as error:
+            raise HpkError(f"failed to exec in container: {error}") from error
+        client = _Client(channel, request, process)
+        output = asyncio.create_task(client.show_all())
+        try:
+            await channel.accept()
+            await client.attend(output)
+        finally:
+            if not output.done():  # as on a real kubelet, the command outlives its client
+                process.close_stdin()
+                if request["tty"]:
+                    process.signal(signal.SIGHUP)
+                self._orphans.add(output)
+                output.add_done_callback(self._orphans.discard)
+        await channel.send_message({"exit": await process.wait()})
+
+    async def _attach(self, request: Json, channel: Channel) -> None:
+        container, console = self._running(request["container"])
+        stdin = request["stdin"] and console.container.stdin
+        # As containerd does: only a stdinOnce container without a terminal sees the end of its client's input.
+        owns_stdin = stdin and console.container.stdin_once and not console.container.tty
+        client = _Client(channel, {**request, "stdin": stdin}, container, owns_stdin=owns_stdin)
+        await channel.accept()
+        async with console.attached(client.show, stdin=stdin):
+            drained = asyncio.create_task(console.drained())
+            try:
+                await client.attend(drained)
+            finally:
+                drained.cancel()
+                if owns_stdin:
+                    container.close_stdin()
+        await channel.send_message({"exit": 0})
+
+    async def _connect(self, request: Json, channel: Channel) -> None:
+        """Without a host, connect to the pod's own loopback, as port-forward does."""
+        problems = []
+        for host in [request["host"]] if request.get("host") else ["127.0.0.1", "::1"]:
+            try:
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    connection = await self._network.connect(host, request["port"])
+            except OSError as error:
+                problems.append(f"{host} port {request['port']}: {error.strerror or 'timed out'}")
+                continue
+            reader, writer = await asyncio.open_connection(sock=connection)
+            with contextlib.closing(writer):
+                await channel.accept()
+                try:
+                    return await relay(channel, reader, writer)
+                except OSError as error:
+                    raise HpkError(f"the connection to {host} port {request['port']} broke: {error}") from error
+        raise HpkError(f"failed to connect inside the pod to {'; '.join(problems)}")
+
+
+class _Client:
+    """Someone at the other end of an exec or an attach."""
+
+    def __init__(self, channel: Channel, request: Json, process: Process, *, owns_stdin: bool = True) -> None:
+        """The end of the client's input closes the process's stdin if it owns that, and else ends the session."""
+        self._channel, self._process = channel, process
+        self._stdin, self._owns_stdin = request["stdin"], owns_stdin
+        self._wanted = {logs.STDOUT: request["stdout"], logs.STDERR: request["stderr"]}
+        self._unread = 0
+
+    async def show(self, kind: bytes, data: bytes) -> None:
+        if data and self._wanted[kind]:
+            await self._channel.send(Kind.DATA if kind == logs.STDOUT else Kind.STDERR, data)
+
+    async def show_all(self) -> None:
+        """Pass on a command's output until it has ended."""
+        await pump(self._process, self._show_or_drop)
+        await self._process.wait()
+
+    async def attend(self, output: asyncio.Task[None]) -> None:
+        """Pass on input until `output` is done or the client leaves. Raises LinkError if the connection ends first."""
+        feed = asyncio.create_task(self._feed())
+        gone = asyncio.create_task(self._channel.wire.closed.wait())
+        try:
+            await asyncio.wait([output, feed, gone], return_when=asyncio.FIRST_COMPLETED)
+            if not output.done():
+                await asyncio.wait_for(feed, 1)  # what was sent just before the end still goes in
+        except TimeoutError:
+            raise self._channel.wire.broken() from None
+        finally:
+            gone.cancel()
+            if not feed.cancel() and not feed.cancelled():
+                feed.exception()
+
+    async def _feed(self) -> None:
+        while True:
+            kind, data = await self._channel.receive()
+            if kind is Kind.MESSAGE:
+                size = decode(data)
+                self._process.resize(size["rows"], size["columns"])
+            elif self._stdin and data:
+                await self._process.write(data)
+            elif self._stdin and self._owns_stdin:
+                self._process.close_stdin()
+            elif self._stdin:
+                return
+
+    async def _show_or_drop(self, kind: bytes, data: bytes) -> None:
+        try:
+            await self.show(kind, data)
+        except LinkError:
+            self._unread += len(data)
+            if self._unread > UNREAD_OUTPUT:
+                self._process.signal(signal.SIGPIPE)
+                await self._process.wait()

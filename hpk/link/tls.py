@@ -1,0 +1,58 @@
+"""TLS contexts that follow their files, so that renewed certificates take effect without a restart."""
+
+import socket
+import ssl
+from pathlib import Path
+
+SERVER_NAME = "hpk-link"
+# asyncio drops unsent data once a close has taken this long, and a reader may stall for a long time.
+CLOSE_SECONDS = 3600
+SILENCE_SECONDS = 30
+
+
+class Identity:
+    """A certificate, its key, and the authority that peers must come from."""
+
+    def __init__(self, certificate: Path, key: Path, authority: Path, *, server: bool, optional: bool = False) -> None:
+        """With `optional`, a server also shakes hands with clients that show no certificate."""
+        self._files = certificate, key, authority
+        self._server, self._optional = server, optional
+        self._stamp: list[tuple[int, int]] = []
+        self._context: ssl.SSLContext | None = None
+
+    def context(self) -> ssl.SSLContext:
+        """Raises OSError only if the files have never been usable."""
+        try:
+            stamp = [(found.st_ino, found.st_mtime_ns) for found in map(Path.stat, self._files)]
+            if self._context is None or stamp != self._stamp:
+                self._context, self._stamp = self._load(), stamp
+        except OSError:  # halfway through a renewal, the key does not match the certificate
+            if self._context is None:
+                raise
+        return self._context
+
+    def _load(self) -> ssl.SSLContext:
+        certificate, key, authority = self._files
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if self._server else ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.verify_mode = ssl.CERT_OPTIONAL if self._optional else ssl.CERT_REQUIRED
+        context.load_cert_chain(certificate, key)
+        context.load_verify_locations(authority)
+        if self._server:
+            context.num_tickets = 0  # every connection shows its certificate afresh
+        return context
+
+
+def keep_alive(connection: socket.socket, *, always_read: bool = False) -> None:
+    """Have the kernel notice a dead peer within SILENCE_SECONDS, which costs an idle process nothing.
+
+    Probes go out only while no data waits. `always_read` also limits how long data may wait, which would cut off
+    a peer that merely reads slowly.
+    """
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, SILENCE_SECONDS // 2)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, SILENCE_SECONDS // 6)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
+    if always_read:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000)

@@ -1,0 +1,191 @@
+"""The log of one run of a container, as files named CONTAINER.ATTEMPT.NUMBER.log. Every call here blocks.
+
+Nothing is renamed, since a reader on another node would see that late. Files are opened afresh for each write and
+each read, since NFS promises no more than that what was closed is seen by the next open.
+"""
+
+import contextlib
+import io
+import os
+import time
+from collections import deque
+from pathlib import Path
+
+from hpk.state.layout import PodFolder
+from hpk.streams import logs
+from hpk.streams.logs import Entry
+
+_BLOCK = 256 << 10  # more than the largest entry
+
+
+class LogFiles:
+    def __init__(self, folder: PodFolder, container: str, attempt: int) -> None:
+        self.folder = folder.logs
+        self._prefix = f"{container}.{attempt}."
+
+    def path(self, number: int) -> Path:
+        return self.folder / f"{self._prefix}{number}.log"
+
+    def numbers(self) -> list[int]:
+        """Of the files that are there, oldest first."""
+        try:
+            names = [name for name in os.listdir(self.folder) if name.startswith(self._prefix)]
+        except FileNotFoundError:
+            return []
+        middles = [name.removeprefix(self._prefix).removesuffix(".log") for name in names]
+        return sorted(int(middle) for middle in middles if middle.isdecimal())
+
+    def remove(self) -> None:
+        for number in self.numbers():
+            self.path(number).unlink(missing_ok=True)
+
+
+class LogWriter:
+    """Keeps the newest `count` files of about `size` bytes each."""
+
+    def __init__(self, files: LogFiles, size: int, count: int) -> None:
+        self._files, self._size, self._count = files, size, count
+        self._number = self._offset = 0
+        self._planned = 0  # the length that the last file in `_unwritten` will have
+        self._unwritten: deque[bytearray] = deque([bytearray()])  # for this file, and for those that follow it
+
+    @property
+    def backlog(self) -> int:
+        return sum(map(len, self._unwritten))
+
+    def write(self, entries: list[Entry]) -> None:
+        """Raises OSError. The entries are then kept, and the next call writes them first."""
+        for entry in entries:
+            self._queue(entry)
+        while True:
+            self._store(self._unwritten[0])
+            if len(self._unwritten) == 1:
+                return
+            self._unwritten.popleft()
+            self._number, self._offset = self._number + 1, 0
+            if self._number >= self._count:
+                self._files.path(self._number - self._count).unlink(missing_ok=True)
+
+    def _queue(self, entry: Entry) -> None:
+        data = entry.data
+        while True:
+            room = min(self._size - self._planned - 2 * logs.HEADER_SIZE, logs.MAX_DATA)
+            cut = len(data) if len(data) <= room else data.rfind(b"\n", 0, max(room, 0)) + 1
+            if not cut and (room == logs.MAX_DATA or not self._planned):
+                cut = room  # a line that no entry or no file can hold
+            if cut or not data:
+                self._append(entry._replace(data=data[:cut]))
+                if not (data := data[cut:]):
+                    return
+            else:
+                self._append(Entry(logs.NEXT, entry.time))
+                self._unwritten.append(bytearray())
+                self._planned = 0
+
+    def _append(self, entry: Entry) -> None:
+        encoded = logs.encode(entry)
+        self._unwritten[-1] += encoded
+        self._planned += len(encoded)
+
+    def _store(self, data: bytearray) -> None:
+        if not data:
+            return
+        if not self._number and not self._offset:
+            self._files.folder.mkdir(mode=0o700, exist_ok=True)
+        # NFS reports a full disk only on close, so a failed write is repeated whole, at the same place.
+        with open(os.open(self._files.path(self._number), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(self._offset)
+            file.write(data)
+        self._offset += len(data)
+        data.clear()
+
+
+class LogReader:
+    """Reads on from file to file. It waits at bytes that make no sense for up to `patience` seconds."""
+
+    def __init__(self, files: LogFiles, number: int, patience: float) -> None:
+        self.ended = False
+        self.number = number
+        self._files, self._patience = files, patience
+        self._file: io.FileIO | None = None
+        self._offset = 0
+        self._stuck_since: float | None = None
+
+    def read(self, *, last_try: bool = False) -> list[Entry]:
+        """The next entries, markers included; none if there are no more for now. `last_try` waits for nothing."""
+        while not self.ended:
+            block = self._read_block()
+            entries, length = logs.decode(block)
+            if entries:
+                self._offset, self._stuck_since = self._offset + length, None
+                self.ended = entries[-1].kind == logs.END
+                if entries[-1].kind == logs.NEXT:
+                    self._move_to(self.number + 1)
+                return entries
+            if not self._step_over(block, last_try):
+                break
+        return []
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def _read_block(self) -> bytes:
+        with contextlib.suppress(FileNotFoundError):  # the file that is still open may outlive its name
+            fresh = io.FileIO(self._files.path(self.number))
+            self.close()
+            self._file = fresh
+        try:
+            return os.pread(self._file.fileno(), _BLOCK, self._offset) if self._file else b""
+        except OSError:  # another node has removed it
+            self.close()
+            return b""
+
+    def _step_over(self, block: bytes, last_try: bool) -> bool:
+        """Pass damage, a file that was cut short, or one that rotation has removed. False if it is best to wait."""
+        skip = logs.next_header(block) or (_BLOCK - logs.HEADER_SIZE if len(block) == _BLOCK else None)
+        numbers = [] if skip else self._files.numbers()
+        later = [number for number in numbers if number > self.number]
+        if not skip and not later:
+            return False
+        rotated_away = not skip and not self._file and numbers == later
+        self._stuck_since = self._stuck_since or time.monotonic()
+        if not (last_try or rotated_away or self._is_old() or time.monotonic() - self._stuck_since > self._patience):
+            return False
+        if skip:
+            self._offset += skip
+        else:
+            self._move_to(later[0])
+        return True
+
+    def _is_old(self) -> bool:
+        return self._file is not None and time.time() - os.fstat(self._file.fileno()).st_mtime > self._patience
+
+    def _move_to(self, number: int) -> None:
+        self.close()
+        self.number, self._offset, self._stuck_since = number, 0, None
+
+
+def find_tail(files: LogFiles, lines: int) -> tuple[int, int]:
+    """Where the last `lines` lines begin: the number of a file, and how many lines of it to skip."""
+    number, found, is_last = 0, 0, True
+    for number in reversed(files.numbers()):
+        newlines, last_byte = _count_lines(files, number)
+        found += newlines
+        if is_last and last_byte:
+            found, is_last = found + (last_byte != b"\n"), False
+        if found > lines:
+            break
+    return number, max(found - lines, 0)
+
+
+def _count_lines(files: LogFiles, number: int) -> tuple[int, bytes]:
+    newlines, last_byte = 0, b""
+    with contextlib.closing(LogReader(files, number, 0)) as reader:
+        while reader.number == number and (entries := reader.read(last_try=True)):
+            if reader.number > number + (entries[-1].kind == logs.NEXT):
+                break  # this file was cut short, and those are the next one's
+            text = b"".join(entry.data for entry in entries)
+            newlines, last_byte = newlines + text.count(b"\n"), text[-1:] or last_byte
+    return newlines, last_byte
