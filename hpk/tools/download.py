@@ -52,7 +52,8 @@ class Channel:
     def _complete(self, url: str, path: Path, size: int) -> None:
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                return self._append(url, path, size)
+                self._append(url, path, size)
+                return
             except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError, ssl.SSLError) as e:
                 if attempt == ATTEMPTS or not _may_pass(e):
                     raise HpkError(f"cannot download {url}: {_explain(e)}") from e

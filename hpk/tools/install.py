@@ -47,7 +47,7 @@ def install_packages(
             downloads.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(dir=downloads, prefix="draft-") as work:
                 draft = Path(work, "prefix")
-                _assemble(packages, downloads, draft, progress)
+                _assemble(packages, downloads, draft, prefix, progress)
                 finish(draft)
                 _share(draft)
                 draft.rename(prefix)
@@ -74,7 +74,7 @@ def _exclusive(path: Path, progress: Progress) -> Iterator[None]:
         yield
 
 
-def _assemble(packages: Sequence[Package], downloads: Path, draft: Path, progress: Progress) -> None:
+def _assemble(packages: Sequence[Package], downloads: Path, draft: Path, prefix: Path, progress: Progress) -> None:
     for stale in downloads.glob("draft-*"):
         if stale != draft.parent:
             shutil.rmtree(stale, ignore_errors=True)
@@ -84,13 +84,13 @@ def _assemble(packages: Sequence[Package], downloads: Path, draft: Path, progres
         archives = [pool.submit(channel.fetch, package, downloads) for package in packages]
         for number, (package, archive) in enumerate(zip(packages, archives, strict=True), 1):
             progress(f"{package.name} {package.version} ({number} of {len(packages)})")
-            _unpack(package, archive.result(), draft)
+            _unpack(package, archive.result(), draft, prefix)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _unpack(package: Package, archive: Path, draft: Path) -> None:
-    """No install path is written into the files: they find their libraries by $ORIGIN, so the folder can be moved."""
+def _unpack(package: Package, archive: Path, draft: Path, prefix: Path) -> None:
+    """The programs find their libraries by $ORIGIN, so the folder can be moved."""
     whole = draft.with_name(package.name)
     _rattler("extract", archive, whole)
     kept = {pattern: list(whole.glob(pattern)) for pattern in package.keep}  # first: glob misses dangling links
@@ -102,14 +102,20 @@ def _unpack(package: Package, archive: Path, draft: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
             if package.absolute_rpath and not target.is_symlink():
-                _make_rpath_relative(target)
+                _set_rpath(target, prefix)
     shutil.rmtree(whole)
 
 
-def _make_rpath_relative(path: Path) -> None:
-    """Only the string's head is overwritten, since a linker may have made its tail serve as another string."""
-    relative = b"$ORIGIN/../lib\0"
-    path.write_bytes(BUILD_RPATH.sub(lambda rpath: relative + rpath[0][len(relative) :], path.read_bytes()))
+def _set_rpath(path: Path, prefix: Path) -> None:
+    """crun runs again from a copy in memory unless its mount is read-only, and there $ORIGIN is of no use."""
+    wanted = b"$ORIGIN/../lib:" + os.fsencode(prefix.absolute() / "lib")
+
+    def replace(old: re.Match[bytes]) -> bytes:
+        # Only the string's head is overwritten, since a linker may have made its tail serve as another string.
+        new = wanted[: len(old[0]) - 1] + b"\0"
+        return new + old[0][len(new) :]
+
+    path.write_bytes(BUILD_RPATH.sub(replace, path.read_bytes()))
 
 
 def _rattler(*arguments: str | Path) -> str:
