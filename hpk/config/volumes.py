@@ -1,7 +1,10 @@
 """Settings for persistent volumes."""
 
+from pathlib import Path
+
 from hpk.config.base import Section
 
 
 class VolumeSettings(Section):
-    pass
+    folder: Path | None = None
+    """Where new persistent volumes go, on a filesystem that all nodes share. By default, `$HPK_HOME/cluster/volumes`."""

@@ -1,0 +1,39 @@
+"""The `hpk` command. `hpk NAME` is the object called `command` in hpk/cli/NAME.py, imported only when it is needed."""
+
+import difflib
+import importlib
+import sys
+from typing import cast
+
+import click
+
+from hpk.errors import HpkError
+
+COMMANDS = "up down delete env status logs doctor run shell expose pool image join tools".split()  # noqa: SIM905
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in COMMANDS:
+            return cast(click.Command, importlib.import_module(f"hpk.cli.{cmd_name}").command)
+        nearest = difflib.get_close_matches(cmd_name.lower(), COMMANDS, 1)
+        if nearest and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {cmd_name!r}. Did you mean {nearest[0]!r}?")
+        return None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="hpk", message="hpk %(version)s")
+def hpk() -> None:
+    """A private Kubernetes whose pods run as your own Slurm jobs."""
+
+
+def main() -> None:
+    try:
+        hpk(prog_name="hpk")
+    except (HpkError, OSError) as error:  # an OSError names its file and its cause, such as a full disk
+        click.echo(f"{click.style('error:', fg='red')} {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,134 @@
+"""The text of config.yaml: reading it into settings, and changing it without losing its comments."""
+
+import contextlib
+import io
+import re
+import types
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from hpk.config.keys import Key, choices, flatten, resolve
+from hpk.config.settings import Settings
+from hpk.errors import HpkError
+
+Change = tuple[Key, Any]  # a value of None removes the key
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Scalars stay text, for their fields to read. YAML 1.1 would turn 1:30:00, 010, 1.10 and no into other things."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        names = [str(key.value) for key, _ in node.value]
+        for index, name in enumerate(names):
+            if name in names[:index]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{name} is given twice", problem_mark=node.value[index][0].start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+def parse_settings(text: str, base: Path, changes: Iterable[Change] = ()) -> Settings:
+    """Relative paths in the text start at `base`."""
+    tree: dict[str, Any] = {}
+    for (*parents, name), value in [*flatten((), Settings, _load(text), base), *changes]:
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+            if not isinstance(branch, dict):
+                raise HpkError(f"{'.'.join(parents)} should be a map, not {branch!r}")
+        if value is None:
+            branch.pop(name, None)
+        else:
+            branch[name] = value
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        raise HpkError("; ".join(_explain(problem) for problem in error.errors())) from error
+
+
+def parse_assignment(assignment: str, base: Path) -> list[Change]:
+    """What `--set KEY=VALUE` asks for."""
+    dotted, equals, text = assignment.partition("=")
+    if not equals:
+        raise HpkError(f"--set takes KEY=VALUE, not {assignment!r}")
+    path, annotation = resolve(dotted)
+    text = text.strip()
+    value: Any = text
+    if set(choices(annotation)) - {types.NoneType} not in ({str}, {Path}):
+        try:
+            value = _load(text)
+        except HpkError as error:
+            raise HpkError(f"{'.'.join(path)}: {error}") from error
+    elif text in ("", "null") or text[0] in "'\"|>":  # other text is meant as typed, with its colons, hashes and lines
+        with contextlib.suppress(HpkError):
+            value = _load(text)
+    return list(flatten(path, annotation, value, base))
+
+
+def rewrite(text: str, changes: Iterable[Change]) -> str:
+    from ruamel.yaml import YAML  # slow to import, and few runs need it
+
+    editor = YAML()
+    editor.preserve_quotes, editor.width = True, 4096
+    document = editor.load(text)
+    output = io.StringIO()
+    if document is None:  # the editor drops the comments of an empty document
+        document = {}
+        output.writelines(f"{line}\n" for line in text.splitlines() if line.lstrip().startswith("#"))
+    for path, value in changes:
+        _place(document, path, _unquoted(value), Settings)
+    editor.dump(document, output)
+    return output.getvalue()
+
+
+def _place(mapping: dict[Any, Any], path: Key, value: Any, annotation: Any) -> None:
+    """Write under the user's own spelling of the key, if the file has one."""
+    spellings = {key: resolve(str(key), annotation) for key in mapping}
+    for key, (parts, _) in spellings.items():
+        if len(parts) > len(path) and parts[: len(path)] == path:
+            del mapping[key]  # an entry of a map that is being replaced
+    matches = [key for key, (parts, _) in spellings.items() if parts == path[: len(parts)]]
+    key = matches[-1] if matches else path[0]
+    parts, kind = spellings.get(key) or resolve(key, annotation)
+    if parts != path:
+        mapping[key] = mapping.get(key) or {}
+        _place(mapping[key], path[len(parts) :], value, kind)
+    elif value is None:
+        mapping.pop(key, None)
+    else:
+        mapping[key] = value
+
+
+def _unquoted(value: Any) -> Any:
+    """Spare numbers and booleans the quotes that text would get."""
+    if value in ("true", "false"):
+        return value == "true"
+    return int(value) if isinstance(value, str) and re.fullmatch(r"0|[1-9][0-9]{0,17}", value) else value
+
+
+def _load(text: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise HpkError(f"not valid YAML{line}: {error.problem}") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise HpkError(f"not valid YAML: {error}") from error
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if not re.search(r"\w\[", str(part)))
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+    hint = {"tuple_type": "a list, like [a, b]", "list_type": "a list, like [a, b]", "dict_type": "a map, like {a: b}"}
+    message = f"should be {hint[problem['type']]}" if problem["type"] in hint else problem["msg"].removeprefix("Input ")
+    return f"{key}: {message} (found {problem['input']!r:.80})"

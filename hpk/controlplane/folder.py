@@ -1,0 +1,63 @@
+"""Making a state folder, and reading what the last start left in it."""
+
+import os
+
+from pydantic import ValidationError
+
+from hpk.config.cluster import ClusterInfo
+from hpk.errors import HpkError
+from hpk.state.files import write_atomically
+from hpk.state.layout import FORMAT, ClusterFolder
+
+
+def check_format(folder: ClusterFolder) -> None:
+    try:
+        text = folder.format.read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return
+    if not (text.isascii() and text.isdigit()):
+        raise HpkError(f"{folder.format} is damaged: it should hold a version number, such as {FORMAT}")
+    if int(text) > FORMAT:
+        raise HpkError(
+            f"{folder.root} has format {text}, from a newer hpk; this one reads up to {FORMAT}. "
+            "Upgrade hpk, or set HPK_HOME to another folder."
+        )
+
+
+def create(folder: ClusterFolder) -> None:
+    check_format(folder)
+    for path in (folder.root.parent, folder.root, folder.pki, folder.logs, folder.pods):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.root.chmod(0o700)
+    if not folder.format.exists():
+        write_atomically(folder.format, f"{FORMAT}\n".encode(), durable=True)
+
+
+def cluster_id(folder: ClusterFolder) -> str:
+    """In a file of its own, so that the cluster still knows its jobs if cluster.json is damaged."""
+    path = folder.root / "id"
+    if not path.exists() or not path.read_text().strip():
+        previous = previous_info(folder)
+        write_atomically(path, (previous.id if previous else os.urandom(4).hex()).encode(), durable=True)
+    return path.read_text().strip()
+
+
+def read_info(folder: ClusterFolder) -> ClusterInfo | None:
+    """None if the cluster was never started."""
+    check_format(folder)
+    try:
+        return ClusterInfo.model_validate_json(folder.info.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"]
+        raise HpkError(f"{folder.info} is damaged ({problem}); `hpk up` writes it again") from error
+
+
+def previous_info(folder: ClusterFolder) -> ClusterInfo | None:
+    """For a start, which replaces a damaged file."""
+    check_format(folder)
+    try:
+        return read_info(folder)
+    except HpkError:
+        return None

@@ -1,0 +1,192 @@
+"""Which control plane owns a state folder, told without locks, which shared filesystems may lack or fake.
+
+Each start claims the next number under `owners/` by renaming a folder to it, which only one can do, and removes the
+older ones. An owner that finds its folder gone has been replaced, and dies. Other hosts tell that it lives by its
+heartbeat, and ask things of it through its orders. Both files are rewritten in place: opening a file shows its newest
+contents even on NFS, where a renamed one can lag by a minute, and it works on a full disk.
+"""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import socket
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from hpk import records
+from hpk.errors import HpkError
+from hpk.state.files import read_record, write_record
+from hpk.state.layout import ClusterFolder
+
+BEAT = 2.0
+PAUSE_AFTER = 8.0  # an owner that has not written its heartbeat for this long freezes its components
+LEASE = 12.0  # and after this long another may take over
+CLOCK_SKEW = 360.0  # Slurm itself fails when clocks differ by more
+
+Stop = Literal["", "drain", "keep"]  # end the jobs, or leave them running
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int = 0  # 0 while it does not run
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class Owner:
+    host: str
+    machine: str  # the boot and the PID namespace in which `pid` has a meaning
+    pid: int
+    birth: str  # tells the process from a later one with its pid
+    since: float
+    job: str = ""  # the Slurm job of `hpk up --as-job`
+    api: tuple[str, int] | None = None
+    components: dict[str, Process] = field(default_factory=dict)
+    stopping: bool = False
+    ended: Stop = ""
+    reason: str = ""  # why it ended, if nobody asked it to
+
+
+@dataclass(frozen=True)
+class Orders:
+    stop: Stop = ""
+    deadline: float = 0  # when to drain; 0 for never
+
+
+class OwnedError(HpkError):
+    """Another control plane has the folder."""
+
+
+class Claim:
+    def __init__(self, cluster: ClusterFolder, number: int) -> None:
+        self.cluster, self.number = cluster, number
+        self.root = cluster.root / "owners" / str(number)
+
+    def owner(self) -> Owner | None:
+        with contextlib.suppress(records.BadRecordError):
+            return read_record(self.root / "owner.json", Owner)
+        return None
+
+    def record(self, owner: Owner) -> None:
+        write_record(self.root / "owner.json", owner)
+
+    def release(self, ended: Stop) -> None:
+        with contextlib.suppress(OSError):
+            self.record(dataclasses.replace(self.owner() or this_process(), ended=ended))
+
+    def orders(self) -> Orders | None:
+        """None if the reading met a writing."""
+        with contextlib.suppress(records.BadRecordError):
+            return read_record(self.root / "orders", Orders)
+        return None
+
+    def order(self, orders: Orders) -> None:
+        _overwrite(self.root / "orders", records.dumps(orders))
+
+    def beat(self) -> None:
+        """Raises FileNotFoundError once another has taken over."""
+        _overwrite(self.root / "heartbeat", repr(time.time()).encode())
+
+    def alive(self, *, sure: bool = False) -> bool:
+        """On another host this can take as long as the lease. With `sure`, clocks are not trusted to shorten that."""
+        owner = self.owner()
+        if owner and owner.ended:
+            return False
+        if owner and is_local(owner):
+            return _birth(owner.pid) == owner.birth
+        if owner and owner.api and self._api_answers(owner.api):
+            return True
+        first = self._heartbeat()
+        age = time.time() - first
+        end = time.monotonic() + (0 if age > CLOCK_SKEW else LEASE if sure else min(LEASE, LEASE - age))
+        while time.monotonic() < end:
+            time.sleep(0.2)
+            if self._heartbeat() != first:
+                return self.root.exists()
+        return False
+
+    def _heartbeat(self) -> float:
+        try:
+            return float((self.root / "heartbeat").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return 0
+
+    def _api_answers(self, address: tuple[str, int]) -> bool:
+        import ssl  # the supervisor never needs it
+
+        try:
+            tls = ssl.create_default_context(cafile=self.cluster.certificate("ca"))
+            with socket.create_connection(address, 2) as plain, tls.wrap_socket(plain, server_hostname="kubernetes"):
+                return True
+        except OSError:
+            return False
+
+
+def newest_claim(folder: ClusterFolder) -> Claim | None:
+    numbers = _numbers(folder)
+    return Claim(folder, max(numbers)) if numbers else None
+
+
+def live_owner(folder: ClusterFolder) -> Owner | None:
+    claim = newest_claim(folder)
+    return claim.owner() if claim and claim.alive() else None
+
+
+def take(folder: ClusterFolder, orders: Orders, job: str = "") -> Claim:
+    """Become the owner, or raise OwnedError."""
+    last = newest_claim(folder)
+    if last and last.alive(sure=True):
+        raise OwnedError(f"another control plane uses {folder.root}")
+    claim = Claim(folder, last.number + 1 if last else 1)
+    draft = claim.root.with_name(f".{os.urandom(4).hex()}")
+    draft.mkdir(mode=0o700, parents=True)
+    try:
+        write_record(draft / "owner.json", dataclasses.replace(this_process(), job=job))
+        write_record(draft / "orders", orders)
+        (draft / "heartbeat").write_text(repr(time.time()))
+        with contextlib.suppress(OSError):
+            draft.rename(claim.root)
+        won = not draft.exists()
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    numbers = _numbers(folder)
+    if not won or max(numbers) != claim.number:  # a slow claimant can win a number that was used and removed
+        raise OwnedError(f"another control plane has just taken {folder.root}")
+    for number in set(numbers) - {claim.number}:
+        shutil.rmtree(Claim(folder, number).root, ignore_errors=True)
+    return claim
+
+
+def this_process() -> Owner:
+    return Owner(socket.gethostname(), _machine(), os.getpid(), _birth(os.getpid()), time.time())
+
+
+def is_local(owner: Owner) -> bool:
+    return owner.host == socket.gethostname() and owner.machine == _machine()
+
+
+def _numbers(folder: ClusterFolder) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(folder.root / "owners") if name.isdigit()]
+    except FileNotFoundError:
+        return []
+
+
+def _machine() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+
+
+def _birth(pid: int) -> str:
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return ""
+    return "" if fields[0] in b"ZX" else fields[19].decode()
+
+
+def _overwrite(path: Path, data: bytes) -> None:
+    with open(os.open(path, os.O_WRONLY), "wb") as file:
+        file.write(data.ljust(128))
