@@ -1,0 +1,78 @@
+"""Fixtures for tests in the lab. Each pytest process has one shared lab and one shared cluster."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Generator, Iterator
+
+import pytest
+
+from tests.harness.cluster import Cluster
+from tests.harness.factory import Factory, remove_abandoned_labs
+from tests.harness.lab import Lab
+
+
+@pytest.fixture(scope="session")
+def lab() -> Iterator[Lab]:
+    """The shared lab: the one that $HPK_LAB names, or a new one. A test that damages a lab makes its own."""
+    remove_abandoned_labs()
+    if name := os.environ.get("HPK_LAB"):
+        named = Lab(name)
+        named.up()
+        yield named
+    else:
+        with Factory() as factory:
+            yield factory.lab()
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(lab: Lab) -> Iterator[Cluster]:
+    """Has the default settings. Tests leave it as they found it."""
+    with Factory(lab) as factory:
+        yield factory.cluster()
+
+
+def _new_namespace(cluster: Cluster) -> Iterator[Cluster]:
+    view = cluster.in_new_namespace()
+    yield view
+    view.delete_namespace()
+
+
+@pytest.fixture
+def cluster(shared_cluster: Cluster) -> Iterator[Cluster]:
+    """The shared cluster, in a namespace for this test."""
+    yield from _new_namespace(shared_cluster)
+
+
+@pytest.fixture(scope="module")
+def module_cluster(shared_cluster: Cluster) -> Iterator[Cluster]:
+    """The shared cluster, in a namespace for this file, whose tests can then share pods."""
+    yield from _new_namespace(shared_cluster)
+
+
+@pytest.fixture
+def make(lab: Lab) -> Iterator[Factory]:
+    """Makes clusters and labs for this test."""
+    with Factory(lab) as factory:
+        yield factory
+
+
+@pytest.fixture(scope="module")
+def module_make(lab: Lab) -> Iterator[Factory]:
+    """Makes clusters and labs for this file."""
+    with Factory(lab) as factory:
+        yield factory
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Adds the state of a failed test's clusters to its report."""
+    report = yield
+    if report.failed and report.when != "teardown":
+        values = getattr(item, "funcargs", {}).values()
+        clusters = [value for value in values if isinstance(value, Cluster)]
+        clusters += [cluster for value in values if isinstance(value, Factory) for cluster in value.clusters]
+        for home, cluster in {cluster.home: cluster for cluster in clusters}.items():
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                report.sections.append((f"cluster {home}", cluster.diagnostics()))
+    return report

@@ -1,0 +1,1 @@
+"""What end-to-end tests drive: a lab, and clusters in it."""
