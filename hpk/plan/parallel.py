@@ -1,8 +1,82 @@
 """Pods whose main container runs once for each MPI rank."""
 
+import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from hpk.errors import HpkError
+from hpk.records import Json
+
+_PREFIX = "slurm-job.hpk.io/"
+_MAX_FLAGS = 16 << 10
+# These would take the ranks' output away from the log, or start them somewhere else.
+_RESERVED = {"--output", "-o", "--error", "-e", "--input", "-i", "--pty", "--multi-prog", "--jobid", "--test-only", ":"}
 
 
 @dataclass(frozen=True)
 class Parallel:
     container: str
+    launcher: Literal["srun", "mpiexec", "once"] = "srun"
+    flags: tuple[str, ...] = ()  # the launcher's
+    nodes: int = 1  # the most that the job may get
+    pod_network: bool = False  # else the whole pod uses the nodes' own network
+
+
+class Request(Protocol):
+    @property
+    def tasks(self) -> int: ...
+    @property
+    def nodes(self) -> int: ...
+    @property
+    def annotations(self) -> Mapping[str, str]: ...
+
+
+def parallel_for(pod: Json, request: Request) -> Parallel | None:
+    """None for an ordinary pod. Raises RefusedError."""
+    given = request.annotations
+    once = _choice(given, "launch", "ranks", "once") == "once"
+    pod_network = _choice(given, "network", "host", "pod") == "pod"
+    if request.tasks == request.nodes == 1 and given.keys().isdisjoint(("mpi-flags", "mpiexec-flags")):
+        return None
+    main = _main_container(pod)
+    borrowed = None if "mpi-flags" in given else given.get("mpiexec-flags")
+    if once or (borrowed or "").lower() == "true":  # which other bridges take to mean no launcher
+        return Parallel(main, "once", (), request.nodes, pod_network)
+    if borrowed is not None:
+        return Parallel(main, "mpiexec", _words(borrowed), request.nodes, pod_network)
+    flags = _words(given.get("mpi-flags", ""))
+    if flags and not flags[0].startswith("-"):
+        raise _refusal(f"mpi-flags holds options for srun, and {flags[0]!r} is not one")
+    for word in flags:
+        if (name := word.partition("=")[0] if word.startswith("--") else word[:2]) in _RESERVED:
+            raise _refusal(f"mpi-flags cannot hold {name}, since hpk starts the ranks and collects their output")
+    return Parallel(main, "srun", flags, request.nodes, pod_network)
+
+
+def _main_container(pod: Json) -> str:
+    names: list[str] = [container["name"] for container in pod["spec"]["containers"]]
+    default = (pod["metadata"].get("annotations") or {}).get("kubectl.kubernetes.io/default-container", "").strip()
+    return next((name for name in (default, "main") if name in names), names[0])
+
+
+def _choice(given: Mapping[str, str], name: str, default: str, other: str) -> str:
+    value = given.get(name, "").lower() or default
+    if value not in (default, other):
+        raise _refusal(f"{name} must be {default} or {other}, not {given[name][:100]!r}")
+    return value
+
+
+def _words(text: str) -> tuple[str, ...]:
+    if len(text) > _MAX_FLAGS or "\0" in text:
+        raise _refusal(f"mpi-flags is longer than {_MAX_FLAGS} characters, or holds a NUL")
+    try:
+        return tuple(shlex.split(text.replace("\\\r\n", " ").replace("\\\n", " ")))
+    except ValueError as error:
+        raise _refusal(f"mpi-flags cannot be split into words: {error}") from None
+
+
+def _refusal(message: str) -> HpkError:
+    from hpk.plan.refusal import RefusedError  # which imports the plan, which imports this module
+
+    return RefusedError("InvalidFlags", f"annotation {_PREFIX}{message}")

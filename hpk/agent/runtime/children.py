@@ -1,0 +1,101 @@
+"""Starts and reaps processes. The agent is PID 1, so it also inherits every orphan of the pod."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpk.agent.runtime import procfs
+
+_UNCLAIMED_SECONDS = 5
+# Slurm signals every process of a job, and a helper must last while the containers shut down.
+_JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+
+Argv = Sequence[str | Path]
+
+
+class HelperError(Exception):
+    """A helper program failed. The message is what it printed."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int  # or 128 plus the signal
+    peak_memory: int = 0  # the largest resident size of the process, or of one that it waited for
+
+
+def spawn(argv: Argv, stdio: Sequence[int], env: Mapping[str, str], *, shielded: bool = False) -> int:
+    """Start a program in a session of its own. A `shielded` one does not hear the signals that end a job."""
+    return os.posix_spawnp(
+        argv[0],
+        list(argv),
+        env,
+        file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)],
+        setsid=True,
+        setsigmask=_JOB_SIGNALS if shielded else (),
+        setsigdef=_CATCHABLE,
+    )
+
+
+class Children:
+    """Waits only for pids that it is given, since asyncio and subprocess wait for their own children.
+
+    A zombie that nobody has claimed after some seconds is an orphan.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._watched: dict[int, asyncio.Future[Exit]] = {}
+        self._expecting = 0
+        self._sweep: asyncio.TimerHandle | None = None
+        self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def watch(self, pid: int) -> "asyncio.Future[Exit]":
+        ended = self._watched[pid] = self._loop.create_future()
+        self._reap()
+        return ended
+
+    @contextlib.contextmanager
+    def expecting(self) -> Iterator[None]:
+        """A process whose pid is not yet known is about to be inherited, and may end before it is watched."""
+        self._expecting += 1
+        try:
+            yield
+        finally:
+            self._expecting -= 1
+
+    async def run(self, argv: Argv) -> None:
+        """Run a helper until it ends or detaches. Raises HelperError."""
+        with open(os.devnull, "r+b") as null, open(os.memfd_create("errors"), "r+b") as errors:
+            try:
+                pid = spawn(argv, (null.fileno(), null.fileno(), errors.fileno()), {}, shielded=True)
+            except OSError as error:
+                raise HelperError(str(error)) from error
+            if code := (await self.watch(pid)).code:
+                errors.seek(0)
+                said = " ".join(errors.read(2000).decode(errors="replace").split())
+                raise HelperError(f"{Path(argv[0]).name}: {said or f'exit status {code}'}")
+
+    def _reap(self) -> None:
+        for pid in list(self._watched):
+            found, status, usage = os.wait4(pid, os.WNOHANG)
+            if found and not (ended := self._watched.pop(pid)).cancelled():
+                code = os.waitstatus_to_exitcode(status)
+                ended.set_result(Exit(code if code >= 0 else 128 - code, usage.ru_maxrss << 10))
+        with contextlib.suppress(ChildProcessError):
+            if not self._sweep and os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                self._sweep = self._loop.call_later(_UNCLAIMED_SECONDS, self._reap_orphans, set())
+
+    def _reap_orphans(self, suspects: set[int]) -> None:
+        me = os.getpid()
+        zombies = {pid for pid in procfs.pids() if (stat := procfs.stat(pid)) and stat.zombie and stat.parent == me}
+        zombies -= self._watched.keys()
+        for pid in set() if self._expecting else zombies & suspects:
+            zombies.remove(pid)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+        self._sweep = self._loop.call_later(_UNCLAIMED_SECONDS, self._reap_orphans, zombies) if zombies else None

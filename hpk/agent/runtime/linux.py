@@ -1,0 +1,77 @@
+"""System calls that the standard library lacks."""
+
+import asyncio
+import concurrent.futures
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC = 0x2, 0x4, 0x8, 0x1000, 0x4000
+CLONE_NEWPID = 0x20000000
+_MS_RDONLY, _MS_REMOUNT = 0x1, 0x20
+_MNT_DETACH = 2
+_PR_SET_CHILD_SUBREAPER = 36
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _check(result: int, subject: object) -> None:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), str(subject))
+
+
+def mount(source: str | Path, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
+    arguments = os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), os.fsencode(options)
+    _check(_libc.mount(*arguments), target)
+
+
+def mount_tmpfs(target: Path, mode: int, size: int | None = None) -> None:
+    target.mkdir(exist_ok=True)
+    mount("tmpfs", target, "tmpfs", MS_NOSUID | MS_NODEV, f"mode={mode:o}" + (f",size={size}" if size else ""))
+
+
+def make_read_only(path: Path) -> None:
+    mount(path, path, flags=MS_BIND)
+    locked = os.statvfs(path).f_flag & (MS_NOSUID | MS_NODEV | MS_NOEXEC)  # the ST_ flags have the same values
+    mount("", path, flags=MS_BIND | _MS_REMOUNT | _MS_RDONLY | locked)
+
+
+def unmount(target: Path) -> None:
+    _check(_libc.umount2(os.fsencode(target), _MNT_DETACH), target)
+
+
+def unshare(flags: int) -> None:
+    _check(_libc.unshare(flags), "unshare")
+
+
+def enter(namespace: str) -> None:
+    descriptor = os.open(namespace, os.O_RDONLY)
+    try:
+        _check(_libc.setns(descriptor, 0), namespace)
+    finally:
+        os.close(descriptor)
+
+
+def adopt_orphans() -> None:
+    _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0), "prctl")
+
+
+async def on_own_thread(work: Callable[[], T]) -> T:
+    """Run `work` on a thread that ends with it, so that it may block, or change the thread's namespaces."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:  # noqa: BLE001 - raised again in the caller
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)

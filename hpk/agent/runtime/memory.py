@@ -1,0 +1,104 @@
+"""Memory limits and usage figures, with no cgroup.
+
+A thread samples the processes of the containers that have a limit. What is too brief to be sampled shows in the
+peak resident size that the kernel reports when the container ends. Address space that is only reserved never counts.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from hpk.agent.runtime import procfs
+from hpk.agent.runtime.base import Usage
+
+_SHORTEST_PAUSE = 0.1
+_LONGEST_PAUSE = 2.0
+_SHARE_OF_A_CORE = 0.001
+_EXACT_SHARE_OF_A_CORE = 0.01
+
+
+class Meter:
+    """`members` lists the container's processes. `file_allowance` is how much it may map unseen from its image."""
+
+    def __init__(self, members: Callable[[], Sequence[int]], limit: int | None, file_allowance: int) -> None:
+        self.limit = limit
+        self._members = members
+        self._file_allowance = file_allowance
+        self._pids: Sequence[int] = ()
+        self._most_mapped = 0
+        self._cpu_seconds = 0.0
+        self._doubt_until = 0.0
+        self._last_bound = 0
+
+    def usage(self) -> Usage:
+        pids = self._members()
+        seconds = sum(stat.cpu_seconds for pid in pids if (stat := procfs.stat(pid)))
+        self._cpu_seconds = max(self._cpu_seconds, seconds)  # the time of an exec leaves the sum when it ends
+        return Usage(self._cpu_seconds, sum(map(procfs.unreclaimable, pids)))
+
+    def is_over(self, *, new_processes: bool) -> bool:
+        assert self.limit
+        if new_processes or not self._pids:
+            self._pids = self._members()
+        bound = 0
+        for pid in self._pids:
+            anonymous, mapped = procfs.resident(pid)
+            bound += anonymous + mapped
+            self._most_mapped = max(self._most_mapped, mapped)
+            if anonymous > self.limit:
+                return True
+        # The sum counts files, and shared pages many times, so it only says when the costly count is worth making.
+        if bound <= self.limit or bound == self._last_bound or time.monotonic() < self._doubt_until:
+            return False
+        began = time.thread_time()
+        # Twice, since a process that ends during a count leaves its share to others that are counted later.
+        over = all(sum(map(procfs.unreclaimable, self._pids)) > self.limit for _ in range(2))
+        self._doubt_until = time.monotonic() + (time.thread_time() - began) / _EXACT_SHARE_OF_A_CORE
+        self._last_bound = bound
+        return over
+
+    def peaked_over(self, peak: int) -> bool:
+        """The peak includes mapped files, which the kernel would have dropped instead of killing."""
+        return bool(self.limit) and peak - self._most_mapped - self._file_allowance > (self.limit or 0)
+
+
+class Watchdog:
+    """Its thread runs only while there is a limit to enforce, and costs far less than waking the event loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._watched: dict[Meter, Callable[[], None]] = {}
+        self._lock = threading.Lock()
+        self._running = False
+
+    def watch(self, meter: Meter, on_over: Callable[[], None]) -> None:
+        with self._lock:
+            self._watched[meter] = on_over
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, daemon=True).start()
+
+    def forget(self, meter: Meter) -> None:
+        with self._lock:
+            self._watched.pop(meter, None)
+
+    def _run(self) -> None:
+        newest, pause, settled = b"", _SHORTEST_PAUSE, False
+        while True:
+            time.sleep(pause)
+            began = time.thread_time()
+            with self._lock:
+                watched = list(self._watched.items())
+                if not watched:
+                    self._running = False
+                    return
+            previous, newest = newest, procfs.read("/proc/loadavg").rpartition(b" ")[2]
+            # A new process may join its container a moment after its birth, so look once more.
+            look, settled = newest != previous or not settled, newest == previous
+            for meter, on_over in watched:
+                if meter.is_over(new_processes=look):
+                    self.forget(meter)
+                    self._loop.call_soon_threadsafe(on_over)
+            cost = time.thread_time() - began
+            pause = min(max(cost / _SHARE_OF_A_CORE / (10 if look else 1), _SHORTEST_PAUSE), _LONGEST_PAUSE)

@@ -1,0 +1,81 @@
+"""Paths whose links a container or an image may have made, and which must not lead outside their folder."""
+
+import contextlib
+import errno
+import os
+import stat
+from pathlib import Path
+
+_MAX_LINKS = 40
+
+
+def in_root(root: Path, path: str) -> Path:
+    """Follow links as a process whose root is `root` would. The result need not exist."""
+    done: list[str] = []
+    rest = path.split("/")
+    links = 0
+    while rest:
+        part = rest.pop(0)
+        if part == "..":
+            del done[-1:]
+        elif part not in ("", "."):
+            try:
+                target = os.readlink(root.joinpath(*done, part))
+            except OSError:
+                done.append(part)
+                continue
+            if (links := links + 1) > _MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+            done = [] if target.startswith("/") else done
+            rest = target.split("/") + rest
+    return root.joinpath(*done)
+
+
+def open_sub_path(volume: Path, sub_path: str) -> int:
+    """An O_PATH descriptor for a file or folder of the volume. A missing one is made, as a folder.
+
+    Links are resolved first and then never followed, so a running container gains nothing by swapping one in.
+    """
+    base = Path(os.path.realpath(volume))
+    wanted = Path(os.path.realpath(base / sub_path))
+    if not wanted.is_relative_to(base):
+        raise OSError(errno.EXDEV, "it leads outside its volume")
+    descriptor = os.open(base, os.O_PATH)
+    mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
+    try:
+        for part in wanted.relative_to(base).parts:
+            descriptor, parent = _open_or_make(descriptor, part, mode), descriptor
+            os.close(parent)
+            if stat.S_ISLNK(os.fstat(descriptor).st_mode):
+                raise OSError(errno.ELOOP, "it holds a link that loops, or that changed")
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _open_or_make(folder: int, name: str, mode: int) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(name, dir_fd=folder)
+    descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+    os.fchmod(descriptor, mode | stat.S_IRWXU)
+    return descriptor
+
+
+def disk_usage(folder: Path) -> int:
+    """Bytes in use below a folder that may be changing."""
+    total, folders = 0, [str(folder)]
+    linked: set[int] = set()
+    while folders:
+        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):
+                    found = entry.stat(follow_symlinks=False)
+                    total += 0 if found.st_ino in linked else found.st_blocks * 512
+                    if stat.S_ISDIR(found.st_mode):
+                        folders.append(entry.path)
+                    elif found.st_nlink > 1:
+                        linked.add(found.st_ino)
+    return total

@@ -1,0 +1,71 @@
+"""What /proc says of processes. Any of them may end while it is being read."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+_TICKS = os.sysconf("SC_CLK_TCK")
+
+
+@dataclass(frozen=True)
+class Stat:
+    zombie: bool
+    parent: int
+    cpu_seconds: float  # with that of the children it has waited for
+
+
+def read(path: str) -> bytes:
+    """Empty if the process has gone."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.read(descriptor, 4096)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
+
+
+def pids() -> Iterator[int]:
+    return (int(name) for name in os.listdir("/proc") if name.isdigit())
+
+
+def stat(pid: int) -> Stat | None:
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if not fields:
+        return None
+    return Stat(fields[0] == b"Z", int(fields[1]), sum(map(int, fields[11:15])) / _TICKS)
+
+
+def descendants(root: int) -> list[int]:
+    """`root` comes first."""
+    children: dict[int, list[int]] = {}
+    for pid in pids():
+        if found := stat(pid):
+            children.setdefault(found.parent, []).append(pid)
+    family = [root]
+    for pid in family:
+        family += children.pop(pid, [])
+    return family
+
+
+def resident(pid: int) -> tuple[int, int]:
+    """Bytes of anonymous memory, and of mapped files and shared memory. Cheap, but blind to sharing."""
+    fields = read(f"/proc/{pid}/statm").split()
+    if not fields:
+        return 0, 0
+    total, mapped = int(fields[1]), int(fields[2])
+    return (total - mapped) * PAGE, mapped * PAGE
+
+
+def unreclaimable(pid: int) -> int:
+    """The process's share of anonymous and shared memory. Exact, but it walks the page tables."""
+    lines = (line.split() for line in read(f"/proc/{pid}/smaps_rollup").splitlines()[1:])
+    sizes = {words[0]: int(words[1]) << 10 for words in lines}
+    if b"Pss_Anon:" in sizes:
+        return sizes[b"Pss_Anon:"] + sizes[b"Pss_Shmem:"]
+    anonymous = resident(pid)[0]
+    return min(anonymous, sizes.get(b"Pss:", anonymous))  # before Linux 5.3

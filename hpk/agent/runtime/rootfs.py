@@ -1,0 +1,101 @@
+"""Root filesystems: a private writable layer on node-local scratch, over an image that is mounted once."""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+
+from hpk.agent.runtime import linux
+from hpk.agent.runtime.base import NotReadyError, StartError
+from hpk.agent.runtime.children import Children, HelperError
+from hpk.plan.model import Container, Image
+from hpk.state.files import remove_tree
+from hpk.tools.paths import Tools
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+def runnable_image(container: Container) -> Image:
+    image = container.image
+    assert image, "a blocked container is never started"
+    machine = os.uname().machine
+    node = _ARCHITECTURES.get(machine, machine)
+    if image.architecture not in ("", node, machine):
+        raise StartError(
+            f"image {container.image_name} is built for {image.architecture}, but node {os.uname().nodename} is {node}"
+        )
+    return image
+
+
+class Root:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder / "root"
+        self.changes = folder / "upper"
+
+    async def remove(self) -> None:
+        with contextlib.suppress(OSError):  # an unpacked copy is not a mount
+            linux.unmount(self.path)
+        with contextlib.suppress(OSError):  # the batch script clears what is left
+            await linux.on_own_thread(lambda: remove_tree(self.folder))
+
+
+class Roots:
+    """Each step falls back: FUSE to unpacking, and the kernel's overlay to fuse-overlayfs, and that to a copy."""
+
+    def __init__(self, scratch: Path, tools: Tools, children: Children) -> None:
+        self._scratch = scratch
+        self._tools = tools
+        self._children = children
+        self._images: dict[str, Path] = {}
+        self._opening = asyncio.Lock()
+
+    async def make(self, image: Image, name: str) -> Root:
+        root = Root(self._scratch / "roots" / name)
+        try:
+            lower = await self._open(image)
+            for folder in (root.path, root.changes, root.folder / "work"):
+                folder.mkdir(parents=True)
+            root.changes.chmod(0o755)
+            await self._overlay(image, lower, root)
+        except (OSError, HelperError) as error:
+            await root.remove()
+            raise NotReadyError("CreateContainerError", f"cannot mount the image {image.path}: {error}") from error
+        return root
+
+    async def _open(self, image: Image) -> Path:
+        async with self._opening:
+            if image.path not in self._images:
+                folder = self._scratch / "images" / str(len(self._images))
+                folder.mkdir(parents=True, exist_ok=True)
+                # Only one user is mapped, and a file of any other could not be copied up.
+                options = f"offset={image.offset},allow_other,uid=0,gid=0"
+                try:
+                    await self._children.run([self._tools.program("squashfuse_ll"), "-o", options, image.path, folder])
+                except HelperError:
+                    await unpack(image, folder, self._tools, self._children)
+                self._images[image.path] = folder
+        return self._images[image.path]
+
+    async def _overlay(self, image: Image, lower: Path, root: Root) -> None:
+        # Relative to a descriptor, since the scratch folder's name may hold a comma or a colon.
+        scratch = os.open(self._scratch, os.O_PATH)
+        folders = {"lowerdir": lower, "upperdir": root.changes, "workdir": root.folder / "work"}
+        base = f"/proc/{os.getpid()}/fd/{scratch}"
+        layers = ",".join(f"{key}={base}/{path.relative_to(self._scratch)}" for key, path in folders.items())
+        try:
+            # Without `volatile`, unmounting would wait for the whole scratch disk to be synced.
+            linux.mount("overlay", root.path, "overlay", 0, f"{layers},userxattr,volatile")
+        except OSError:
+            try:
+                options = f"{layers},allow_other,squash_to_root"
+                await self._children.run([self._tools.program("fuse-overlayfs"), "-o", options, root.path])
+            except HelperError:
+                await unpack(image, root.path, self._tools, self._children)
+        finally:
+            os.close(scratch)
+
+
+async def unpack(image: Image, folder: Path, tools: Tools, children: Children) -> None:
+    flags = ["-force", "-no-progress", "-no-xattrs", "-no-exit-code", "-processors", "2", "-offset", str(image.offset)]
+    await children.run([tools.program("unsquashfs"), *flags, "-dest", folder, image.path])

@@ -1,0 +1,135 @@
+"""What a running container is, whatever started it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from hpk.agent.runtime import linux
+from hpk.agent.runtime.base import Process, StartError, Usage
+from hpk.agent.runtime.children import Exit
+from hpk.agent.runtime.memory import Meter, Watchdog
+from hpk.agent.runtime.paths import disk_usage
+from hpk.agent.runtime.process import Child
+from hpk.agent.runtime.volumes import Volumes, size_text
+from hpk.plan.model import Container, Plan
+
+_MAX_MESSAGE = 4096
+_MAX_FILE_ALLOWANCE = 128 << 20
+_STORAGE_PERIOD = 10
+_KILLED = 128 + signal.SIGKILL
+
+
+class Exec(Protocol):
+    async def __call__(self, argv: Sequence[str], *, stdin: bool, tty: bool) -> Process: ...
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a runtime supplies for one run."""
+
+    child: Child
+    members: Callable[[], Sequence[int]]  # its processes on this node
+    exec: Exec
+    remove: Callable[[], Awaitable[None]]
+    message: Path
+    changes: Path | None = None  # its writable layer
+    pid: int = 0  # of its command, if that has namespaces to join
+
+
+class Run:
+    """Implements RunningContainer."""
+
+    def __init__(self, container: Container, parts: Parts, watchdog: Watchdog) -> None:
+        self.container = container
+        self.parts = parts
+        self.out_of_memory = False
+        child = parts.child
+        self.stdout, self.stderr = child.stdout, child.stderr
+        self.write, self.close_stdin, self.resize, self.signal = (
+            child.write,
+            child.close_stdin,
+            child.resize,
+            child.signal,
+        )
+        self._watchdog = watchdog
+        self._meter = Meter(parts.members, container.memory_limit, _file_allowance(container))
+        self._message: str | None = None
+        self._code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        if container.memory_limit:
+            watchdog.watch(self._meter, self._over_limit)
+        child.ended.add_done_callback(lambda ended: self._ended(ended.result()))
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._code)
+
+    async def exec(self, argv: Sequence[str], *, stdin: bool = False, tty: bool = False) -> Process:
+        if self._code.done():
+            raise StartError(f"container {self.container.name} is not running")
+        if not argv or any("\0" in word for word in argv):
+            raise StartError("the command is empty, or holds a NUL")
+        return await self.parts.exec(argv, stdin=stdin, tty=tty)
+
+    def usage(self) -> Usage:
+        return self._meter.usage()
+
+    def termination_message(self) -> str:
+        if self._message is not None:
+            return self._message
+        try:
+            with self.parts.message.open("rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - _MAX_MESSAGE))
+                return file.read(_MAX_MESSAGE).decode(errors="replace")
+        except OSError:
+            return ""
+
+    async def remove(self) -> None:
+        if self._message is None:
+            self._message = self.termination_message()
+            await self.parts.remove()
+
+    def _over_limit(self) -> None:
+        if not self._code.done():
+            self.out_of_memory = True
+            self.signal(signal.SIGKILL)
+
+    def _ended(self, result: Exit) -> None:
+        self._watchdog.forget(self._meter)
+        self.out_of_memory |= self._meter.peaked_over(result.peak_memory)
+        # In a PID namespace that it shares, the rest of a container does not end with its command.
+        for pid in self.parts.members():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self._code.set_result(_KILLED if self.out_of_memory else result.code)
+
+
+def _file_allowance(container: Container) -> int:
+    try:
+        packed = os.path.getsize(container.image.path) if container.image and container.memory_limit else 0
+    except OSError:
+        return _MAX_FILE_ALLOWANCE
+    return min(4 * packed, _MAX_FILE_ALLOWANCE)
+
+
+async def storage_eviction(plan: Plan, volumes: Volumes, runs: dict[str, Run]) -> str:
+    """Wait until an emptyDir or the writable layer of one of `runs` passes its limit."""
+
+    def over_limit() -> str | None:
+        for run in list(runs.values()):
+            limit, changes = run.container.storage_limit, run.parts.changes
+            if limit and changes and disk_usage(changes) > limit:
+                name = run.container.name
+                return f'Container {name} exceeded its local ephemeral storage limit "{size_text(limit)}". '
+        return volumes.over_limit()
+
+    limits = [volume.size_limit for volume in plan.volumes] + [container.storage_limit for container in plan.containers]
+    if not any(limits):
+        await asyncio.Event().wait()
+    while True:
+        await asyncio.sleep(_STORAGE_PERIOD)
+        if reason := await linux.on_own_thread(over_limit):
+            return reason

@@ -1,0 +1,108 @@
+"""Renders a pod's batch script. Slurm's flags are not in it: they go on the command line."""
+
+import functools
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import jinja2
+
+import hpk
+from hpk.config.cluster import ClusterInfo
+from hpk.errors import HpkError
+from hpk.plan.job import JobRequest
+from hpk.state.layout import PodFolder
+from hpk.tools.paths import Tools
+
+_PACKAGE = Path(hpk.__file__).parent
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})", re.ASCII)
+
+
+class Shell(str):
+    """Text that is already shell code. Every other value is quoted."""
+
+
+def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: bool) -> str:
+    """`step` is for a pod in a pool or an allocation. Raises HpkError if the site's template is faulty."""
+    settings, tools = info.settings.runtime, Tools(info.tools)
+    parent = settings.parent
+    if parent == "auto":
+        parent = "unshare" if step else "apptainer"
+    if settings.apptainer:
+        environment = Shell('LD_LIBRARY_PATH="$HPK_LIBRARY_PATH"')
+    else:
+        environment = Shell(f'PATH={shlex.quote(str(tools.runtime_bin))}:"$PATH"')
+    values = {
+        "pod_folder": folder.root,
+        "job": request,
+        "step": step,
+        "machine": os.uname().machine,
+        "prologue": settings.prologue,
+        "scratch": _expanding(settings.scratch),
+        "parent": parent,
+        "apptainer": settings.apptainer or tools.program("apptainer"),
+        "apptainer_environment": environment,
+        "library_path": _python_library_path(),
+        "agent": python_command("hpk.agent.main"),
+    }
+    try:
+        return _template(settings.template).render(values)
+    except (jinja2.TemplateError, OSError, TypeError, ValueError) as error:
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise HpkError(f"cannot use runtime.template ({settings.template}{line}): {error}") from error
+
+
+def python_command(module: str) -> list[str]:
+    """Calls a module's `main` with this Python and this hpk, whatever the environment, and without `site`."""
+    code = f"import sys; sys.path.append(sys.argv.pop(1)); from {module} import main; sys.exit(main())"
+    return [sys.executable, "-ISXutf8", "-c", code, str(_PACKAGE.parent)]
+
+
+def _template(path: Path | None) -> jinja2.Template:
+    return _compiled(path.read_text("utf-8-sig")) if path else _environment().get_template("job.sh.j2")
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(text: str) -> jinja2.Template:
+    return _environment().from_string(text)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_PACKAGE / "templates"),
+        undefined=jinja2.StrictUndefined,
+        finalize=_quoted,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+        comment_start_string="{##",  # the shell has ${#name}
+    )
+    environment.filters["shell"] = Shell
+    return environment
+
+
+def _quoted(value: object) -> str:
+    if isinstance(value, Shell):
+        return value
+    return shlex.join(map(str, value)) if isinstance(value, list | tuple) else shlex.quote(str(value))
+
+
+def _expanding(path: str) -> Shell:
+    """Quote all but $NAME. A variable that is not set ends the script, which names it."""
+    pieces, done = [], 0
+    for match in _VARIABLE.finditer(path):
+        pieces += [path[done : match.start()], Shell(f'"${{{match[1] or match[2]}:?is needed by runtime.scratch}}"')]
+        done = match.end()
+    return Shell("".join(_quoted(piece) for piece in [*pieces, path[done:]] if piece))
+
+
+@functools.cache
+def _python_library_path() -> str:
+    """The part of LD_LIBRARY_PATH that this Python has needed, as one from a module may."""
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    loaded = {os.path.dirname(line[line.index("/") :]) for line in lines if "/" in line}
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    return ":".join(folder for folder in folders if folder.startswith("/") and os.path.realpath(folder) in loaded)
