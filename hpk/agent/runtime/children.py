@@ -51,6 +51,7 @@ class Children:
         self._loop = asyncio.get_running_loop()
         self._watched: dict[int, asyncio.Future[Exit]] = {}
         self._expecting = 0
+        self._first_seen: dict[int, float] = {}
         self._sweep: asyncio.TimerHandle | None = None
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
 
@@ -67,6 +68,7 @@ class Children:
             yield
         finally:
             self._expecting -= 1
+            self._reap()
 
     async def run(self, argv: Argv) -> None:
         """Run a helper until it ends or detaches. Raises HelperError."""
@@ -86,16 +88,23 @@ class Children:
             if found and not (ended := self._watched.pop(pid)).cancelled():
                 code = os.waitstatus_to_exitcode(status)
                 ended.set_result(Exit(code if code >= 0 else 128 - code, usage.ru_maxrss << 10))
-        with contextlib.suppress(ChildProcessError):
-            if not self._sweep and os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                self._sweep = self._loop.call_later(_UNCLAIMED_SECONDS, self._reap_orphans, set())
+        try:
+            unclaimed = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return
+        if unclaimed and not self._expecting:
+            self._reap_orphans()
 
-    def _reap_orphans(self, suspects: set[int]) -> None:
-        me = os.getpid()
+    def _reap_orphans(self) -> None:
+        me, now = os.getpid(), self._loop.time()
         zombies = {pid for pid in procfs.pids() if (stat := procfs.stat(pid)) and stat.zombie and stat.parent == me}
-        zombies -= self._watched.keys()
-        for pid in set() if self._expecting else zombies & suspects:
-            zombies.remove(pid)
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, os.WNOHANG)
-        self._sweep = self._loop.call_later(_UNCLAIMED_SECONDS, self._reap_orphans, zombies) if zombies else None
+        self._first_seen = {pid: self._first_seen.get(pid, now) for pid in zombies - self._watched.keys()}
+        for pid, seen in list(self._first_seen.items()):
+            # A zombie in a container's PID namespace keeps that container from ending, so it cannot wait.
+            if now - seen >= _UNCLAIMED_SECONDS or procfs.is_nested(pid):
+                del self._first_seen[pid]
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(pid, os.WNOHANG)
+        if self._sweep:
+            self._sweep.cancel()
+        self._sweep = self._loop.call_later(_UNCLAIMED_SECONDS, self._reap) if self._first_seen else None

@@ -40,6 +40,11 @@ def stat(pid: int) -> Stat | None:
     return Stat(fields[0] == b"Z", int(fields[1]), sum(map(int, fields[11:15])) / _TICKS)
 
 
+def is_nested(pid: int) -> bool:
+    """Whether it is in a PID namespace below that of /proc."""
+    return len(read(f"/proc/{pid}/status").partition(b"NSpid:")[2].partition(b"\n")[0].split()) > 1
+
+
 def descendants(root: int) -> list[int]:
     """`root` comes first."""
     children: dict[int, list[int]] = {}
