@@ -75,7 +75,7 @@ class Streams:
                     process.signal(signal.SIGHUP)
                 self._orphans.add(output)
                 output.add_done_callback(self._orphans.discard)
-        await channel.send_message({"exit": await process.wait()})
+        await channel.send_message({"exit": await process.wait() if output.done() else 0})
 
     async def _attach(self, request: Json, channel: Channel) -> None:
         container, console = self._running(request["container"])
@@ -122,7 +122,7 @@ class _Client:
         self._channel, self._process = channel, process
         self._stdin, self._owns_stdin = request["stdin"], owns_stdin
         self._wanted = {logs.STDOUT: request["stdout"], logs.STDERR: request["stderr"]}
-        self._unread = 0
+        self._left, self._unread = False, 0
 
     async def show(self, kind: bytes, data: bytes) -> None:
         if data and self._wanted[kind]:
@@ -136,24 +136,23 @@ class _Client:
     async def attend(self, output: asyncio.Task[None]) -> None:
         """Pass on input until `output` is done or the client leaves. Raises LinkError if the connection ends first."""
         feed = asyncio.create_task(self._feed())
-        gone = asyncio.create_task(self._channel.wire.closed.wait())
         try:
-            await asyncio.wait([output, feed, gone], return_when=asyncio.FIRST_COMPLETED)
-            if not output.done():
-                await asyncio.wait_for(feed, 1)  # what was sent just before the end still goes in
-        except TimeoutError:
-            raise self._channel.wire.broken() from None
+            await asyncio.wait([output, feed], return_when=asyncio.FIRST_COMPLETED)
+            if feed.done():
+                feed.result()
         finally:
-            gone.cancel()
-            if not feed.cancel() and not feed.cancelled():
-                feed.exception()
+            self._left = True
+            feed.cancel()
+            await asyncio.wait([feed])
 
     async def _feed(self) -> None:
         while True:
             kind, data = await self._channel.receive()
             if kind is Kind.MESSAGE:
-                size = decode(data)
-                self._process.resize(size["rows"], size["columns"])
+                message = decode(data)
+                if message.get("leave"):
+                    return
+                self._process.resize(message["rows"], message["columns"])
             elif self._stdin and data:
                 await self._process.write(data)
             elif self._stdin and self._owns_stdin:
@@ -162,10 +161,10 @@ class _Client:
                 return
 
     async def _show_or_drop(self, kind: bytes, data: bytes) -> None:
-        try:
-            await self.show(kind, data)
-        except LinkError:
-            self._unread += len(data)
-            if self._unread > UNREAD_OUTPUT:
-                self._process.signal(signal.SIGPIPE)
-                await self._process.wait()
+        if not self._left:
+            with contextlib.suppress(LinkError):
+                return await self.show(kind, data)
+        self._unread += len(data)
+        if self._unread > UNREAD_OUTPUT:
+            self._process.signal(signal.SIGPIPE)
+            await self._process.wait()

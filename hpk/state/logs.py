@@ -35,6 +35,14 @@ class LogFiles:
         middles = [name.removeprefix(self._prefix).removesuffix(".log") for name in names]
         return sorted(int(middle) for middle in middles if middle.isdecimal())
 
+    def ended(self) -> bool:
+        """Whether the end marker is there."""
+        for number in self.numbers()[-1:]:
+            with contextlib.suppress(FileNotFoundError), self.path(number).open("rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - logs.HEADER_SIZE, 0))
+                return [entry.kind for entry in logs.decode(file.read())[0]] == [logs.END]
+        return False
+
     def remove(self) -> None:
         for number in self.numbers():
             self.path(number).unlink(missing_ok=True)
@@ -104,7 +112,7 @@ class LogReader:
     """Reads on from file to file. It waits at bytes that make no sense for up to `patience` seconds."""
 
     def __init__(self, files: LogFiles, number: int, patience: float) -> None:
-        self.ended = False
+        self.has_begun = self.ended = False
         self.number = number
         self._files, self._patience = files, patience
         self._file: io.FileIO | None = None
@@ -118,7 +126,7 @@ class LogReader:
             entries, length = logs.decode(block)
             if entries:
                 self._offset, self._stuck_since = self._offset + length, None
-                self.ended = entries[-1].kind == logs.END
+                self.has_begun, self.ended = True, entries[-1].kind == logs.END
                 if entries[-1].kind == logs.NEXT:
                     self._move_to(self.number + 1)
                 return entries

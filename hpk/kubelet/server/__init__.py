@@ -1,0 +1,1 @@
+"""The kubelet's HTTPS port: logs, exec, attach, port-forward and metrics."""

@@ -1,0 +1,75 @@
+"""Puts the kubelet's port together."""
+
+import asyncio
+import logging
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from hpk.kubelet.context import Context
+from hpk.kubelet.server import api_service
+from hpk.kubelet.server.auth import Guard
+from hpk.kubelet.server.forward import PortForward
+from hpk.kubelet.server.logs import Logs
+from hpk.kubelet.server.metrics_api import MetricsApi
+from hpk.kubelet.server.remote import RemoteCommands
+from hpk.kubelet.server.stats import Stats
+from hpk.kubelet.server.usage import Meter
+from hpk.link.listener import Listener
+
+MAX_URL = 1 << 20  # it holds the command of an exec
+
+
+async def start(context: Context) -> None:
+    """Return once the port listens."""
+    guard = Guard(context, admit=lambda transport: listener.admit(transport))
+    runner = web.AppRunner(
+        _application(context, guard),
+        access_log=None,
+        logger=_quiet_logger(),
+        max_line_size=MAX_URL,
+        shutdown_timeout=0.1,
+    )
+    await runner.setup()
+    assert runner.server
+    listener: Listener = Listener(runner.server, guard.tls)
+    listener.start(context.info.ports.kubelet)
+    context.spawn(_close_at_the_end(listener, runner))
+    if not context.info.joined:
+        context.spawn(api_service.keep_registered(context))
+
+
+def _application(context: Context, guard: Guard) -> web.Application:
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def pods(_: web.Request) -> web.Response:
+        items = [known.pod for known in context.known.values()]
+        return web.json_response({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items})
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application(middlewares=[guard.check])
+    app.add_routes([web.get("/healthz", healthz), web.get("/pods", pods), web.get("/metrics", metrics)])
+    meter = Meter(context)
+    for part in Logs(context), RemoteCommands(context), PortForward(context), Stats(context, meter):
+        app.add_routes(part.routes())
+    app.add_routes(MetricsApi(context, meter).routes())
+    return app
+
+
+def _quiet_logger() -> logging.Logger:
+    """aiohttp logs each malformed request with a traceback, with which a stranger could fill the user's quota."""
+    logger = logging.getLogger(__name__)
+    logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+    return logger
+
+
+async def _close_at_the_end(listener: Listener, runner: web.AppRunner) -> None:
+    try:
+        await asyncio.Event().wait()
+    finally:
+        listener.close()
+        await runner.cleanup()

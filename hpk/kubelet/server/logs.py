@@ -1,0 +1,182 @@
+"""`kubectl logs`. It reads the state folder, so it works with the link down; the link only wakes followers."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+from datetime import datetime
+
+from aiohttp import web
+
+from hpk.kubelet.context import Context, KnownPod
+from hpk.kubelet.server.lookup import find_pod
+from hpk.records import Json
+from hpk.state.logs import LogFiles, LogReader, find_tail
+from hpk.status.report import ContainerReport, Run
+from hpk.streams.logs import View
+
+FIRST_POLL, LAST_POLL = 0.05, 2.0
+
+_WAITING = {"ErrImagePull": "image can't be pulled", "ImagePullBackOff": "trying and failing to pull image"}
+
+
+@dataclass(frozen=True)
+class Options:
+    follow: bool
+    previous: bool
+    timestamps: bool
+    tail: int | None
+    limit: int | None
+    since: int  # nanoseconds since the epoch
+
+
+class Logs:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._followers: dict[str, set[asyncio.Event]] = {}
+        context.links.subscribe(self._on_message)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/containerLogs/{namespace}/{pod}/{container}", self._serve)]
+
+    def _on_message(self, uid: str, message: Json) -> None:
+        if message["type"] in ("logs-written", "report", "connected", "disconnected"):
+            for news in self._followers.get(uid, ()):
+                news.set()
+
+    async def _serve(self, request: web.Request) -> web.StreamResponse:
+        options, known, name = _options(request), find_pod(self._context, request), request.match_info["container"]
+        run = _choose_run(known, name, options.previous)
+        source = _Source(known, name, run.attempt, self._context.info.settings.pods.file_lag)
+        response = web.StreamResponse(headers={"Content-Type": "text/plain"})
+        await response.prepare(request)
+        news, uid = asyncio.Event(), known.folder.uid
+        self._followers.setdefault(uid, set()).add(news)
+        try:
+            await self._send(request, response, source, options, news)
+        except ConnectionError:
+            pass
+        except OSError as error:
+            await response.write(f"unable to retrieve container logs: {error}\n".encode())
+        finally:
+            self._followers[uid].remove(news)
+            if not self._followers[uid]:
+                del self._followers[uid]
+        return response
+
+    async def _send(
+        self, request: web.Request, response: web.StreamResponse, log: "_Source", options: Options, news: asyncio.Event
+    ) -> None:
+        number = skip = 0
+        if options.tail is not None:
+            await log.wait_until_whole(request)
+            number, skip = await asyncio.to_thread(find_tail, log.files, options.tail)
+        view = View(skip=skip, since=options.since, timestamps=options.timestamps, limit=options.limit)
+        asked_at, delay = time.time_ns(), FIRST_POLL
+        with contextlib.closing(LogReader(log.files, number, log.lag)) as reader:
+            while not (reader.ended or view.full or request.transport is None):
+                news.clear()
+                last_try = not log.more_may_come or (log.running and not options.follow)
+                if entries := await asyncio.to_thread(reader.read, last_try=not log.more_may_come):
+                    await response.write(view.render(entries))
+                    if not options.follow and log.running and entries[-1].time > asked_at + log.lag * 10**9:
+                        return  # the container prints faster than the client reads
+                    delay = FIRST_POLL
+                elif last_try:
+                    if not reader.has_begun and not log.running and not log.agent_died:
+                        await response.write(b"unable to retrieve container logs: the state folder no longer has them")
+                    return
+                else:
+                    if delay == FIRST_POLL:
+                        self._context.links.send(log.known.folder.uid, {"type": "logs-wanted"})
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(news.wait(), delay)
+                    delay = FIRST_POLL if news.is_set() else min(delay * 2, LAST_POLL)
+
+
+class _Source:
+    """The log of one run, and what the agent's report says of how much of it there will be."""
+
+    def __init__(self, known: KnownPod, name: str, attempt: int, lag: float) -> None:
+        self.known, self.lag = known, lag
+        self.files = LogFiles(known.folder, name, attempt)
+        self._name, self._attempt = name, attempt
+
+    @property
+    def running(self) -> bool:
+        return self._finished_at() is None and not self.known.over
+
+    @property
+    def agent_died(self) -> bool:
+        return self._finished_at() is None and self.known.over
+
+    @property
+    def more_may_come(self) -> bool:
+        """A report on the link can overtake the files. An agent that died has left no end marker to wait for."""
+        finished_at = self._finished_at()
+        if finished_at is None:
+            return not self.known.over
+        return abs(time.time() - finished_at) < self.lag and self.known.folder.root.exists()
+
+    async def wait_until_whole(self, request: web.Request) -> None:
+        """The last lines of a run that has ended are those before its end marker."""
+        while not self.running and self.more_may_come and request.transport:
+            if await asyncio.to_thread(self.files.ended):
+                return
+            await asyncio.sleep(FIRST_POLL * 5)
+
+    def _finished_at(self) -> float | None:
+        report = _report_of(self.known, self._name)
+        runs = [run for run in (report.previous, report.run) if run and run.attempt >= self._attempt]
+        if not runs:
+            return None
+        return runs[0].finished_at if runs[0].attempt == self._attempt else runs[0].started_at
+
+
+def _report_of(known: KnownPod, name: str) -> ContainerReport:
+    return known.report.container(name) if known.report else ContainerReport(name)
+
+
+def _choose_run(known: KnownPod, name: str, previous: bool) -> Run:
+    report = _report_of(known, name)
+    subject = f'container "{name}" in pod "{known.pod["metadata"]["name"]}"'
+    if previous:
+        if run := report.run if report.waiting and not known.over else report.previous:
+            return run
+        raise web.HTTPBadRequest(text=f"previous terminated {subject} not found")
+    if report.run:
+        return report.run
+    lists = "containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses"
+    statuses = [entry for key in lists for entry in known.pod.get("status", {}).get(key, ())]
+    state = next((entry.get("state", {}) for entry in statuses if entry["name"] == name), {})
+    if "terminated" in state:
+        raise web.HTTPBadRequest(text=f"{subject} is terminated")
+    if known.over:
+        raise web.HTTPBadRequest(text=f"{subject} is not available")
+    reason = state.get("waiting", {}).get("reason", "ContainerCreating")
+    raise web.HTTPBadRequest(text=f"{subject} is waiting to start: {_WAITING.get(reason, reason)}")
+
+
+def _options(request: web.Request) -> Options:
+    query = request.query
+
+    def flag(name: str) -> bool:
+        return query.get(name, "false").lower() not in ("false", "0")
+
+    def number(name: str, least: int) -> int | None:
+        if name not in query:
+            return None
+        if not least <= (value := int(query[name])) < 1 << 63:
+            raise ValueError(f"{name} must be {least} or more")
+        return value
+
+    try:
+        since = 0.0
+        if seconds := number("sinceSeconds", 1):
+            since = time.time() - seconds
+        elif query.get("sinceTime"):
+            since = datetime.fromisoformat(query["sinceTime"]).timestamp()
+        tail, limit = number("tailLines", 0), number("limitBytes", 1)
+    except (ValueError, OverflowError) as error:
+        raise web.HTTPBadRequest(text=f"invalid options for logs: {error}") from error
+    return Options(flag("follow"), flag("previous"), flag("timestamps"), tail, limit, int(since * 10**9))

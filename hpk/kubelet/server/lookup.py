@@ -1,0 +1,33 @@
+"""From a request's path to its pod and that pod's agent, with a real kubelet's words where there is none."""
+
+import asyncio
+
+from aiohttp import web
+
+from hpk.kubelet.context import Context, KnownPod
+from hpk.link.client import LAST_DELAY
+
+REDIAL_SECONDS = LAST_DELAY + 2  # after a restart of the kubelet, an agent that can reach it is back by then
+
+
+def find_pod(context: Context, request: web.Request) -> KnownPod:
+    name = request.match_info["pod"]
+    known = context.find(request.match_info["namespace"], name)
+    if known is None:
+        raise web.HTTPNotFound(text=f'pod "{name}" does not exist')
+    return known
+
+
+async def wait_for_link(context: Context, known: KnownPod, purpose: str) -> None:
+    name = known.pod["metadata"]["name"]
+    deadline = asyncio.get_running_loop().time() + REDIAL_SECONDS
+    while not context.links.connected(known.folder.uid):
+        if known.over or known.report is None:
+            raise web.HTTPBadRequest(text=f'pod "{name}" is not running')
+        if asyncio.get_running_loop().time() > deadline:
+            raise web.HTTPServiceUnavailable(
+                text=f'{purpose} needs a link from pod "{name}" to the kubelet, and there is none: '
+                f"node {known.report.node} cannot reach {context.info.address} port {context.info.ports.link}. "
+                "Status and logs still arrive through the state folder. `hpk doctor` tests the way back"
+            )
+        await asyncio.sleep(0.1)

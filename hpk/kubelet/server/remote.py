@@ -1,0 +1,175 @@
+"""exec and attach: joins a client's channels to a stream of the pod's agent."""
+
+import asyncio
+import contextlib
+from typing import Protocol
+
+from aiohttp import web
+
+from hpk.kubelet.context import Context, KnownPod
+from hpk.kubelet.server.lookup import find_pod, wait_for_link
+from hpk.kubelet.server.upgrade import Spdy, SpdyUpgrade, WebSocket, is_websocket
+from hpk.link.channel import CHUNK, Channel, Kind, decode
+from hpk.link.wire import LinkError
+from hpk.records import Json
+from hpk.streams import channels, spdy
+from hpk.streams.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT
+from hpk.streams.errors import ProtocolError
+
+SET_UP_SECONDS = 30  # for a SPDY client to open its streams
+FAREWELL_SECONDS = 30  # for the command to take the input of a client that has left
+
+
+class Client(Protocol):
+    async def receive(self) -> tuple[int, bytes] | None: ...
+
+    async def send(self, channel: int, data: bytes) -> None: ...
+
+    async def finish(self) -> None: ...
+
+
+class RemoteCommands:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def routes(self) -> list[web.RouteDef]:
+        path = "/{kind:exec|attach}/{namespace}/{pod}/{container}"
+        return [web.get(path, self._serve), web.post(path, self._serve)]
+
+    async def _serve(self, request: web.Request) -> web.StreamResponse:
+        known, order = find_pod(self._context, request), _order(request)
+        _check_running(known, order["container"])
+        await wait_for_link(self._context, known, order["kind"])
+        wanted = [number for name, number in channels.STREAM_TYPES.items() if order.get(name)]
+        if is_websocket(request):
+            socket = WebSocket(request, channels.WEBSOCKET_PROTOCOLS)
+            with contextlib.suppress(ConnectionError):
+                await socket.open()
+                await socket.send(min({*wanted, STATUS} - {STDIN}), b"")  # some clients wait for this first sign
+                await self._run(known, order, socket, channels.WEBSOCKET_PROTOCOLS[socket.protocol])
+            return socket.response
+        upgrade = SpdyUpgrade(request, channels.SPDY_PROTOCOLS)
+        version = channels.SPDY_PROTOCOLS[upgrade.protocol]
+        with contextlib.suppress(ConnectionError, ProtocolError, TimeoutError):
+            async with upgrade.connection() as connection:
+                client = _SpdyClient(connection)
+                await client.set_up({*wanted, STATUS, RESIZE} if order["tty"] and version >= 3 else {*wanted, STATUS})
+                await self._run(known, order, client, version)
+        return upgrade.response
+
+    async def _run(self, known: KnownPod, order: Json, client: Client, version: int) -> None:
+        try:
+            with contextlib.closing(await self._context.links.open(known.folder.uid, order)) as agent:
+                status = channels.status(version, exit_code=await _converse(client, agent))
+        except (LinkError, ProtocolError) as error:
+            doing = "executing command in" if order["kind"] == "exec" else "attaching to"
+            status = channels.status(version, error=f"error {doing} container: {error}")
+        if status:
+            await client.send(STATUS, status)
+        await client.finish()
+
+
+async def _converse(client: Client, agent: Channel) -> int:
+    """The exit code."""
+    inward, outward = asyncio.create_task(_pass_input(client, agent)), asyncio.create_task(_pass_output(agent, client))
+    try:
+        await asyncio.wait([inward, outward], return_when=asyncio.FIRST_COMPLETED)
+        if outward.done():
+            return outward.result()
+        inward.result()
+        return await asyncio.wait_for(outward, FAREWELL_SECONDS)
+    except TimeoutError:
+        raise LinkError("the client has left") from None
+    finally:
+        inward.cancel()
+        outward.cancel()
+        await asyncio.gather(inward, outward, return_exceptions=True)
+
+
+async def _pass_input(client: Client, agent: Channel) -> None:
+    sizes = channels.Sizes()
+    with contextlib.suppress(LinkError):  # the other direction tells the client, after the output
+        while message := await client.receive():
+            channel, data = message
+            if channel == STDIN:
+                for start in range(0, len(data) or 1, CHUNK):
+                    await agent.send(Kind.DATA, data[start : start + CHUNK])
+            elif channel == RESIZE:
+                for rows, columns in sizes.feed(data):
+                    await agent.send_message({"rows": rows, "columns": columns})
+        await agent.send_message({"leave": True})
+
+
+async def _pass_output(agent: Channel, client: Client) -> int:
+    while True:
+        try:
+            kind, data = await agent.receive()
+        except LinkError as error:
+            raise LinkError(f"the link to the pod broke: {error}") from error
+        if kind is Kind.MESSAGE:
+            outcome = decode(data)
+            if "error" in outcome:
+                raise LinkError(outcome["error"])
+            return int(outcome["exit"])
+        with contextlib.suppress(ConnectionError):  # the other direction tells the agent, after the input
+            await client.send(STDERR if kind is Kind.STDERR else STDOUT, data)
+
+
+class _SpdyClient:
+    """One SPDY stream for each channel."""
+
+    def __init__(self, connection: Spdy) -> None:
+        self._connection = connection
+        self._streams: dict[int, int] = {}  # by channel
+        self._channels: dict[int, int] = {}  # by stream
+
+    async def set_up(self, expected: set[int]) -> None:
+        async with asyncio.timeout(SET_UP_SECONDS):
+            while expected - self._streams.keys():
+                match await self._connection.receive():
+                    case spdy.Open(stream, headers):
+                        channel = channels.STREAM_TYPES.get(headers.get("streamtype", ""))
+                        if channel is None or channel in self._streams:
+                            raise ProtocolError(f"unexpected stream {headers}")
+                        self._streams[channel], self._channels[stream] = stream, channel
+                        await self._connection.send(spdy.Accept(stream))
+                    case spdy.Data(stream, b"") if self._channels.get(stream) != STDIN:
+                        pass
+                    case _:
+                        raise ProtocolError("the client did not open all of its streams")
+
+    async def receive(self) -> tuple[int, bytes] | None:
+        while frame := await self._connection.receive():
+            if isinstance(frame, spdy.Open):
+                await self._connection.send(spdy.Reset(frame.stream, spdy.REFUSED_STREAM))
+            elif frame.stream in self._channels:
+                return self._channels[frame.stream], frame.data if isinstance(frame, spdy.Data) else b""
+        return None
+
+    async def send(self, channel: int, data: bytes) -> None:
+        await self._connection.send(spdy.Data(self._streams[channel], data))
+
+    async def finish(self) -> None:
+        for channel in self._streams:
+            await self.send(channel, b"")
+        await self._connection.linger()
+
+
+def _order(request: web.Request) -> Json:
+    """What to ask of the agent."""
+    names = {"stdin": "input", "stdout": "output", "stderr": "error", "tty": "tty"}
+    order: Json = {name: request.query.get(parameter) == "1" for name, parameter in names.items()}
+    order["stderr"] &= not order["tty"]
+    if not (order["stdin"] or order["stdout"] or order["stderr"]):
+        raise web.HTTPBadRequest(text="you must specify at least 1 of stdin, stdout, stderr")
+    order |= {key: request.match_info[key] for key in ("kind", "container")}
+    order["command"] = request.query.getall("command", [])
+    if order["kind"] == "exec" and not order["command"]:
+        raise web.HTTPBadRequest(text="you must specify a command")
+    return order
+
+
+def _check_running(known: KnownPod, name: str) -> None:
+    run = known.report.container(name).run if known.report else None
+    if known.over or run is None or run.finished_at is not None:
+        raise web.HTTPNotFound(text=f'container not found ("{name}")')

@@ -1,0 +1,144 @@
+"""Turns a request into a WebSocket or a SPDY connection."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Collection
+from typing import Protocol
+
+from aiohttp import WSMsgType, web
+
+from hpk.link.wire import Wire
+from hpk.streams import channels, spdy
+from hpk.streams.errors import ProtocolError
+
+MAX_WEBSOCKET_MESSAGE = 32 << 20  # as on a real kubelet; Python clients send a whole file in one
+# The client hangs up first. If the kubelet did, the client's next ping would reset the connection, and with it
+# the output that a slow client has yet to read.
+LINGER_SECONDS = 600
+
+_VERSION_HEADER = "X-Stream-Protocol-Version"
+
+
+def is_websocket(request: web.Request) -> bool:
+    return request.headers.get("Upgrade", "").strip().lower() == "websocket"
+
+
+def _negotiate(request: web.Request, header: str, supported: Collection[str]) -> str:
+    offered = [name.strip() for line in request.headers.getall(header, [""]) for name in line.split(",")]
+    for name in offered:
+        if name in supported:
+            return name
+    problem = f"client supports {offered}, server accepts {list(filter(None, supported))}"
+    raise web.HTTPForbidden(text=f"unable to upgrade: unable to negotiate protocol: {problem}")
+
+
+class WebSocket:
+    def __init__(self, request: web.Request, supported: Collection[str]) -> None:
+        self.protocol = _negotiate(request, "Sec-WebSocket-Protocol", supported)
+        self._request = request
+        self.response = web.WebSocketResponse(
+            protocols=[self.protocol], compress=False, max_msg_size=MAX_WEBSOCKET_MESSAGE, timeout=LINGER_SECONDS
+        )
+
+    async def open(self) -> None:
+        await self.response.prepare(self._request)
+
+    async def receive(self) -> tuple[int, bytes] | None:
+        """A channel and its data, which is empty if the client closes that channel. None once the client has left."""
+        while (message := await self._message()) is not None:
+            if unpacked := channels.unpack(self.protocol, message):
+                return unpacked
+        return None
+
+    async def send(self, channel: int, data: bytes) -> None:
+        message = channels.pack(self.protocol, channel, data)
+        await (self.response.send_str(message) if isinstance(message, str) else self.response.send_bytes(message))
+
+    async def finish(self) -> None:
+        await self.response.close()
+
+    async def read(self) -> bytes:
+        """With `write`, the WebSocket as a plain pipe."""
+        while (message := await self._message()) is not None:
+            if isinstance(message, bytes) and message:
+                return message
+        return b""
+
+    async def write(self, data: bytes) -> None:
+        await self.response.send_bytes(data)
+
+    async def _message(self) -> bytes | str | None:
+        message = await self.response.receive()
+        data: bytes | str = message.data
+        return data if message.type in (WSMsgType.BINARY, WSMsgType.TEXT) else None
+
+
+class Pipe(Protocol):
+    async def read(self) -> bytes: ...
+
+    async def write(self, data: bytes) -> None: ...
+
+
+class Spdy:
+    """The server's end of a SPDY connection. It answers pings as it reads."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        self._encoder, self._decoder = spdy.Encoder(), spdy.Decoder()
+        self._frames: deque[spdy.Frame] = deque()
+        self._newest = 0
+
+    async def receive(self) -> spdy.Open | spdy.Data | spdy.Reset | None:
+        """None once the client has left. Raises ProtocolError."""
+        while True:
+            while not self._frames:
+                if not (data := await self._pipe.read()):
+                    return None
+                self._frames.extend(self._decoder.feed(data))
+            match frame := self._frames.popleft():
+                case spdy.Open(stream) if stream <= self._newest or stream % 2 == 0:
+                    raise ProtocolError(f"a client cannot open SPDY stream {stream}")
+                case spdy.Open():
+                    self._newest = frame.stream
+                    return frame
+                case spdy.Data() | spdy.Reset():
+                    return frame
+                case spdy.Ping():
+                    with contextlib.suppress(ConnectionError):  # what the client sent before it left still counts
+                        await self.send(frame)
+                case spdy.GoAway():
+                    self._frames.appendleft(frame)
+                    return None
+
+    async def send(self, frame: spdy.Frame) -> None:
+        await self._pipe.write(self._encoder.encode(frame))
+
+    async def linger(self) -> None:
+        async with asyncio.timeout(LINGER_SECONDS):
+            while await self.receive():
+                pass
+
+
+class SpdyUpgrade:
+    def __init__(self, request: web.Request, supported: Collection[str]) -> None:
+        if "spdy/3.1" not in request.headers.get("Upgrade", "").lower():
+            raise web.HTTPBadRequest(text="unable to upgrade: the request asks for neither SPDY/3.1 nor WebSocket")
+        self.protocol = _negotiate(request, _VERSION_HEADER, supported)
+        self._request = request
+        headers = {"Connection": "Upgrade", "Upgrade": "SPDY/3.1", _VERSION_HEADER: self.protocol}
+        self.response = web.StreamResponse(status=101, headers=headers)
+
+    @contextlib.asynccontextmanager
+    async def connection(self) -> AsyncIterator[Spdy]:
+        """Take the connection away from aiohttp, which knows no SPDY, and close it afterwards."""
+        transport, wire = self._request.transport, Wire()
+        if transport is None:
+            raise ConnectionResetError
+        transport.set_protocol(wire)
+        wire.connection_made(transport)
+        try:
+            await self.response.prepare(self._request)
+            yield Spdy(wire)
+        finally:
+            self._request.protocol.connection_lost(None)
