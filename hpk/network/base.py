@@ -5,9 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from hpk.plan.model import Plan
 from hpk.records import Json
 
 T = TypeVar("T")
+Send = Callable[[Json], object]  # the link's
 
 
 class PodNetwork(Protocol):
@@ -18,6 +20,10 @@ class PodNetwork(Protocol):
     namespace: str | None  # a path for containers to join, or None to stay in the agent's own
     hosts: Path  # for /etc/hosts; rewritten in place
     resolv_conf: Path
+    env: dict[str, str]  # new values for those of these variables that a container has
+
+    def update(self, plan: Plan) -> None:
+        """Take a newer plan."""
 
     def receive(self, message: Json) -> None:
         """Take a link message whose type begins with "network"."""

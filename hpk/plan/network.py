@@ -1,7 +1,22 @@
 """A pod's place in the network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from hpk.plan.addresses import nth
+from hpk.plan.policy import Policy
+
+DOMAIN = "cluster.local"
+
+
+@dataclass(frozen=True)
+class Dns:
+    """Where resolv.conf starts from, and what the pod's dnsConfig adds."""
+
+    source: Literal["cluster", "node", "none"] = "cluster"
+    servers: tuple[str, ...] = ()
+    searches: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -9,3 +24,24 @@ class NetworkPlan:
     mode: Literal["overlay", "cni", "host"] = "host"
     ip: str = ""  # assigned by the kubelet in overlay mode
     fast_path: bool | None = None  # None leaves it to the kernel's version
+    may_fall_back: bool = False  # to host mode, on a node that does not allow the overlay
+    host_network: bool = False  # the pod itself asked for the node's network
+    shares: tuple[str, ...] = ()  # an address for each node of a job that joins the pod network; the first is `ip`
+    pod_cidr: str = "10.244.0.0/16"
+    service_cidr: str = "10.96.0.0/16"
+    api_ip: str = "10.96.0.1"
+    joined: bool = False  # any address may be a Service or a pod of the home cluster
+    interface: str = ""
+    cni: str = ""  # the name of the Apptainer network
+    subdomain: str = ""
+    aliases: tuple[tuple[str, tuple[str, ...]], ...] = ()  # hostAliases: an address and its names
+    dns: Dns = Dns()
+    policy: Policy = field(default_factory=Policy)
+
+    @property
+    def gateway_ip(self) -> str:
+        return nth(self.pod_cidr, 1)
+
+    @property
+    def dns_ip(self) -> str:
+        return nth(self.service_cidr, 10)

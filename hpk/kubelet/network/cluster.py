@@ -1,0 +1,189 @@
+"""The kubelet's one handle on the pod network."""
+
+import asyncio
+import dataclasses
+import logging
+
+from hpk import records
+from hpk.kubelet.context import Context
+from hpk.kubelet.network import planning
+from hpk.kubelet.network.entrance import Entrance
+from hpk.kubelet.network.members import Members
+from hpk.kubelet.network.publisher import Publisher
+from hpk.kubelet.network.services import Names, Services, cluster_ip_of
+from hpk.network.choice import Finding, remember
+from hpk.network.view import HOSTS, JOIN, PREFIX, SHARES, AgentContact, Entry
+from hpk.plan.addresses import nth
+from hpk.plan.network import NetworkPlan
+from hpk.plan.policy import Identity, identity_of, policy_for
+from hpk.records import Json
+from hpk.status.report import Report
+
+log = logging.getLogger(__name__)
+
+INHERITANCE = 120  # seconds for running pods and shells to be heard from, after a restart
+HOSTS_PAUSE = 0.2
+API_NAME = "kubernetes.default.svc"
+
+
+class ClusterNetwork:
+    def __init__(self, context: Context) -> None:
+        self._context, self._info = context, context.info
+        self._publisher = Publisher(context.folder.network, context.links)
+        self._members = Members(self._info.settings.network.pod_cidr, self._publisher)
+        self._pod_names: dict[str, Names] = {}  # by UID, of pods that have no address of ours
+        self._share_names: dict[str, Names] = {}  # by UID
+        self._hosts_stale = asyncio.Event()
+        self._hosts_wanted = False  # the list of all names costs time, and most overlay clusters never need it
+        self._finding: Finding | None = None
+
+    async def start(self) -> None:
+        context = self._context
+        self._namespaces = context.informer("namespaces")
+        self._policies = context.informer("networking.k8s.io/v1/networkpolicies")
+        services, slices = context.informer("services"), context.informer("discovery.k8s.io/v1/endpointslices")
+        await asyncio.to_thread(self._publisher.inherit)
+        for informer in (self._namespaces, self._policies, services, slices):
+            await informer.synced.wait()
+        api = services.get("default", "kubernetes")
+        api_ip = cluster_ip_of(api) if api else nth(self._info.settings.network.service_cidr, 1)
+        self._common = planning.cluster_plan(self._info, api_ip)
+        self._services = Services(services, slices, self._publisher, self._hosts_stale.set)
+        self._namespaces.listen(self._on_namespace)
+        self._policies.listen(self._on_policy)
+        context.links.subscribe(self._on_message)
+        context.spawn(self._publisher.write_files())
+        context.spawn(self._keep_hosts())
+        asyncio.get_running_loop().call_later(INHERITANCE, self._publisher.drop_inherited)
+        if self._common.mode != "overlay":
+            self._want_hosts()
+        await Entrance(context, self._publisher, self._members, self._services).start()
+
+    def plan_for(self, pod: Json, previous: NetworkPlan | None, nodes: int = 1) -> NetworkPlan:
+        """`nodes` is how many of the job's nodes join the pod network. Raises RefusedError."""
+        spec, uid = pod["spec"], pod["metadata"]["uid"]
+        host_network = bool(spec.get("hostNetwork"))
+        plan = dataclasses.replace(
+            self._common,
+            mode=previous.mode if previous else "host" if host_network else self._common.mode,
+            host_network=host_network,
+            fast_path=previous.fast_path if previous else planning.fast_path_of(pod, self._common.fast_path),
+            subdomain=spec.get("subdomain", ""),
+            aliases=planning.aliases_of(spec),
+            dns=planning.dns_of(spec),
+        )
+        if plan.mode != "overlay":
+            self._want_hosts()
+            return plan
+        if previous:
+            self.adopt(uid, previous)
+        ips = self._members.assign(uid, nodes)
+        identity = identity_of(pod, self._labels_of(pod["metadata"]["namespace"]))
+        self._members.identify(uid, identity)
+        if len(ips) > 1:
+            self._name_shares(pod, ips)
+        policy = policy_for(identity, self._policies.objects.values(), plan.policy.outside)
+        return dataclasses.replace(plan, ip=ips[0], shares=ips if len(ips) > 1 else (), policy=policy)
+
+    def adopt(self, uid: str, plan: NetworkPlan) -> None:
+        if plan.ip:
+            self._members.adopt(uid, plan.shares or (plan.ip,))
+
+    def api_address(self, plan: NetworkPlan) -> tuple[str, int]:
+        if plan.mode == "overlay":
+            return plan.api_ip, 443
+        # The home cluster's certificate knows this name, but not the address of the tunnel.
+        return API_NAME if self._info.joined else self._info.address, self._info.ports.apiserver
+
+    def observe(self, uid: str, report: Report) -> None:
+        contact = records.loads(AgentContact, report.network.encode()) if report.network else AgentContact()
+        if contact.port:
+            self._members.locate(uid, 0, contact)
+        elif report.pod_ip and uid not in self._pod_names and (known := self._context.known.get(uid)):
+            name = f"{report.pod_ip.replace('.', '-')}.{known.pod['metadata']['namespace']}.pod"
+            self._pod_names[uid] = {name: (report.pod_ip,)}
+            self._hosts_stale.set()
+        if contact.port or contact.no_overlay:
+            self._note(Finding(report.node, contact.no_overlay))
+
+    def release(self, uid: str) -> None:
+        self._members.release(uid)
+        if self._pod_names.pop(uid, None):
+            self._hosts_stale.set()
+        if self._share_names.pop(uid, None):
+            self._publisher.publish(SHARES, Entry(names=_merged(self._share_names)))
+
+    def _labels_of(self, namespace: str) -> dict[str, str]:
+        known = self._namespaces.get("", namespace)
+        return dict(known["metadata"].get("labels", {})) if known else {"kubernetes.io/metadata.name": namespace}
+
+    def _name_shares(self, pod: Json, ips: tuple[str, ...]) -> None:
+        domain = f"{pod['metadata']['name']}.{pod['metadata']['namespace']}.svc"
+        names: Names = {f"pod{index}.{domain}": (ip,) for index, ip in enumerate(ips)}
+        self._share_names[pod["metadata"]["uid"]] = names | {domain: ips}
+        self._publisher.publish(SHARES, Entry(names=_merged(self._share_names)))
+
+    def _note(self, finding: Finding) -> None:
+        """Keep the first finding of this run. One node that allows the overlay outweighs those that do not."""
+        if self._finding and (finding.obstacle or not self._finding.obstacle):
+            return
+        self._finding = finding
+        try:
+            remember(self._context.folder, finding)
+        except OSError as error:
+            log.warning("cannot record what node %s allows: %s", finding.node, error)
+
+    def _on_namespace(self, old: Json | None, new: Json | None) -> None:
+        if new and (old["metadata"].get("labels") if old else None) != new["metadata"].get("labels"):
+            self._replan(new["metadata"]["name"])
+
+    def _on_policy(self, old: Json | None, new: Json | None) -> None:
+        if policy := new or old:
+            self._replan(policy["metadata"]["namespace"])
+
+    def _replan(self, namespace: str) -> None:
+        for uid, known in self._context.known.items():
+            if known.pod["metadata"]["namespace"] == namespace and not known.over:
+                self._context.wake(uid)
+
+    def _on_message(self, sender: str, message: Json) -> None:
+        if message["type"] == PREFIX + HOSTS:
+            self._want_hosts()
+        elif message["type"] == JOIN:
+            self._join(sender, message)
+        elif message["type"] == "disconnected" and sender.startswith("shell-"):
+            self._members.release(sender)
+        self._publisher.receive(sender, message)
+
+    def _join(self, sender: str, message: Json) -> None:
+        """A further node of a parallel job says where it is. A shell first asks for a plan, and then does the same."""
+        owner, _, index = sender.partition(".")
+        if sender.startswith("shell-"):
+            if message.get("ip") and message["ip"] not in self._members.owners:
+                self._members.adopt(owner, (message["ip"],))
+            (ip,) = self._members.assign(owner, 1)
+            self._members.identify(owner, Identity(message["namespace"], {}, self._labels_of(message["namespace"])))
+            plan = dataclasses.replace(self._common, ip=ip, fast_path=False, may_fall_back=False)
+            self._context.links.send(sender, {"type": JOIN, "plan": records.to_json(plan)})
+        if message.get("contact"):
+            self._members.locate(owner, int(index or 0), records.loads(AgentContact, message["contact"].encode()))
+
+    def _want_hosts(self) -> None:
+        if not self._hosts_wanted:
+            self._hosts_wanted = True
+            self._publish_hosts()
+
+    def _publish_hosts(self) -> None:
+        names = self._services.names(self._common.pod_cidr) | _merged(self._pod_names)
+        self._publisher.publish(HOSTS, Entry(names=names | {API_NAME: (self._info.address,)}))
+
+    async def _keep_hosts(self) -> None:
+        while await self._hosts_stale.wait():
+            self._hosts_stale.clear()
+            if self._hosts_wanted:
+                self._publish_hosts()
+                await asyncio.sleep(HOSTS_PAUSE)
+
+
+def _merged(groups: dict[str, Names]) -> Names:
+    return {name: addresses for names in groups.values() for name, addresses in names.items()}

@@ -1,0 +1,59 @@
+"""The part of a pod's network plan that follows from the pod and the settings alone."""
+
+from hpk.config.cluster import ClusterInfo
+from hpk.config.network import NetworkSettings, parse_ports
+from hpk.plan.network import Dns, NetworkPlan
+from hpk.plan.policy import Party, Policy, Rule
+from hpk.plan.refusal import RefusedError
+from hpk.records import Json
+
+FAST_PATH = "slurm-job.hpk.io/fast-path"
+_SWITCH = {"auto": None, "on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
+
+
+def cluster_plan(info: ClusterInfo, api_ip: str) -> NetworkPlan:
+    """What all members of the pod network have in common."""
+    settings = info.settings.network
+    return NetworkPlan(
+        mode=info.network.mode,
+        fast_path=_SWITCH[settings.fast_path],
+        may_fall_back=settings.mode == "auto",
+        pod_cidr=settings.pod_cidr,
+        service_cidr=settings.service_cidr,
+        api_ip=api_ip,
+        joined=info.joined,
+        interface=settings.interface,
+        cni=settings.cni,
+        policy=Policy(outside=_egress_rules(settings)),
+    )
+
+
+def fast_path_of(pod: Json, default: bool | None) -> bool | None:
+    value = pod["metadata"].get("annotations", {}).get(FAST_PATH)
+    if value is None:
+        return default
+    if value.strip().lower() not in _SWITCH:
+        raise RefusedError("InvalidAnnotation", f"{FAST_PATH} is {value!r}; it must be on, off or auto")
+    return _SWITCH[value.strip().lower()]
+
+
+def aliases_of(spec: Json) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    return tuple((alias["ip"], tuple(alias.get("hostnames", ()))) for alias in spec.get("hostAliases", ()))
+
+
+def dns_of(spec: Json) -> Dns:
+    policy, config = spec.get("dnsPolicy", "ClusterFirst"), spec.get("dnsConfig", {})
+    from_node = policy == "Default" or (policy == "ClusterFirst" and spec.get("hostNetwork"))
+    return Dns(
+        "none" if policy == "None" else "node" if from_node else "cluster",
+        tuple(config.get("nameservers", ())),
+        tuple(config.get("searches", ())),
+        tuple(":".join(filter(None, (option["name"], option.get("value")))) for option in config.get("options", ())),
+    )
+
+
+def _egress_rules(settings: NetworkSettings) -> tuple[tuple[bool, Rule], ...]:
+    return tuple(
+        (rule.action == "allow", Rule((Party(rule.cidr),), tuple(p for text in rule.ports for p in parse_ports(text))))
+        for rule in settings.egress
+    )

@@ -1,0 +1,103 @@
+"""Services and their EndpointSlices, turned into entries and names."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from hpk.kube.informer import Informer, Key
+from hpk.kubelet.network.publisher import NOTHING, Publisher
+from hpk.network.view import Entry, Service, ServicePort
+from hpk.plan.addresses import within
+from hpk.plan.network import DOMAIN
+from hpk.records import Json
+
+Names = dict[str, tuple[str, ...]]
+
+
+class Services:
+    def __init__(self, services: Informer, slices: Informer, publisher: Publisher, changed: Callable[[], None]) -> None:
+        self._services, self._publisher, self._changed = services, publisher, changed
+        self._slices: dict[Key, dict[str, Json]] = {}  # by Service, then by name
+        slices.listen(self._on_slice)
+        services.listen(self._on_service)
+
+    def find(self, namespace: str, name: str) -> Service | None:
+        service = self._services.get(namespace, name)
+        return service_of(service, self._slices_of(service)) if service else None
+
+    def names(self, pod_cidr: str) -> Names:
+        """Every Service's names, for a pod that can reach endpoints but no ClusterIP."""
+        names: Names = {}
+        aliases = {}
+        for (namespace, name), service in self._services.objects.items():
+            domain = f"{name}.{namespace}.svc"
+            if service["spec"].get("type") == "ExternalName":
+                aliases[domain] = service["spec"]["externalName"].rstrip(".").removesuffix(f".{DOMAIN}")
+                continue
+            endpoints = [endpoint for item in self._slices_of(service) for endpoint in _usable(item, "ready")]
+            addresses = sorted({endpoint["addresses"][0] for endpoint in endpoints})
+            if cluster_ip := cluster_ip_of(service):
+                addresses = [address for address in addresses if not within(address, pod_cidr)] or [cluster_ip]
+            names[domain] = tuple(addresses)
+            for endpoint in endpoints:
+                if "hostname" in endpoint:
+                    names[f"{endpoint['hostname']}.{domain}"] = (endpoint["addresses"][0],)
+        return names | {alias: names[target] for alias, target in aliases.items() if target in names}
+
+    def _slices_of(self, service: Json) -> Iterable[Json]:
+        return self._slices.get((service["metadata"]["namespace"], service["metadata"]["name"]), {}).values()
+
+    def _on_service(self, old: Json | None, new: Json | None) -> None:
+        if old and (ip := cluster_ip_of(old)) and not (new and cluster_ip_of(new) == ip):
+            self._publisher.publish(ip, NOTHING)
+        if new and (ip := cluster_ip_of(new)):
+            self._publisher.publish(ip, Entry(service=service_of(new, self._slices_of(new))))
+        self._changed()
+
+    def _on_slice(self, old: Json | None, new: Json | None) -> None:
+        if old:
+            slices = self._slices.get(_owner(old), {})
+            slices.pop(old["metadata"]["name"], None)
+            if not slices:
+                self._slices.pop(_owner(old), None)
+        if new and new["addressType"] == "IPv4":
+            self._slices.setdefault(_owner(new), {})[new["metadata"]["name"]] = new
+        for key in {_owner(item) for item in (old, new) if item}:
+            self._on_service(None, self._services.get(*key))
+
+
+def cluster_ip_of(service: Json) -> str:
+    return next((ip for ip in service["spec"].get("clusterIPs", ()) if "." in ip), "")
+
+
+def service_of(service: Json, slices: Iterable[Json]) -> Service:
+    spec = service["spec"]
+    # As kube-proxy does, fall back on pods that are stopping but still serve.
+    ports = tuple(
+        ServicePort(
+            port["protocol"], port["port"], _targets(port, slices, "ready") or _targets(port, slices, "serving")
+        )
+        for port in spec.get("ports", ())
+    )
+    sticky = spec.get("sessionAffinity") == "ClientIP"
+    return Service(ports, spec["sessionAffinityConfig"]["clientIP"]["timeoutSeconds"] if sticky else 0)
+
+
+def _targets(port: Json, slices: Iterable[Json], condition: str) -> tuple[tuple[str, int], ...]:
+    targets = {
+        (endpoint["addresses"][0], target["port"])
+        for item in slices
+        for target in item.get("ports") or ()
+        if target.get("name", "") == port.get("name", "") and target.get("port")
+        for endpoint in _usable(item, condition)
+    }
+    return tuple(sorted(targets))
+
+
+def _usable(item: Json, condition: str) -> Iterator[Json]:
+    for endpoint in item.get("endpoints") or ():
+        conditions = endpoint.get("conditions", {})
+        if conditions.get(condition, conditions.get("ready", True)):
+            yield endpoint
+
+
+def _owner(item: Json) -> Key:
+    return item["metadata"]["namespace"], item["metadata"].get("labels", {}).get("kubernetes.io/service-name", "")

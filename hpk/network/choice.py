@@ -1,0 +1,57 @@
+"""Which network mode a cluster starts in. It never waits for a compute node to find out."""
+
+import contextlib
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import Literal
+
+from hpk.config.cluster import NetworkChoice
+from hpk.config.settings import Settings
+from hpk.errors import HpkError
+from hpk.state.files import read_record, write_record
+from hpk.state.layout import ClusterFolder
+
+_FINDING = "finding.json"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the newest look at a compute node showed."""
+
+    node: str
+    obstacle: str = ""  # why the overlay cannot be had there; empty if it can
+
+
+def remember(folder: ClusterFolder, finding: Finding) -> None:
+    folder.network.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_record(folder.network / _FINDING, finding)
+
+
+def choose(settings: Settings, folder: ClusterFolder) -> NetworkChoice:
+    network = settings.network
+    if network.mode == "cni" and not network.cni:
+        raise HpkError("network.mode is cni, so network.cni must name the site's Apptainer network")
+    mode, reason = _best(settings, folder) if network.mode == "auto" else (network.mode, "set by network.mode")
+    return NetworkChoice(mode=mode, reason=reason, headless=network.services == "headless" or mode != "overlay")
+
+
+def local_obstacle() -> str:
+    """Why this host does not allow the overlay, or nothing if it does."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-m", "hpk.network.trial"], capture_output=True, text=True, timeout=60, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return "making a network namespace took over a minute"
+    return (done.stdout.strip() or f"the trial ended with status {done.returncode}") if done.returncode else ""
+
+
+def _best(settings: Settings, folder: ClusterFolder) -> tuple[Literal["overlay", "cni", "host"], str]:
+    finding = None
+    with contextlib.suppress(HpkError):  # a damaged file is as good as none
+        finding = read_record(folder.network / _FINDING, Finding)
+    where, obstacle = (f"node {finding.node}", finding.obstacle) if finding else ("this host", local_obstacle())
+    if not obstacle:
+        return "overlay", f"{where} allows user and network namespaces"
+    return "cni" if settings.network.cni else "host", f"{where} does not allow the overlay: {obstacle}"
