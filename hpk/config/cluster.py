@@ -29,6 +29,7 @@ class ClusterInfo(BaseModel, frozen=True):
     ports: Ports
     backend: Literal["slurm", "local", "allocation"]  # the last runs pods as steps of the job that it is in
     joined: bool = False  # the Node is part of someone else's cluster
+    node_endpoint: tuple[str, int] | None = None  # where that cluster reaches the kubelet, if not on this host
     network: NetworkChoice
     settings: Settings
     tools: Path

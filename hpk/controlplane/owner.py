@@ -11,7 +11,9 @@ import dataclasses
 import os
 import shutil
 import socket
+import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -89,6 +91,22 @@ class Claim:
     def beat(self) -> None:
         """Raises FileNotFoundError once another has taken over."""
         _overwrite(self.root / "heartbeat", repr(time.time()).encode())
+
+    @contextlib.contextmanager
+    def beating(self) -> Iterator[None]:
+        """For long work by an owner that is not a supervisor."""
+        done = threading.Event()
+
+        def keep_beating() -> None:
+            while not done.wait(BEAT):
+                with contextlib.suppress(OSError):
+                    self.beat()
+
+        threading.Thread(target=keep_beating, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def alive(self, *, sure: bool = False) -> bool:
         """On another host this can take as long as the lease. With `sure`, clocks are not trusted to shorten that."""

@@ -1,0 +1,29 @@
+"""The steps that `hpk up` and `hpk run` share."""
+
+import shutil
+from typing import Literal
+
+from hpk.cli.home import Home
+from hpk.cli.ui import note, step
+from hpk.config.settings import Settings
+from hpk.controlplane.start import Wish
+from hpk.errors import HpkError
+from hpk.network.choice import choose
+from hpk.tools.paths import Tools
+
+
+def require_slurm(advice: str) -> None:
+    if missing := [program for program in ("sbatch", "squeue", "scancel") if not shutil.which(program)]:
+        raise HpkError(f"Slurm's {missing[0]} is not on PATH. {advice}")
+
+
+def ensure_tools(home: Home) -> None:
+    if not Tools(home.tools).installed():
+        from hpk.tools.install import install
+
+        with step(f"Installing tools into {home.tools}"):
+            install(home.tools, lambda text: note(f"   {text}"))
+
+
+def wish_for(home: Home, settings: Settings, backend: Literal["slurm", "local", "allocation"]) -> Wish:
+    return Wish(settings, choose(settings, home.cluster), home.tools, home.images_for(settings), backend)

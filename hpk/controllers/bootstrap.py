@@ -1,0 +1,109 @@
+"""The objects that every cluster starts with."""
+
+import asyncio
+import base64
+import contextlib
+import logging
+
+from hpk.config.cluster import ClusterInfo
+from hpk.controllers import provisioner
+from hpk.controllers.admission import PROVISIONED_BY
+from hpk.kube.api import Api, ApiError, path_of
+from hpk.records import Json
+from hpk.state.layout import ClusterFolder
+
+log = logging.getLogger(__name__)
+
+CLASSES = "storage.k8s.io/v1/storageclasses"
+DEFAULT = {"storageclass.kubernetes.io/is-default-class": "true"}
+
+
+async def install(api: Api, folder: ClusterFolder, info: ClusterInfo) -> None:
+    """What a user has changed in a StorageClass stays."""
+    webhooks = {"kind": "MutatingWebhookConfiguration", "webhooks": _webhooks(folder, info)}
+    await asyncio.gather(
+        _apply(api, "admissionregistration.k8s.io/v1/mutatingwebhookconfigurations", "", "hpk", webhooks),
+        _create(api, CLASSES, "", _storage_class("standard", "Delete", DEFAULT)),
+        _create(api, CLASSES, "", _storage_class("openebs-hostpath", "Delete", {})),
+        _create(api, CLASSES, "", _storage_class("retained", "Retain", {})),
+    )
+
+
+async def _await_webhook(api: Api) -> None:
+    """kopf says that it is ready before it listens, and the API server takes a moment to heed a new webhook."""
+    spec = {"capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"], "persistentVolumeReclaimPolicy": "Delete"}
+    probe = {"metadata": {"generateName": "hpk-probe-"}, "spec": spec | {"hostPath": {"path": "/nonexistent"}}}
+    while True:
+        with contextlib.suppress(ApiError):
+            answer = await api.request("POST", path_of("persistentvolumes"), probe, params={"dryRun": "All"})
+            if PROVISIONED_BY in answer["metadata"].get("annotations", {}):
+                return
+        await asyncio.sleep(0.05)
+
+
+async def announce(api: Api, info: ClusterInfo) -> None:
+    """Tells `hpk up` that the controllers of this start are at work."""
+    await _await_webhook(api)
+    lease = {"kind": "Lease", "spec": {"holderIdentity": info.sockets.name}}
+    await _apply(api, "coordination.k8s.io/v1/leases", "kube-system", "hpk-controllers", lease)
+
+
+def _storage_class(name: str, policy: str, annotations: Json) -> Json:
+    return {
+        "metadata": {"name": name, "annotations": annotations},
+        "provisioner": provisioner.NAME,
+        "reclaimPolicy": policy,
+    }
+
+
+def _webhooks(folder: ClusterFolder, info: ClusterInfo) -> list[Json]:
+    """Registered here, not by kopf, which takes its webhooks away when it stops: they must fail closed."""
+    conditions = {
+        "persistentvolumes": "has(object.spec.hostPath) && (object.spec.persistentVolumeReclaimPolicy == 'Recycle' || "
+        "object.spec.persistentVolumeReclaimPolicy == 'Delete' && "
+        f"!(has(object.metadata.annotations) && '{PROVISIONED_BY}' in object.metadata.annotations))"
+    }
+    if info.network.headless:
+        conditions["services"] = "request.namespace != 'default' || !has(request.name) || request.name != 'kubernetes'"
+    authority = base64.b64encode(folder.certificate("ca").read_bytes()).decode()
+    return [
+        {
+            "name": f"{resource}.hpk.io",
+            "clientConfig": {"url": f"https://127.0.0.1:{info.ports.webhook}/{resource}", "caBundle": authority},
+            "rules": [
+                {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"], "resources": [resource]}
+            ],
+            "matchConditions": [{"name": "concerned", "expression": condition}],
+            "failurePolicy": "Fail",
+            "sideEffects": "None",
+            "timeoutSeconds": 30,
+            "admissionReviewVersions": ["v1"],
+        }
+        for resource, condition in conditions.items()
+    ]
+
+
+async def _create(api: Api, resource: str, namespace: str, body: Json) -> None:
+    await _insist(api, "POST", path_of(resource, namespace), body, {}, "application/json")
+
+
+async def _apply(api: Api, resource: str, namespace: str, name: str, body: Json) -> None:
+    body = {"apiVersion": resource.rpartition("/")[0], "metadata": {"name": name}, **body}
+    params = {"fieldManager": "hpk", "force": "true"}
+    await _insist(api, "PATCH", path_of(resource, namespace, name), body, params, "application/apply-patch+yaml")
+
+
+async def _insist(api: Api, method: str, path: str, body: Json, params: dict[str, str], content_type: str) -> None:
+    """The API server may be away, or not yet have made its namespaces."""
+    delay = 0.05
+    while True:
+        try:
+            await api.request(method, path, body, params=params, content_type=content_type)
+            return
+        except ApiError as error:
+            if error.status == 409 and method == "POST":
+                return
+            if delay > 1:
+                log.warning("writing %s: %s", path, error)
+        await asyncio.sleep(delay)
+        delay = min(delay * 1.3, 5)

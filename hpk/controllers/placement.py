@@ -1,0 +1,97 @@
+"""Where a pod may go, and which volume a claim may take. Size never counts: that is Slurm's affair."""
+
+from collections.abc import Iterable
+
+from hpk.plan.quantity import parse_quantity
+from hpk.records import Json
+
+CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+
+
+def objection(pod: Json, node: Json, volumes: Iterable[Json] = ()) -> str:
+    """Why the pod, with these PersistentVolumes, cannot go to the node; in kube-scheduler's words."""
+    spec, labels = pod["spec"], node["metadata"].get("labels", {})
+    if node["spec"].get("unschedulable") and not _tolerates(spec, CORDON):
+        return "node(s) were unschedulable"
+    for taint in node["spec"].get("taints", ()):
+        if taint["effect"] != "PreferNoSchedule" and not _tolerates(spec, taint):
+            return f"node(s) had untolerated taint {{{taint['key']}: {taint.get('value', '')}}}"
+    affinity = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    if not spec.get("nodeSelector", {}).items() <= labels.items() or not _selects(affinity, node):
+        return "node(s) didn't match Pod's node affinity/selector"
+    if not all(_reaches(node, volume) for volume in volumes):
+        return "node(s) didn't match PersistentVolume's node affinity"
+    return ""
+
+
+def claim_names(pod: Json) -> list[str]:
+    return [
+        volume["persistentVolumeClaim"]["claimName"]
+        if "persistentVolumeClaim" in volume
+        else f"{pod['metadata']['name']}-{volume['name']}"
+        for volume in pod["spec"].get("volumes", ())
+        if "persistentVolumeClaim" in volume or "ephemeral" in volume
+    ]
+
+
+def best_volume(claim: Json, volumes: Iterable[Json], node: Json) -> Json | None:
+    """The one that is reserved for the claim, or else the smallest free one that serves."""
+    fitting = []
+    for volume in volumes:
+        if holder := volume["spec"].get("claimRef"):
+            if all(
+                holder.get(key, claim["metadata"][key]) == claim["metadata"][key]
+                for key in ("namespace", "name", "uid")
+            ):
+                return volume
+        elif _serves(volume, claim["spec"]) and _reaches(node, volume):
+            fitting.append(volume)
+    return min(fitting, key=lambda volume: parse_quantity(volume["spec"]["capacity"]["storage"]), default=None)
+
+
+def _serves(volume: Json, wanted: Json) -> bool:
+    spec, labels, selector = volume["spec"], volume["metadata"].get("labels", {}), wanted.get("selector", {})
+    return (
+        not volume["metadata"].get("deletionTimestamp")
+        and all(spec.get(key) == wanted.get(key) for key in ("storageClassName", "volumeMode"))
+        and set(wanted["accessModes"]) <= set(spec["accessModes"])
+        and parse_quantity(spec["capacity"]["storage"]) >= parse_quantity(wanted["resources"]["requests"]["storage"])
+        and selector.get("matchLabels", {}).items() <= labels.items()
+        and all(_holds(term, labels) for term in selector.get("matchExpressions", ()))
+    )
+
+
+def _reaches(node: Json, volume: Json) -> bool:
+    return _selects(volume["spec"].get("nodeAffinity", {}).get("required"), node)
+
+
+def _selects(selector: Json | None, node: Json) -> bool:
+    labels, fields = node["metadata"].get("labels", {}), {"metadata.name": node["metadata"]["name"]}
+    return selector is None or any(
+        any(term.values())  # an empty term matches no node
+        and all(_holds(entry, labels) for entry in term.get("matchExpressions", ()))
+        and all(_holds(entry, fields) for entry in term.get("matchFields", ()))
+        for term in selector.get("nodeSelectorTerms") or ()
+    )
+
+
+def _holds(requirement: Json, labels: dict[str, str]) -> bool:
+    value, values, operator = labels.get(requirement["key"]), requirement.get("values", ()), requirement["operator"]
+    if operator in ("In", "NotIn"):
+        return (value in values) == (operator == "In")
+    if operator in ("Exists", "DoesNotExist"):
+        return (value is not None) == (operator == "Exists")
+    try:
+        difference = int(value or "") - int(values[0])
+    except (ValueError, IndexError):
+        return False
+    return difference > 0 if operator == "Gt" else difference < 0
+
+
+def _tolerates(spec: Json, taint: Json) -> bool:
+    return any(
+        entry.get("effect", taint["effect"]) == taint["effect"]
+        and entry.get("key", taint["key"]) == taint["key"]
+        and (entry.get("operator") == "Exists" or entry.get("value", "") == taint.get("value", ""))
+        for entry in spec.get("tolerations", ())
+    )

@@ -1,0 +1,177 @@
+"""The pass-through scheduler. It watches only unbound pods, so its cost does not grow with those that run or queue."""
+
+import asyncio
+import collections
+import logging
+
+from hpk.controllers import events
+from hpk.controllers.placement import best_volume, claim_names, objection
+from hpk.kube.api import MERGE, STRATEGIC, Api, ApiError, path_of
+from hpk.kube.informer import Informer, Key
+from hpk.records import Json
+
+log = logging.getLogger(__name__)
+
+WORKERS = 8
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
+
+
+class UnschedulableError(Exception):
+    """The message says why."""
+
+
+class Scheduler:
+    def __init__(self, api: Api, node_name: str) -> None:
+        self._api, self._node_name = api, node_name
+        self._pods = Informer(api, path_of("pods"), fields="spec.nodeName=,spec.schedulerName=default-scheduler")
+        self._nodes = Informer(api, path_of("nodes"))
+        self._claims = Informer(api, path_of("persistentvolumeclaims"))
+        self._volumes = Informer(api, path_of("persistentvolumes"))
+        self._classes = Informer(api, path_of("storage.k8s.io/v1/storageclasses"))
+        self._queue: asyncio.Queue[Key] = asyncio.Queue()
+        self._queued: set[Key] = set()
+        self._users: dict[Key, set[Key]] = collections.defaultdict(set)  # the unbound pods that name each claim
+
+    async def run(self) -> None:
+        informers = (self._pods, self._nodes, self._claims, self._volumes, self._classes)
+        self._pods.listen(self._pod_changed)
+        self._nodes.listen(self._node_changed)
+        self._claims.listen(self._claim_changed)
+        self._volumes.listen(self._storage_changed)
+        self._classes.listen(self._storage_changed)
+        async with asyncio.TaskGroup() as tasks:
+            for informer in informers:
+                tasks.create_task(informer.run())
+            for informer in informers:
+                await informer.synced.wait()
+            for _ in range(WORKERS):
+                tasks.create_task(self._work())
+
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        pod = new or old or {}
+        key = _key(pod)
+        for claim in ((key[0], name) for name in claim_names(pod)):
+            self._users[claim].add(key) if new else self._users[claim].discard(key)
+            if not self._users[claim]:
+                del self._users[claim]
+        if new:
+            self._enqueue(key)
+
+    def _node_changed(self, old: Json | None, new: Json | None) -> None:
+        if not (old and new) or (old["spec"], old["metadata"].get("labels")) != (
+            new["spec"],
+            new["metadata"].get("labels"),
+        ):
+            self._enqueue(*self._pods.objects)
+
+    def _claim_changed(self, old: Json | None, new: Json | None) -> None:
+        self._enqueue(*self._users.get(_key(new or old or {}), ()))
+
+    def _storage_changed(self, old: Json | None, new: Json | None) -> None:
+        holder = (new or {}).get("spec", {}).get("claimRef")
+        claims = [(holder.get("namespace", ""), holder.get("name", ""))] if holder else self._users
+        self._enqueue(*(pod for claim in claims for pod in self._users.get(claim, ())))
+
+    def _enqueue(self, *keys: Key) -> None:
+        for key in keys:
+            if key not in self._queued:
+                self._queued.add(key)
+                self._queue.put_nowait(key)
+
+    async def _work(self) -> None:
+        while True:
+            key = await self._queue.get()
+            self._queued.discard(key)
+            pod = self._pods.get(*key)
+            if not pod or pod["spec"].get("schedulingGates") or pod["metadata"].get("deletionTimestamp"):
+                continue
+            try:
+                await self._schedule(pod)
+            except ApiError as error:
+                if error.status not in (404, 409):
+                    log.warning("scheduling %s: %s", "/".join(key), error)
+                asyncio.get_running_loop().call_later(1, self._enqueue, key)
+
+    async def _schedule(self, pod: Json) -> None:
+        namespace, name = _key(pod)
+        try:
+            bound, waiting = self._storage(pod)
+            node = self._choose(pod, bound)
+            for claim in waiting:
+                await self._find_volume(claim, node)
+        except UnschedulableError as reason:
+            await self._explain(pod, f"0/{len(self._nodes.objects)} nodes are available: {reason}.")
+            return
+        if not waiting:
+            target = node["metadata"]["name"]
+            binding = {"metadata": {"name": name, "uid": pod["metadata"]["uid"]}, "target": {"name": target}}
+            await self._api.request("POST", path_of("pods", namespace, name) + "/binding", binding)
+            message = f"Successfully assigned {namespace}/{name} to {target}"
+            await events.post(self._api, "Pod", pod, "Scheduled", message, warning=False)
+
+    def _storage(self, pod: Json) -> tuple[list[Json], list[Json]]:
+        """The pod's bound volumes, and its claims that wait for their first consumer."""
+        bound, waiting = [], []
+        for name in claim_names(pod):
+            claim = self._claims.get(pod["metadata"]["namespace"], name)
+            if not claim or claim["metadata"].get("deletionTimestamp"):
+                raise UnschedulableError(
+                    f'persistentvolumeclaim "{name}" {"is being deleted" if claim else "not found"}'
+                )
+            volume = self._volumes.get("", claim["spec"].get("volumeName", ""))
+            if volume and claim["status"].get("phase") == "Bound":
+                bound.append(volume)
+            elif self._class_of(claim).get("volumeBindingMode") == "WaitForFirstConsumer":
+                waiting.append(claim)
+            else:
+                raise UnschedulableError("pod has unbound immediate PersistentVolumeClaims")
+        return bound, waiting
+
+    def _choose(self, pod: Json, volumes: list[Json]) -> Json:
+        """hpk's own Node if it fits. Others exist only where someone has joined one to this cluster."""
+        objections: collections.Counter[str] = collections.Counter()
+        for node in sorted(self._nodes.objects.values(), key=lambda node: node["metadata"]["name"] != self._node_name):
+            if not (reason := objection(pod, node, volumes)):
+                return node
+            objections[reason] += 1
+        raise UnschedulableError(", ".join(f"{count} {text}" for text, count in objections.items()) or "no Node yet")
+
+    async def _find_volume(self, claim: Json, node: Json) -> None:
+        """Reserve a volume, or ask the provisioner for one. The controller manager then binds the claim."""
+        meta = claim["metadata"]
+        if claim["spec"].get("volumeName") or SELECTED_NODE in meta.get("annotations", {}):
+            return
+        volume = best_volume(claim, self._volumes.objects.values(), node)
+        if volume and "claimRef" not in volume["spec"]:
+            holder = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "uid": meta["uid"]}
+            spec = {"claimRef": holder | {"namespace": meta["namespace"], "name": meta["name"]}}
+            await self._annotate("persistentvolumes", volume, {"pv.kubernetes.io/bound-by-controller": "yes"}, spec)
+        elif not volume and self._class_of(claim)["provisioner"] == "kubernetes.io/no-provisioner":
+            raise UnschedulableError("1 node(s) didn't find available persistent volumes to bind")
+        elif not volume:
+            await self._annotate("persistentvolumeclaims", claim, {SELECTED_NODE: node["metadata"]["name"]}, {})
+
+    async def _annotate(self, resource: str, item: Json, annotations: Json, spec: Json) -> None:
+        """Fails with a conflict if the object has changed, so that two claims cannot take one volume."""
+        meta = {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": annotations}
+        await self._api.request(
+            "PATCH", path_of(resource, *_key(item)), {"metadata": meta, "spec": spec}, content_type=MERGE
+        )
+
+    async def _explain(self, pod: Json, message: str) -> None:
+        if any(entry.get("message") == message for entry in pod["status"].get("conditions", ())):
+            return
+        condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
+        patch = {
+            "metadata": {"resourceVersion": pod["metadata"]["resourceVersion"]},  # it may be bound by now
+            "status": {"conditions": [condition | {"lastTransitionTime": events.now()}]},
+        }
+        await self._api.request("PATCH", path_of("pods", *_key(pod)) + "/status", patch, content_type=STRATEGIC)
+        await events.post(self._api, "Pod", pod, "FailedScheduling", message)
+
+    def _class_of(self, claim: Json) -> Json:
+        return self._classes.get("", claim["spec"].get("storageClassName", "")) or {}
+
+
+def _key(item: Json) -> Key:
+    return item["metadata"].get("namespace", ""), item["metadata"]["name"]

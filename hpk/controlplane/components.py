@@ -1,0 +1,220 @@
+"""The command line and the configuration files of each component."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from hpk.config.cluster import ClusterInfo
+from hpk.controlplane.child import Component
+from hpk.records import Json
+from hpk.state.layout import ClusterFolder
+from hpk.tools.paths import Tools
+
+DRAIN_SECONDS = 600
+ETCD_CLIENTS, ETCD_PEERS = "etcd:0", "etcd-peers:0"  # names of Unix sockets; etcd insists that they look like this
+# A silent kubelet says nothing about its pods, so none may be evicted for it. The others have nothing to do here.
+IDLE_CONTROLLERS = (
+    "node-lifecycle-controller",
+    "taint-eviction-controller",
+    "node-ipam-controller",
+    "persistentvolume-attach-detach-controller",
+    "ttl-controller",
+)
+
+
+def python(module: str, *arguments: object) -> tuple[str, ...]:
+    """Run a module as this process was run, whatever the working folder holds."""
+    isolation = "-I" if sys.flags.isolated else "-EP" if sys.flags.ignore_environment else "-P"
+    return (sys.executable, isolation, "-m", module, *map(str, arguments))
+
+
+def control_plane(folder: ClusterFolder, info: ClusterInfo) -> tuple[Component, ...]:
+    """Those that wait for the API server's port start well before it answers: their first request waits in its queue."""
+    api = str(info.ports.apiserver)
+    return (
+        _etcd(folder, info),
+        _apiserver(folder, info),
+        _controller_manager(folder, info),
+        _coredns(folder, info),
+        Component("controllers", python("hpk.controllers", folder.root), inherit=True, after=api, grace=0),
+        kubelet(folder, after=api),
+    )
+
+
+def kubelet(folder: ClusterFolder, after: str = "") -> Component:
+    return Component("kubelet", python("hpk.kubelet", folder.root), inherit=True, after=after)
+
+
+def drain(folder: ClusterFolder) -> Component:
+    return Component("kubelet", python("hpk.kubelet", folder.root, "--drain"), inherit=True, grace=DRAIN_SECONDS)
+
+
+def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:
+    flags = {
+        "name": "hpk",
+        "data-dir": info.sockets / "etcd" if info.backend == "allocation" else folder.etcd,
+        "listen-client-urls": f"unix://{ETCD_CLIENTS}",
+        "advertise-client-urls": f"unix://{ETCD_CLIENTS}",
+        "listen-peer-urls": f"unix://{ETCD_PEERS}",
+        "initial-advertise-peer-urls": f"unix://{ETCD_PEERS}",
+        "initial-cluster": f"hpk=unix://{ETCD_PEERS}",
+        "heartbeat-interval": 50,  # it serves only once it has elected itself, which takes up to one election time-out
+        "election-timeout": 250,
+        "snapshot-count": 2000,  # it keeps this many changes in memory
+        "max-snapshots": 2,
+        "max-wals": 2,
+        "enable-grpc-gateway": "false",
+        "logger": "zap",
+        "log-level": "error",
+    }
+    return _go("etcd", info, "etcd", flags, grace=5, ETCD_UNSUPPORTED_ARCH={"aarch64": "arm64"}.get(os.uname().machine))
+
+
+def _apiserver(folder: ClusterFolder, info: ClusterInfo) -> Component:
+    flags = {
+        "etcd-servers": f"unix://{info.sockets / ETCD_CLIENTS}",
+        "bind-address": "0.0.0.0",
+        "secure-port": info.ports.apiserver,
+        "advertise-address": info.address,
+        # The default one would go on listing the last host for a while; an endpoint cannot be a loopback address.
+        "endpoint-reconciler-type": "none" if info.address.startswith("127.") else "master-count",
+        "tls-cert-file": folder.certificate("apiserver"),
+        "tls-private-key-file": folder.key("apiserver"),
+        "client-ca-file": folder.certificate("ca"),
+        "anonymous-auth": "false",
+        "authorization-mode": "RBAC",
+        "service-cluster-ip-range": info.settings.network.service_cidr,
+        "service-account-issuer": "https://kubernetes.default.svc.cluster.local",
+        "service-account-key-file": folder.key("service-account"),
+        "service-account-signing-key-file": folder.key("service-account"),
+        "kubelet-certificate-authority": folder.certificate("ca"),
+        "kubelet-client-certificate": folder.certificate("apiserver-client"),
+        "kubelet-client-key": folder.key("apiserver-client"),
+        "kubelet-preferred-address-types": "InternalIP,Hostname",
+        "requestheader-client-ca-file": folder.certificate("front-proxy-ca"),
+        "requestheader-allowed-names": "front-proxy-client",
+        "requestheader-username-headers": "X-Remote-User",
+        "requestheader-group-headers": "X-Remote-Group",
+        "requestheader-extra-headers-prefix": "X-Remote-Extra-",
+        "proxy-client-cert-file": folder.certificate("front-proxy-client"),
+        "proxy-client-key-file": folder.key("front-proxy-client"),
+        "egress-selector-config-file": _write(folder, "egress.json", _egress(info)),
+        "admission-control-config-file": _write(folder, "admission.json", _admission(folder, info)),
+        "disable-admission-plugins": "TaintNodesByCondition",
+        "allow-privileged": "true",  # so that charts install; the kubelet says what it cannot grant
+        "feature-gates": "WatchList=false",  # etcd 3.4.16 lacks the progress reports that it needs
+        "enable-priority-and-fairness": "false",
+        "max-requests-inflight": 2000,
+        "max-mutating-requests-inflight": 2000,
+        "profiling": "false",
+    }
+    extra = info.settings.cluster.apiserver_flags
+    return _go("apiserver", info, "kube-apiserver", flags, extra, after=str(info.sockets / ETCD_CLIENTS))
+
+
+def _egress(info: ClusterInfo) -> Json:
+    """The API server reaches pods, and the kubelet, through the kubelet."""
+    connection = {"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": str(info.sockets / "egress")}}}
+    return {
+        "apiVersion": "apiserver.k8s.io/v1beta1",
+        "kind": "EgressSelectorConfiguration",
+        "egressSelections": [{"name": "cluster", "connection": connection}],
+    }
+
+
+def _admission(folder: ClusterFolder, info: ClusterInfo) -> Json:
+    """The API server shows its certificate to hpk's webhook, which answers nobody else."""
+    user = {
+        "client-certificate": str(folder.certificate("apiserver-client")),
+        "client-key": str(folder.key("apiserver-client")),
+    }
+    users = {"apiVersion": "v1", "kind": "Config", "users": [{"name": f"127.0.0.1:{info.ports.webhook}", "user": user}]}
+    version = {"apiVersion": "apiserver.config.k8s.io/v1"}
+    webhooks = {**version, "kind": "WebhookAdmissionConfiguration"}
+    webhooks["kubeConfigFile"] = str(_write(folder, "webhook.kubeconfig", users))
+    plugin = {"name": "MutatingAdmissionWebhook", "configuration": webhooks}
+    return {**version, "kind": "AdmissionConfiguration", "plugins": [plugin]}
+
+
+def _controller_manager(folder: ClusterFolder, info: ClusterInfo) -> Component:
+    flags = {
+        "kubeconfig": folder.service_kubeconfig,
+        "secure-port": 0,
+        "leader-elect": "false",
+        "controllers": ",".join(["*", *(f"-{name}" for name in IDLE_CONTROLLERS)]),
+        "root-ca-file": folder.certificate("ca"),
+        "service-account-private-key-file": folder.key("service-account"),
+        "cluster-signing-cert-file": folder.certificate("ca"),
+        "cluster-signing-key-file": folder.key("ca"),
+        "kube-api-qps": 500,
+        "kube-api-burst": 1000,
+        "pvclaimbinder-sync-period": "5s",  # a claim that loses a race for its volume waits this long
+        "flex-volume-plugin-dir": info.sockets / "flex",
+        "profiling": "false",
+    }
+    extra = info.settings.cluster.controller_manager_flags
+    return _go("controller-manager", info, "kube-controller-manager", flags, extra, after=str(info.ports.apiserver))
+
+
+def _coredns(folder: ClusterFolder, info: ClusterInfo) -> Component:
+    """It serves only TLS with a client certificate; each pod's agent relays to it."""
+    files = (folder.certificate("link-server"), folder.key("link-server"), folder.certificate("link-ca"))
+    # Links give the files plain names: the Corefile's quoting cannot carry every path.
+    for file in (*files, folder.service_kubeconfig):
+        (info.sockets / file.name).symlink_to(file)
+    corefile = f"""\
+tls://.:{info.ports.dns} {{
+    tls {" ".join(file.name for file in files)} {{
+        client_auth require_and_verify
+    }}
+    errors
+    kubernetes cluster.local in-addr.arpa ip6.arpa {{
+        kubeconfig {folder.service_kubeconfig.name} hpk
+        pods insecure
+        ttl 5
+        fallthrough in-addr.arpa ip6.arpa
+    }}
+    hosts {{
+        reload 1m
+        fallthrough
+    }}
+    {"forward . /etc/resolv.conf" if _has_resolvers() else ""}
+    loadbalance
+}}
+"""
+    flags = {"conf": _write(folder, "Corefile", corefile)}
+    return _go("coredns", info, "coredns", flags, after=str(info.ports.apiserver))
+
+
+def _has_resolvers() -> bool:
+    try:
+        return any(line.split()[:1] == [b"nameserver"] for line in Path("/etc/resolv.conf").read_bytes().splitlines())
+    except OSError:
+        return False
+
+
+def _go(
+    name: str,
+    info: ClusterInfo,
+    program: str,
+    flags: Mapping[str, object],
+    extra: tuple[str, ...] = (),
+    *,
+    after: str = "",
+    grace: float = 0,
+    **variables: str | None,
+) -> Component:
+    """It gets none of the user's variables: ETCD_* would change it, and a proxy would take the cluster's traffic."""
+    argv = (str(Tools(info.tools).program(program)), *(f"--{key}={value}" for key, value in flags.items()), *extra)
+    # Login nodes have many cores and limit threads, and each core would cost Go a thread and memory.
+    env = {"GOGC": "50", "GOMAXPROCS": str(min(len(os.sched_getaffinity(0)), 4)), **variables}
+    return Component(name, argv, {key: value for key, value in env.items() if value}, after=after, grace=grace)
+
+
+def _write(folder: ClusterFolder, name: str, content: Json | str) -> Path:
+    path = folder.root / "conf" / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content, indent=1))
+    return path

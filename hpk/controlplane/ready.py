@@ -1,0 +1,94 @@
+"""Waiting until a cluster can take pods."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from hpk.config.cluster import ClusterInfo
+from hpk.controlplane.owner import is_local, newest_claim
+from hpk.errors import HpkError
+from hpk.kube.api import Api, ApiError, path_of
+from hpk.state.layout import ClusterFolder
+
+GIVE_UP_AFTER = 4  # restarts of one component during a wait
+
+
+class Readiness:
+    """Each wait ends early, with the cause, if a component keeps failing."""
+
+    def __init__(self, folder: ClusterFolder, info: ClusterInfo, api: Api) -> None:
+        self._folder, self._info, self._api = folder, info, api
+        self._deadline = time.monotonic() + info.settings.cluster.start_timeout
+        self._restarts: dict[str, int] = {}
+
+    async def api_server(self) -> None:
+        await self.wait("apiserver", lambda: self._exists(path_of("namespaces", name="default")))
+
+    async def controllers(self) -> None:
+        await self.wait("controllers", lambda: self._announced("controllers"))
+        await self.wait("controller-manager", lambda: self._exists(path_of("serviceaccounts", "default", "default")))
+
+    async def node(self) -> None:
+        await self.wait("kubelet", self._node_ready)
+
+    async def dns(self) -> None:
+        await self.wait("coredns", lambda: self._listens(self._info.ports.dns))
+
+    async def wait(self, component: str, check: Callable[[], Awaitable[bool]]) -> None:
+        while True:
+            with contextlib.suppress(ApiError):
+                if await check():
+                    return
+            self._check_components()
+            if time.monotonic() > self._deadline:
+                raise self._failure(component, "is not ready after cluster.start_timeout")
+            await asyncio.sleep(0.05)
+
+    async def _exists(self, path: str) -> bool:
+        return bool(await self._api.request("GET", path, timeout=10))
+
+    async def _announced(self, name: str) -> bool:
+        """Objects outlive a start, so the controllers name the start that they are ready for."""
+        lease = await self._api.get(path_of("coordination.k8s.io/v1/leases", "kube-system", f"hpk-{name}"))
+        return lease is not None and lease["spec"].get("holderIdentity") == self._info.sockets.name
+
+    async def _node_ready(self) -> bool:
+        if not await self._listens(self._info.ports.kubelet):
+            return False
+        node = await self._api.get(path_of("nodes", name=self._info.settings.node.name)) or {}
+        conditions = node.get("status", {}).get("conditions", ())
+        return any(entry["type"] == "Ready" and entry["status"] == "True" for entry in conditions)
+
+    async def _listens(self, port: int) -> bool:
+        claim = newest_claim(self._folder)
+        owner = claim.owner() if claim else None
+        if owner and not is_local(owner):
+            return True  # a firewall may hide the port from this host
+        try:
+            _, writer = await asyncio.open_connection("127.0.0.1", port)
+        except OSError:
+            return False
+        writer.close()
+        return True
+
+    def _check_components(self) -> None:
+        claim = newest_claim(self._folder)
+        owner = claim.owner() if claim else None
+        if not claim or not owner or owner.stopping or (is_local(owner) and not claim.alive()):
+            raise self._failure("supervisor", "has stopped")
+        for name, process in owner.components.items():
+            if process.restarts - self._restarts.setdefault(name, process.restarts) >= GIVE_UP_AFTER:
+                raise self._failure(name, "keeps failing")
+
+    def _failure(self, component: str, what: str) -> HpkError:
+        last = "".join(f"\n  {line[:300]}" for line in last_lines(self._folder.logs / f"{component}.log", 5))
+        return HpkError(f"{component} {what}. The end of `hpk logs {component}`:{last}")
+
+
+def last_lines(path: Path, count: int) -> list[str]:
+    try:
+        return [line for line in path.read_text(errors="replace").splitlines() if line.strip()][-count:]
+    except FileNotFoundError:
+        return []

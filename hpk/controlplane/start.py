@@ -1,0 +1,150 @@
+"""From a claimed state folder to a running supervisor."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hpk.config.cluster import ClusterInfo, NetworkChoice
+from hpk.config.settings import Settings
+from hpk.controlplane import components, credentials, host
+from hpk.controlplane.child import Component
+from hpk.controlplane.folder import cluster_id, create, previous_info
+from hpk.controlplane.owner import Claim, Orders, Stop, newest_claim, take
+from hpk.controlplane.supervisor import Duties, duties_file
+from hpk.errors import HpkError
+from hpk.slurm.commands import clean_environment
+from hpk.state.files import write_atomically, write_record
+from hpk.state.layout import ClusterFolder, Contact
+
+Components = Callable[[ClusterFolder, ClusterInfo], tuple[Component, ...]]
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What a start is asked for. The rest of a ClusterInfo depends on the host."""
+
+    settings: Settings
+    network: NetworkChoice
+    tools: Path
+    images: Path
+    backend: Literal["slurm", "local", "allocation"] = "slurm"
+    joined: bool = False
+    node_endpoint: tuple[str, int] | None = None
+
+
+def orders_for(settings: Settings) -> Orders:
+    return Orders(deadline=time.time() + settings.cluster.lifetime if settings.cluster.lifetime else 0)
+
+
+def reachable_file(folder: ClusterFolder) -> Path:
+    """Holds the address at which `hpk doctor` reached a login node from a compute node."""
+    return folder.root / "reachable"
+
+
+def start(folder: ClusterFolder, wish: Wish, wanted: Components = components.control_plane) -> ClusterInfo:
+    """Returns once the supervisor runs in the background. Raises OwnedError if another has the folder."""
+    with claimed(folder, orders_for(wish.settings)) as (claim, ended):
+        info = prepare(claim, wish, ended, wanted)
+        with (folder.logs / "supervisor.log").open("ab") as log:
+            process = subprocess.Popen(
+                supervisor_argv(claim),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env=environment(info),
+                start_new_session=True,
+            )
+    while not ((owner := claim.owner()) and owner.pid == process.pid):
+        if process.poll() is not None:
+            raise HpkError(f"the supervisor ended at once; see {log.name}")
+        time.sleep(0.01)
+    return info
+
+
+@contextlib.contextmanager
+def claimed(folder: ClusterFolder, orders: Orders, job: str = "") -> Iterator[tuple[Claim, Stop]]:
+    """Yields the claim and how the last owner left the jobs. An error gives the folder up again."""
+    create(folder)
+    last = newest_claim(folder)
+    owner = last.owner() if last else None
+    ended: Stop = "drain" if not last or (owner and owner.ended == "drain") else "keep"
+    claim = take(folder, orders, job)
+    try:
+        yield claim, ended
+    except BaseException:
+        claim.release(ended)
+        raise
+
+
+def prepare(claim: Claim, wish: Wish, ended: Stop, wanted: Components, job: str = "") -> ClusterInfo:
+    """Write all that the supervisor and its components will read."""
+    folder, previous = claim.cluster, previous_info(claim.cluster)
+    if previous:
+        check_change(previous, wish, jobs_may_run=ended != "drain")
+        remove_sockets(previous)
+    addresses = _addresses(folder, wish.settings)
+    info = ClusterInfo(
+        id=cluster_id(folder),
+        host=socket.gethostname(),
+        address=addresses[0],
+        ports=host.free_ports(previous.ports if previous else None),
+        volumes=wish.settings.volumes.folder or folder.root / "volumes",
+        sockets=host.socket_folder(),
+        **vars(wish),
+    )
+    claim.beat()
+    write_atomically(folder.info, info.model_dump_json(indent=1).encode(), durable=True)
+    duties = Duties(
+        components=wanted(folder, info),
+        sockets=str(info.sockets),
+        drain=components.drain(folder),
+        renew=components.python("hpk.controlplane.credentials", folder.root),
+        renew_at=credentials.issue(folder, info, addresses),
+        api=None if info.joined else (info.address, info.ports.apiserver),
+        job=job,
+    )
+    write_record(folder.contact, Contact(addresses, info.ports.link, info.ports.apiserver, info.ports.dns))
+    write_record(duties_file(claim), duties)
+    return info
+
+
+def check_change(previous: ClusterInfo, wish: Wish, *, jobs_may_run: bool) -> None:
+    if previous.backend != wish.backend and jobs_may_run:
+        way = "with --local" if previous.backend == "local" else "as Slurm jobs"
+        raise HpkError(f"pods that were started {way} may still be running; end them first with `hpk down`")
+    before = previous.settings.network.service_cidr
+    if before != wish.settings.network.service_cidr and not wish.joined:
+        raise HpkError(
+            f"this cluster's Services have addresses from {before}; set network.service_cidr back to that, "
+            "or start afresh with `hpk delete`"
+        )
+
+
+def supervisor_argv(claim: Claim) -> tuple[str, ...]:
+    return components.python("hpk.controlplane.supervisor", claim.cluster.root, claim.number)
+
+
+def environment(info: ClusterInfo) -> dict[str, str]:
+    """Only a cluster inside an allocation is tied to the job that it is started from."""
+    variables = dict(os.environ) if info.backend == "allocation" else clean_environment()
+    return {name: value for name, value in variables.items() if not name.startswith("KUBE")}
+
+
+def remove_sockets(info: ClusterInfo) -> None:
+    """A supervisor that was killed leaves them."""
+    with contextlib.suppress(OSError):
+        if info.sockets.name.startswith("hpk-control-") and info.sockets.lstat().st_uid == os.getuid():
+            shutil.rmtree(info.sockets)
+
+
+def _addresses(folder: ClusterFolder, settings: Settings) -> tuple[str, ...]:
+    reached = reachable_file(folder).read_text().strip() if reachable_file(folder).exists() else ""
+    return host.addresses(str(settings.cluster.address or reached))

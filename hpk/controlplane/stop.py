@@ -1,0 +1,54 @@
+"""Stopping a cluster from any host."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import time
+from pathlib import Path
+
+from hpk.controlplane import components
+from hpk.controlplane.child import Child
+from hpk.controlplane.folder import read_info
+from hpk.controlplane.owner import Claim, Orders, Stop, is_local, newest_claim
+from hpk.controlplane.start import claimed, remove_sockets
+from hpk.controlplane.supervisor import run_to_end
+from hpk.errors import HpkError
+from hpk.state.layout import ClusterFolder
+
+
+def stop(folder: ClusterFolder, how: Stop) -> None:
+    """Returns once the processes are gone, and with "drain" the jobs too, even if the control plane had died."""
+    claim = newest_claim(folder)
+    if not claim:
+        return
+    if claim.alive():
+        _order_stop(claim, how)
+    owner = claim.owner()
+    if how == "drain" and not (owner and owner.ended == "drain"):
+        _drain_alone(folder)
+
+
+def _order_stop(claim: Claim, how: Stop) -> None:
+    claim.order(dataclasses.replace(claim.orders() or Orders(), stop=how))
+    owner = claim.owner()
+    local = owner is not None and is_local(owner)
+    if owner and local and owner.components:  # before it has any, it may be an `hpk up`, which the signal would kill
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(owner.pid, signal.SIGUSR1)
+    deadline = time.monotonic() + components.DRAIN_SECONDS + 60
+    while claim.alive():
+        if time.monotonic() > deadline:
+            raise HpkError(f"the control plane on {owner.host if owner else 'its host'} does not stop; see `hpk logs`")
+        time.sleep(0.02 if local else 0.3)
+
+
+def _drain_alone(folder: ClusterFolder) -> None:
+    with claimed(folder, Orders()) as (claim, _):
+        if info := read_info(folder):
+            remove_sockets(info)
+            child = Child(components.drain(folder), folder.logs, Path("/"))
+            with claim.beating():
+                if not run_to_end(child):
+                    raise HpkError("could not end all of the cluster's jobs; see `hpk logs kubelet`, and try again")
+        claim.release("drain")
