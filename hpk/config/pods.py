@@ -22,5 +22,7 @@ class PodSettings(Section):
     """How many log files each run of a container keeps."""
     keep_finished: Duration = 7 * 86400
     """How long a finished pod's logs are kept, if the pod is not deleted before."""
+    shutdown_grace: Duration = 10
+    """The longest grace period that `hpk down` gives a pod."""
     file_lag: Duration = 60
     """The longest that a file may take to appear on another node."""

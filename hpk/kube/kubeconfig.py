@@ -31,7 +31,9 @@ def load_credentials(path: Path) -> Credentials:
     try:
         config = yaml.safe_load(path.read_bytes())
         context = _named(config, "context", config["current-context"])
-        return _credentials(path, _named(config, "cluster", context["cluster"]), _named(config, "user", context["user"]))
+        return _credentials(
+            path, _named(config, "cluster", context["cluster"]), _named(config, "user", context["user"])
+        )
     except KeyError as error:
         raise HpkError(f"the kubeconfig {path} lacks {error}") from error
     except (OSError, ValueError, TypeError, yaml.YAMLError) as error:

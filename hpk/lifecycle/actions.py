@@ -42,7 +42,9 @@ def next_actions(plan: Plan, observed: Mapping[str, Observed], now: float) -> Ac
     main = [container for container in plan.containers if container.role == "main"]
     reached, initialized = _reached(plan, observed)
     failed_init = any(
-        container.role == "init" and _is_done(container, observed[container.name]) and not observed[container.name].succeeded
+        container.role == "init"
+        and _is_done(container, observed[container.name])
+        and not observed[container.name].succeeded
         for container in reached
     )
     if failed_init or all(_is_done(container, observed[container.name]) for container in main):
@@ -80,7 +82,9 @@ def _reached(plan: Plan, observed: Mapping[str, Observed]) -> tuple[list[Contain
     """The containers whose turn has come, and whether the main ones are among them."""
     for index, container in enumerate(plan.containers):
         state = observed[container.name]
-        if (container.role == "init" and not state.succeeded) or (container.role == "sidecar" and not state.has_started):
+        if (container.role == "init" and not state.succeeded) or (
+            container.role == "sidecar" and not state.has_started
+        ):
             ephemeral = [other for other in plan.containers if other.role == "ephemeral"]
             return [*plan.containers[: index + 1], *ephemeral], False
     return list(plan.containers), True

@@ -8,6 +8,7 @@ from hpk.plan.sources import claim_name, containers_of, mounted_volumes
 from hpk.plan.volumes import KINDS, kind_of
 from hpk.records import Json
 
+TAINT = "virtual-kubelet.io/provider"  # of the Node, in someone else's cluster
 _NODE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
@@ -38,6 +39,9 @@ def _refusals(pod: Json, joined: bool) -> Iterator[str]:
             yield f"{field}.{kind}: this cluster's volumes do not reach the Slurm site; use a hostPath of the site"
         elif (medium := volume.get("emptyDir", {}).get("medium", "")) not in ("", "Memory"):
             yield f"{field}.emptyDir.medium: hpk does not support {medium}"
+    is_daemon = any(owner["kind"] == "DaemonSet" for owner in pod["metadata"].get("ownerReferences", ()))
+    if joined and is_daemon and not any(toleration.get("key") == TAINT for toleration in spec.get("tolerations", ())):
+        yield f"spec.tolerations: a DaemonSet runs at the Slurm site only if it tolerates {TAINT} by name"
     if spec.get("os", {}).get("name", "linux") != "linux":
         yield "spec.os.name: hpk runs only Linux containers"
     if spec.get("resourceClaims"):

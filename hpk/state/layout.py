@@ -14,6 +14,7 @@ class Contact:
     link_port: int
     api_port: int
     dns_port: int
+    home_port: int = 0  # in a joined cluster, the way to its Services
 
 
 class PodFolder:

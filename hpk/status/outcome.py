@@ -50,8 +50,8 @@ def _after_report(evidence: Evidence, report: Report) -> Outcome | None:
     signalled = failure is not None and failure.reason == TERMINATED
     if failure and not signalled:
         return Outcome(failure)
-    if evidence.stop:  # any signal or cancellation was hpk's own
-        return Outcome(evidence.stop.cause if report.stopping else None)
+    if evidence.stop:  # a cancellation is then hpk's own, and no verdict on the pod
+        return Outcome((evidence.stop.cause or failure) if signalled else None)
     if job and job.cause and job.phase in ("running", "ended"):
         return Outcome(job.cause)
     verdict_due = job is not None and job.phase != "ended" and evidence.since_finished < VERDICT_WAIT

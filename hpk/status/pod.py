@@ -85,7 +85,9 @@ def _entries(pod: Json, facts: Facts, now: float) -> list[tuple[Role, Json]]:
         if facts.resumes:
             entry = suspended(entry, now)
         elif facts.outcome:
-            reached = bool(entry["lastState"]) or (role == "main" and (not has_init or bool(report and report.initialized)))
+            reached = bool(entry["lastState"]) or (
+                role == "main" and (not has_init or bool(report and report.initialized))
+            )
             entry = ended(entry, facts.outcome.failure, now, reached=reached)
         entries.append((role, entry))
     return entries

@@ -50,7 +50,6 @@ class Report:
     initialized: bool = False
     containers: tuple[ContainerReport, ...] = ()
     events: tuple[Event, ...] = ()  # the newest few
-    stopping: bool = False
     failure: Cause | None = None  # fails the pod whatever its exit codes: DeadlineExceeded, Evicted, TimeLimit...
     doubtful: bool = False  # Slurm or the kernel may have had a hand in how it ended, so ask for the verdict
     finished: bool = False  # nothing runs, and nothing will
@@ -63,3 +62,5 @@ class Report:
 TIME_LIMIT = "TimeLimit"  # the early warning of the job's time limit, which is SIGUSR2
 TERMINATED = "Terminated"  # SIGTERM from Slurm, whose verdict then says why
 SHUTDOWN = "Shutdown"  # `hpk down`
+
+DEADLINE = Cause("DeadlineExceeded", "Pod was active on the node longer than the specified deadline")

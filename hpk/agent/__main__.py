@@ -1,0 +1,3 @@
+from hpk.agent.main import main
+
+main()

@@ -1,0 +1,218 @@
+"""One container of the pod, through all its runs: start, hooks, probes, stop and exit."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import signal
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hpk.agent.console import Console
+from hpk.agent.handlers import run_handler
+from hpk.agent.probes import Prober
+from hpk.agent.reporter import Reporter
+from hpk.agent.running import Running
+from hpk.agent.runtime.base import NotReadyError, RunningContainer, Runtime, StartError
+from hpk.lifecycle.actions import Observed, next_backoff
+from hpk.network.base import PodNetwork
+from hpk.plan.model import HOST_IP, POD_IP, Cause, Container, Handler, Plan, Probe
+from hpk.state.layout import PodFolder
+from hpk.status.report import ContainerReport, Run
+
+LEAST_GRACE = 2  # between SIGTERM and SIGKILL, however long the preStop hook took
+NOT_READY_RETRY = 3
+MESSAGE_LENGTH = 4096
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a pod lends to its containers."""
+
+    folder: PodFolder
+    runtime: Runtime
+    network: PodNetwork
+    reporter: Reporter
+    running: Running
+    changed: Callable[[], None]
+    spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+
+class ContainerRunner:
+    def __init__(self, name: str, pod: Surroundings) -> None:
+        self.name = name
+        self.observed = Observed()
+        self.problem: Cause | None = None  # why the last try to start came to nothing
+        self.backoff: float | None = None
+        self.killed_from_outside = False
+        self.console: Console | None = None  # of the newest run
+        self.idle = asyncio.Event()  # no run is starting or running
+        self.idle.set()
+        self._pod = pod
+        self._previous: Run | None = None
+        self._prober: Prober | None = None
+        self._stop_asked = asyncio.Event()
+        self._kill_at = float("inf")
+        self._grace_timer: asyncio.Timeout | None = None
+        self._after: Sequence[ContainerRunner] = ()
+
+    def report(self, waiting: Cause | None) -> ContainerReport:
+        started, ready = (self._prober.started, self._prober.ready) if self._prober else (False, False)
+        return ContainerReport(self.name, self.observed.run, self._previous, waiting, started, ready)
+
+    def start(self, plan: Plan) -> None:
+        self._observe(starting=True)
+        self.idle.clear()
+        self._stop_asked.clear()
+        self._kill_at, self._after = float("inf"), ()
+        self._pod.spawn(self._live(plan, _with_addresses(plan.container(self.name), self._pod.network)))
+
+    def stop(self, grace: float, message: str, after: Sequence["ContainerRunner"] = ()) -> None:
+        """Run the preStop hook, wait for `after`, signal, and kill when `grace` is over. A later call can only hurry."""
+        if self.idle.is_set():
+            return
+        if not self._stop_asked.is_set():
+            self._pod.reporter.event("Killing", message, self.name)
+            self._after = after
+            self._stop_asked.set()
+        now = asyncio.get_running_loop().time()
+        if now + grace < self._kill_at:
+            self._kill_at = now + grace
+            if self._grace_timer and not self._grace_timer.expired():
+                self._grace_timer.reschedule(max(self._kill_at, now + LEAST_GRACE))
+
+    def replace(self, grace: float) -> None:
+        self._observe(replaced=True)
+        self.stop(grace, f"Container {self.name} definition changed, will be restarted")
+
+    def _observe(self, **changes: Any) -> None:
+        self.observed = dataclasses.replace(self.observed, **changes)
+        self._pod.changed()
+
+    async def _live(self, plan: Plan, spec: Container) -> None:
+        pod, last = self._pod, self.observed.run
+        assert spec.image
+        run = Run(last.attempt + 1 if last else spec.first_attempt, spec.image_name, spec.image.id, time.time())
+        target = pod.running(spec.target)
+        try:
+            if spec.target and not target:
+                raise NotReadyError("CreateContainerError", f"its target, container {spec.target}, is not running")
+            process = await pod.runtime.start(spec, run.attempt, target[0] if target else None)
+        except NotReadyError as error:
+            self.problem = error.cause
+            pod.reporter.event("Failed", f"Error: {error}", self.name, warning=True)
+            self._observe(starting=False, not_before=time.time() + NOT_READY_RETRY)
+        except StartError as error:
+            Console.empty(pod.folder, plan, spec, run.attempt)
+            pod.reporter.event("Failed", f"Error: {error}", self.name, warning=True)
+            self._begin(run)
+            self._end(run, 128, "StartError", str(error), time.time())
+        else:
+            await self._attend(plan, spec, run, process)
+        self.idle.set()
+        pod.changed()
+
+    async def _attend(self, plan: Plan, spec: Container, run: Run, process: RunningContainer) -> None:
+        pod = self._pod
+        warn = functools.partial(pod.reporter.event, "FailedLogWrite", container=self.name, warning=True)
+        self.console = console = Console(process, pod.folder, plan, spec, run.attempt, warn)
+        pod.running[self.name] = process, console
+        pod.reporter.event("Created", f"Created container: {self.name}", self.name)
+        pod.reporter.event("Started", f"Started container {self.name}", self.name)
+        self._begin(run)
+
+        helpers = [pod.spawn(self._bring_up(plan, spec, process)), pod.spawn(self._bring_down(spec, process))]
+        code = await process.wait()
+        finished_at = time.time()
+        for helper in helpers:
+            helper.cancel()
+        await console.drained()
+        del pod.running[self.name]
+
+        if code in (137, 143) and not (self._stop_asked.is_set() or process.out_of_memory):
+            self.killed_from_outside = True
+        message = process.termination_message() or (console.tail() if code and spec.message_from_logs else "")
+        reason = "OOMKilled" if process.out_of_memory else "Error" if code else "Completed"
+        await process.remove()
+        self._end(run, code, reason, message, finished_at)
+
+    def _begin(self, run: Run) -> None:
+        self._previous, self.problem = self.observed.run, None
+        self._observe(run=run, replaced=False)
+
+    def _end(self, run: Run, code: int, reason: str, message: str, now: float) -> None:
+        self._prober = None
+        self.backoff = None if self.observed.replaced else next_backoff(self.backoff, now - run.started_at)
+        ended = dataclasses.replace(
+            run, finished_at=now, exit_code=code, reason=reason, message=message[-MESSAGE_LENGTH:]
+        )
+        self._observe(run=ended, starting=False, not_before=now + (self.backoff or 0))
+
+    async def _bring_up(self, plan: Plan, spec: Container, process: RunningContainer) -> None:
+        def attempt(handler: Handler, timeout: float | None) -> Awaitable[str]:
+            return run_handler(handler, process, self._pod.network, timeout)
+
+        def failed(message: str) -> None:
+            if not self._stop_asked.is_set():
+                self._pod.reporter.event("Unhealthy", message, self.name, warning=True)
+
+        def unhealthy(kind: str, probe: Probe) -> None:
+            suffix = ", will be restarted" if spec.restart != "Never" else ""
+            self.stop(probe.grace or plan.grace, f"Container {self.name} failed {kind} probe{suffix}")
+
+        problem = await attempt(spec.post_start, None) if spec.post_start else ""
+        self._observe(starting=False)
+        if problem:
+            self._pod.reporter.event("FailedPostStartHook", f"PostStartHook failed: {problem}", self.name, warning=True)
+            self.stop(plan.grace, "FailedPostStartHook")
+            return
+        self._prober = Prober(spec, attempt, lambda: self._observe(has_started=True), failed, unhealthy)
+        await self._prober.run()
+
+    async def _bring_down(self, spec: Container, process: RunningContainer) -> None:
+        await self._stop_asked.wait()
+        loop = asyncio.get_running_loop()
+        if self._kill_at > loop.time():
+            await self._within_grace(self._kill_at, self._before_signal(spec, process))
+        process.signal(_signal_number(spec.stop_signal))
+        await self._within_grace(max(self._kill_at, loop.time() + LEAST_GRACE), process.wait())
+        process.signal(signal.SIGKILL)
+
+    async def _before_signal(self, spec: Container, process: RunningContainer) -> None:
+        if spec.pre_stop and (problem := await run_handler(spec.pre_stop, process, self._pod.network, None)):
+            self._pod.reporter.event("FailedPreStopHook", f"PreStopHook failed: {problem}", self.name, warning=True)
+        for other in self._after:
+            await other.idle.wait()
+
+    async def _within_grace(self, deadline: float, work: Awaitable[Any]) -> None:
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline) as self._grace_timer:
+                    await work
+        finally:
+            self._grace_timer = None
+
+
+def _with_addresses(spec: Container, network: PodNetwork) -> Container:
+    def fill(text: str) -> str:
+        return text.replace(POD_IP, network.pod_ip).replace(HOST_IP, network.host_ip)
+
+    return dataclasses.replace(
+        spec,
+        argv=tuple(map(fill, spec.argv)),
+        env={name: network.env.get(name) or fill(value) for name, value in spec.env.items()},
+        mounts=tuple(dataclasses.replace(mount, sub_path=fill(mount.sub_path)) for mount in spec.mounts),
+    )
+
+
+def _signal_number(name: str) -> int:
+    """An image may say SIGQUIT, quit, 3 or SIGRTMIN+3."""
+    if name.isdecimal():
+        return int(name) if 0 < int(name) <= signal.SIGRTMAX else signal.SIGTERM
+    base, sign, offset = name.upper().removeprefix("SIG").replace("-", "+-").partition("+")
+    try:
+        return signal.Signals[f"SIG{base}"] + (int(offset) if sign else 0)
+    except (KeyError, ValueError):
+        return signal.SIGTERM

@@ -1,0 +1,94 @@
+"""The agent's start and end: claim the pod, run it, and leave the last report."""
+
+import asyncio
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from hpk.agent.pod import Pod
+from hpk.agent.reporter import Reporter
+from hpk.agent.runtime.signals import relay
+from hpk.agent.uplink import Uplink
+from hpk.errors import HpkError
+from hpk.plan.model import Cause, Plan
+from hpk.state.files import read_record
+from hpk.state.layout import PodFolder
+from hpk.status.report import TERMINATED, TIME_LIMIT
+
+TWIN = 75  # the exit status when another job has the pod
+PLAN_WAIT = 120  # for a shared filesystem to show the plan on this node
+SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGCONT)
+
+
+def main() -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # held until the loop can take them
+    folder, scratch = PodFolder(Path(sys.argv[1])), Path(sys.argv[2])
+    job_id = os.environ["HPK_JOB_ID"]
+    try:
+        plan = _wait_for_plan(folder)
+        if not _claim(folder, job_id):
+            os._exit(TWIN)
+    except (HpkError, OSError) as error:
+        sys.exit(f"hpk: {error}")
+    asyncio.new_event_loop().run_until_complete(_run(folder, scratch, plan, job_id))
+    sys.stderr.flush()
+    os._exit(0)  # the end of PID 1 ends all else, and tidying the interpreter would only hold the job
+
+
+def _wait_for_plan(folder: PodFolder) -> Plan:
+    deadline = time.monotonic() + PLAN_WAIT
+    while True:
+        try:
+            if plan := read_record(folder.plan, Plan):
+                return plan
+            problem = HpkError(f"{folder.plan} is missing; is the state folder on a filesystem that this node shares?")
+        except HpkError as error:
+            problem = error
+        if time.monotonic() > deadline or signal.SIGTERM in signal.sigpending():
+            raise problem
+        time.sleep(0.2)
+
+
+def _claim(folder: PodFolder, job_id: str) -> bool:
+    """Of all jobs for one pod, requeued ones included, only the first gets True."""
+    try:
+        descriptor = os.open(folder.claim, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        return False
+    try:
+        with open(descriptor, "w") as file:
+            file.write(job_id)
+    except OSError as error:  # the claim stands, since the file does
+        print(f"hpk: cannot write {folder.claim}: {error.strerror}", file=sys.stderr)
+    return True
+
+
+async def _run(folder: PodFolder, scratch: Path, plan: Plan, job_id: str) -> None:
+    uplink = Uplink(folder, plan)
+    reporter = Reporter(folder, uplink.link, job_id, os.environ["HPK_NODE"])
+    pod = Pod(folder, scratch, uplink, reporter)
+
+    def terminated() -> None:
+        reporter.give_up_soon()
+        pod.stop(Cause(TERMINATED, f"Slurm signalled job {job_id} to end."))
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGUSR1, uplink.reread)
+    loop.add_signal_handler(signal.SIGUSR2, pod.stop, Cause(TIME_LIMIT, f"Job {job_id} reached its time limit."))
+    loop.add_signal_handler(signal.SIGTERM, terminated)
+    # Slurm sends SIGCONT before SIGTERM, and a container may get its SIGTERM, and exit, before the agent does.
+    loop.add_signal_handler(signal.SIGCONT, pod.doubt)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    relay(scratch)
+    if warning_at := os.environ.get("HPK_WARNING_AT"):  # Slurm cannot warn just the agent of a step
+        loop.call_later(float(warning_at) - time.time(), signal.raise_signal, signal.SIGUSR2)
+
+    listening, reporting = asyncio.create_task(uplink.run()), asyncio.create_task(reporter.run())
+    await pod.run()
+    reporting.cancel()
+    await reporter.finish(pod.logs_stored())
+    listening.cancel()
+    await pod.close()

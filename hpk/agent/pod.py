@@ -1,0 +1,202 @@
+"""Runs a pod from its first container to its last, by carrying out what hpk.lifecycle decides."""
+
+import asyncio
+import contextlib
+import time
+import traceback
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from hpk.agent.container import NOT_READY_RETRY, ContainerRunner, Surroundings
+from hpk.agent.memory_kills import memory_kills
+from hpk.agent.reporter import Reporter
+from hpk.agent.running import Running
+from hpk.agent.runtime.base import NotReadyError
+from hpk.agent.runtime.select import open_runtime
+from hpk.agent.streams import Streams
+from hpk.agent.uplink import Uplink
+from hpk.errors import HpkError
+from hpk.lifecycle.actions import Actions, must_end_first, next_actions
+from hpk.network.pod import open_network
+from hpk.plan.model import Cause, Plan
+from hpk.records import Json
+from hpk.state.layout import PodFolder
+from hpk.status.report import DEADLINE
+
+DOUBT_LASTS = 60  # a SIGCONT longer ago than this was a resumption, not the start of a cancellation
+
+
+class Pod:
+    def __init__(self, folder: PodFolder, scratch: Path, uplink: Uplink, reporter: Reporter) -> None:
+        self._folder, self._scratch, self._uplink, self._reporter = folder, scratch, uplink, reporter
+        self._parts: Surroundings | None = None
+        self._runners: dict[str, ContainerRunner] = {}
+        self._actions = Actions()
+        self._prepared: Plan | None = None  # the plan whose volumes are in place
+        self._mounted = False
+        self._stopping = False
+        self._failure: Cause | None = None
+        self._doubt_until = 0.0
+        self._kills_before = memory_kills()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._crash: BaseException | None = None
+        self._wake = asyncio.Event()
+        uplink.on_plan = self._changed
+        uplink.listen(lambda message: reporter.resend() if message["type"] == "connected" else None)
+        reporter.describe = self._describe
+
+    @property
+    def _plan(self) -> Plan:
+        return self._uplink.plan
+
+    def stop(self, cause: Cause | None, grace: float | None = None) -> None:
+        """End the pod. The first cause counts, and none does once the containers have given the pod its result."""
+        if not self._stopping:
+            self._stopping, self._failure = True, cause
+        for name, runner in self._runners.items():
+            after = [self._runners[other] for other in must_end_first(self._plan, name) if other in self._runners]
+            runner.stop(self._plan.grace if grace is None else grace, f"Stopping container {name}", after)
+        self._changed()
+
+    def doubt(self) -> None:
+        self._doubt_until = time.monotonic() + DOUBT_LASTS
+
+    async def run(self) -> None:
+        """Returns when nothing runs any more, or when the agent cannot go on."""
+        try:
+            if self._plan.stop:
+                self._failure = self._plan.stop.cause
+                return
+            parts = await self._set_up()
+            while not (self._stopping and all(runner.idle.is_set() for runner in self._runners.values())):
+                wake_at = await self._step(parts)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None if wake_at is None else wake_at - time.time()):
+                        await self._wake.wait()
+                self._wake.clear()
+                if self._crash:
+                    raise self._crash
+        except (HpkError, NotReadyError, OSError) as error:
+            self._failure = self._failure or Cause("SetupFailed", str(error))
+        except Exception as error:  # noqa: BLE001
+            traceback.print_exception(error)
+            self._failure = Cause("AgentError", f"hpk's agent failed: {error!r}; see {self._folder.output}")
+
+    async def logs_stored(self) -> None:
+        for runner in self._runners.values():
+            if runner.console and runner.idle.is_set():
+                await runner.console.stored()
+
+    async def close(self) -> None:
+        if self._parts:
+            await self._parts.runtime.close()
+            await self._parts.network.close()
+
+    async def _set_up(self) -> Surroundings:
+        link = self._uplink.link
+        network = await open_network(self._plan, self._folder, self._scratch, link.send)
+        runtime = await open_runtime(self._plan, self._folder, self._scratch, network)
+        self._parts = Surroundings(
+            self._folder, runtime, network, self._reporter, Running(), self._changed, self._spawn
+        )
+        streams = Streams(self._parts.running, network, link)
+
+        def route(message: Json) -> None:
+            (network.receive if message["type"].startswith("network") else streams.receive)(message)
+
+        self._uplink.listen(route)
+        self._uplink.serve_with(streams.serve)
+        for warning in network.warnings:
+            self._reporter.event("NetworkDegraded", warning, warning=True)
+        self._spawn(self._watch_storage(self._parts))
+        return self._parts
+
+    async def _step(self, parts: Surroundings) -> float | None:
+        """Do what is due, and say when to look again if nothing happens."""
+        plan = self._plan
+        if plan is not self._prepared:
+            await self._adopt(plan, parts)
+        now = time.time()
+        deadline = None if plan.active_deadline is None else self._reporter.started_at + plan.active_deadline
+        if self._stopping:
+            return None
+        self._actions = next_actions(plan, {name: runner.observed for name, runner in self._runners.items()}, now)
+        self._reporter.changed()
+        if self._actions.complete:
+            self.stop(None)
+        elif deadline is not None and now >= deadline:
+            self.stop(DEADLINE)
+        elif self._mounted:
+            self._carry_out(plan)
+        retry = None if plan is self._prepared else now + NOT_READY_RETRY
+        return min(filter(None, (self._actions.wake_at, deadline, retry)), default=None)
+
+    async def _adopt(self, plan: Plan, parts: Surroundings) -> None:
+        for container in plan.containers:
+            if container.name not in self._runners:
+                self._runners[container.name] = ContainerRunner(container.name, parts)
+        if plan.stop:
+            self.stop(plan.stop.cause, plan.stop.grace)
+        parts.network.update(plan)
+        try:
+            await parts.runtime.prepare(plan)
+        except NotReadyError as error:
+            self._reporter.event(error.cause.reason, error.cause.message, warning=True)
+        else:
+            self._prepared, self._mounted = plan, True
+
+    def _carry_out(self, plan: Plan) -> None:
+        for name in self._actions.replace:
+            self._runners[name].replace(plan.grace)
+        if self._actions.start:
+            self._runners[self._actions.start].start(plan)
+        for name in self._actions.due:
+            if (waiting := self._waiting(name)) and waiting.reason == "CrashLoopBackOff":
+                self._reporter.event("BackOff", f"Back-off restarting failed container {name}", name, warning=True)
+
+    async def _watch_storage(self, parts: Surroundings) -> None:
+        message = await parts.runtime.eviction()
+        self._reporter.event("Evicted", message, warning=True)
+        self.stop(Cause("Evicted", message), 0)
+
+    def _waiting(self, name: str) -> Cause | None:
+        runner, plan = self._runners[name], self._plan
+        if self._stopping or name not in self._actions.due or runner.observed.running:
+            return None
+        if cause := plan.container(name).blocked or runner.problem:
+            return cause
+        if not runner.backoff:
+            return None
+        where = f"container={name} pod={plan.name}_{plan.namespace}({plan.uid})"
+        return Cause("CrashLoopBackOff", f"back-off {runner.backoff:.0f}s restarting failed {where}")
+
+    def _describe(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"failure": self._failure, "initialized": self._actions.initialized}
+        fields["containers"] = tuple(runner.report(self._waiting(name)) for name, runner in self._runners.items())
+        if self._parts:
+            network = self._parts.network
+            fields |= {"host_ip": network.host_ip, "pod_ip": network.pod_ip, "network": network.contact}
+        if self._stopping:
+            fields["doubtful"] = (
+                time.monotonic() < self._doubt_until
+                or any(runner.killed_from_outside for runner in self._runners.values())
+                or memory_kills() > self._kills_before
+            )
+        return fields
+
+    def _changed(self) -> None:
+        self._wake.set()
+        self._reporter.changed()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_ended)
+        return task
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            self._crash = task.exception()
+            self._wake.set()

@@ -1,0 +1,68 @@
+"""The probes of one run of a container."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from hpk.lifecycle.probing import Tally, count
+from hpk.plan.model import Container, Handler, Probe
+
+FIRST_LOOK = 1  # a kubelet learns of a new container, and probes its readiness, within about this many seconds
+
+
+class Prober:
+    def __init__(
+        self,
+        container: Container,
+        attempt: Callable[[Handler, float], Awaitable[str]],
+        on_change: Callable[[], None],
+        on_failure: Callable[[str], None],
+        on_unhealthy: Callable[[str, Probe], None],
+    ) -> None:
+        self.started = False
+        self.ready = False
+        self._container, self._attempt = container, attempt
+        self._on_change, self._on_failure, self._on_unhealthy = on_change, on_failure, on_unhealthy
+        self._born = time.monotonic()
+
+    async def run(self) -> None:
+        container = self._container
+        if container.startup and not await self._until_verdict("Startup", container.startup, (True, False)):
+            self._on_unhealthy("startup", container.startup)
+            return
+        self.started, self.ready = True, container.readiness is None
+        self._on_change()
+        await asyncio.gather(self._watch_liveness(), self._watch_readiness())
+
+    async def _watch_liveness(self) -> None:
+        if probe := self._container.liveness:
+            await self._until_verdict("Liveness", probe, (False,))
+            self._on_unhealthy("liveness", probe)
+
+    async def _watch_readiness(self) -> None:
+        if probe := self._container.readiness:
+            tally = Tally(verdict=False)
+            await self._sleep_until(max(probe.initial_delay, FIRST_LOOK))
+            while True:
+                tally, due = await self._probe("Readiness", probe, tally)
+                if tally.verdict != self.ready:
+                    self.ready = bool(tally.verdict)
+                    self._on_change()
+                await self._sleep_until(due)
+
+    async def _until_verdict(self, kind: str, probe: Probe, verdicts: tuple[bool, ...]) -> bool:
+        # A kubelet's first probe comes up to a period after the start, and manifests that kill on one failure count on it.
+        tally, due = Tally(verdict=None), float(probe.initial_delay or probe.period)
+        while tally.verdict not in verdicts:
+            await self._sleep_until(due)
+            tally, due = await self._probe(kind, probe, tally)
+        return bool(tally.verdict)
+
+    async def _probe(self, kind: str, probe: Probe, tally: Tally) -> tuple[Tally, float]:
+        due = time.monotonic() - self._born + probe.period
+        if problem := await self._attempt(probe.handler, probe.timeout):
+            self._on_failure(f"{kind} probe failed: {problem}")
+        return count(tally, probe, not problem), due
+
+    async def _sleep_until(self, age: float) -> None:
+        await asyncio.sleep(self._born + age - time.monotonic())

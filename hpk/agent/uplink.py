@@ -1,0 +1,85 @@
+"""What reaches the agent from the kubelet: over the link, or else through the state folder."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from hpk import records
+from hpk.errors import HpkError
+from hpk.link.client import LinkClient
+from hpk.plan.model import Plan
+from hpk.records import Json
+from hpk.state.layout import PodFolder
+
+POLL_LINKED = 60
+POLL_UNLINKED = 3
+
+
+class Uplink:
+    def __init__(self, folder: PodFolder, plan: Plan) -> None:
+        self.plan = plan
+        self.on_plan: Callable[[], None] = lambda: None
+        self.link = LinkClient(folder, plan.uid, self._receive, self._serve)
+        self._folder = folder
+        self._linked = False
+        self._seen = b""
+        self._look = asyncio.Event()
+        self._listeners: list[Callable[[Json], None]] = []
+        self._early: dict[str, Json] = {}
+        self._server: asyncio.Future[Callable[..., Any]] = asyncio.get_running_loop().create_future()
+
+    def listen(self, listener: Callable[[Json], None]) -> None:
+        """Pass on the messages that are not plans, beginning with the newest of each type that came before."""
+        self._listeners.append(listener)
+        for message in self._early.values():
+            listener(message)
+
+    def serve_with(self, server: Callable[..., Any]) -> None:
+        self._server.set_result(server)
+
+    def reread(self) -> None:
+        self._look.set()
+
+    async def run(self) -> None:
+        await asyncio.gather(self.link.run(), self._poll())
+
+    async def _serve(self, *arguments: Any) -> None:
+        server = await asyncio.shield(self._server)
+        await server(*arguments)
+
+    def _receive(self, message: Json) -> None:
+        if message["type"] == "plan":
+            self._offer(records.from_json(Plan, message["plan"]))
+            return
+        if message["type"] in ("connected", "disconnected"):
+            self._linked = message["type"] == "connected"
+            if not self._linked:
+                self.reread()
+        self._early[message["type"]] = message
+        for listener in self._listeners:
+            listener(message)
+
+    def _offer(self, plan: Plan) -> None:
+        if plan.revision > self.plan.revision:
+            self.plan = plan
+            self.on_plan()
+
+    async def _poll(self) -> None:
+        problem = ""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._look.wait(), POLL_LINKED if self._linked else POLL_UNLINKED)
+            self._look.clear()
+            try:
+                text = await asyncio.to_thread(self._folder.plan.read_bytes)
+                if text != self._seen:
+                    self._seen = text
+                    self._offer(records.loads(Plan, text))
+            except (OSError, HpkError) as error:
+                if str(error) != problem:
+                    problem = str(error)
+                    print(
+                        f"hpk: keeping the last plan, since {self._folder.plan} is unusable: {error}", file=sys.stderr
+                    )

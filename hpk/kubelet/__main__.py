@@ -1,0 +1,3 @@
+from hpk.kubelet.main import main
+
+main()

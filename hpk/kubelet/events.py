@@ -1,0 +1,102 @@
+"""Sends Events in the background. They are a courtesy, so under pressure the oldest are dropped."""
+
+import asyncio
+import collections
+import logging
+import time
+from dataclasses import dataclass
+
+from hpk.kube.api import MERGE, Api, ApiError, path_of
+from hpk.records import Json
+from hpk.status.times import timestamp
+
+log = logging.getLogger(__name__)
+
+QUEUED = 2000
+REMEMBERED = 2000
+MESSAGE_LENGTH = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class _Event:
+    namespace: str
+    name: str
+    uid: str
+    field: str
+    warning: bool
+    reason: str
+    message: str
+
+
+class Events:
+    def __init__(self, api: Api, node: str) -> None:
+        self._api, self._node = api, node
+        # Warnings are few and matter most, so a flood of ordinary Events does not push them out.
+        self._queues = {warning: collections.deque[tuple[_Event, float]](maxlen=QUEUED) for warning in (True, False)}
+        self._sent: collections.OrderedDict[_Event, tuple[str, int]] = collections.OrderedDict()  # name, count
+        self._pending = asyncio.Event()
+
+    def record(self, pod: Json, reason: str, message: str, container: str = "", *, warning: bool = False) -> None:
+        about = pod["metadata"]
+        field = _field_path(pod, container)
+        event = _Event(
+            about["namespace"], about["name"], about["uid"], field, warning, reason, message[:MESSAGE_LENGTH]
+        )
+        self._queues[warning].append((event, time.time()))
+        self._pending.set()
+
+    async def run(self) -> None:
+        while await self._pending.wait():
+            queue = self._queues[True] or self._queues[False]
+            if not queue:
+                self._pending.clear()
+                continue
+            event, when = queue.popleft()
+            try:
+                await self._send(event, when)
+            except ApiError as error:
+                if error.status in (0, 429, 503):
+                    queue.appendleft((event, when))
+                    await asyncio.sleep(2)
+                else:
+                    log.debug("dropped the Event %s of pod %s: %s", event.reason, event.name, error)
+
+    async def _send(self, event: _Event, when: float) -> None:
+        name, count = self._sent.pop(event, ("", 0))
+        if count:
+            try:
+                repeat = {"count": count + 1, "lastTimestamp": timestamp(when)}
+                await self._api.request("PATCH", path_of("events", event.namespace, name), repeat, content_type=MERGE)
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+                count = 0
+        if not count:
+            name = f"{event.name[:200].rstrip('-.')}.{time.time_ns():x}"
+            await self._api.request("POST", path_of("events", event.namespace), self._body(event, name, when))
+        self._sent[event] = name, count + 1
+        if len(self._sent) > REMEMBERED:
+            self._sent.popitem(last=False)
+
+    def _body(self, event: _Event, name: str, when: float) -> Json:
+        about = {"namespace": event.namespace, "name": event.name, "uid": event.uid, "fieldPath": event.field}
+        return {
+            "metadata": {"name": name},
+            "involvedObject": {"apiVersion": "v1", "kind": "Pod", **about},
+            "type": "Warning" if event.warning else "Normal",
+            "reason": event.reason,
+            "message": event.message,
+            "source": {"component": "kubelet", "host": self._node},
+            "reportingComponent": "kubelet",
+            "reportingInstance": self._node,
+            "firstTimestamp": timestamp(when),
+            "lastTimestamp": timestamp(when),
+            "count": 1,
+        }
+
+
+def _field_path(pod: Json, container: str) -> str:
+    for key in ("containers", "initContainers", "ephemeralContainers"):
+        if any(spec["name"] == container for spec in pod["spec"].get(key, ())):
+            return f"spec.{key}{{{container}}}"
+    return ""

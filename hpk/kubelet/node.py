@@ -1,0 +1,118 @@
+"""Registers the Node, and keeps its status and its lease fresh."""
+
+import asyncio
+import logging
+import platform
+import time
+from importlib import metadata
+
+from hpk.config.cluster import ClusterInfo
+from hpk.kube.api import MERGE, ApiError, path_of
+from hpk.kubelet.context import Context
+from hpk.plan.site import Site
+from hpk.plan.support import TAINT
+from hpk.records import Json
+from hpk.status.times import timestamp
+
+log = logging.getLogger(__name__)
+
+KUBELET_VERSION = "v1.34.3"
+RENEW_EVERY = 10
+LEASE_SECONDS = 40
+MAX_PODS = 100_000
+_LEASES = "coordination.k8s.io/v1/leases"
+_CONDITIONS = (
+    ("MemoryPressure", "False", "KubeletHasSufficientMemory"),
+    ("DiskPressure", "False", "KubeletHasNoDiskPressure"),
+    ("PIDPressure", "False", "KubeletHasSufficientPID"),
+    ("Ready", "True", "KubeletReady"),
+)
+
+
+class Node:
+    def __init__(self, context: Context) -> None:
+        self._context, self._api = context, context.api
+        self._name = context.info.settings.node.name
+        self._path = path_of("nodes", name=self._name)
+        self._posted: Site | None = None
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._renew_lease(await self._keep_node())
+            except ApiError as error:
+                log.warning("cannot update node %s: %s", self._name, error)
+                await asyncio.sleep(2)
+            else:
+                await asyncio.sleep(RENEW_EVERY)
+
+    async def _keep_node(self) -> Json:
+        info, site = self._context.info, self._context.backend.site
+        node = await self._api.get(self._path)
+        if node is None:
+            spec = {"taints": [{"key": TAINT, "value": "hpk", "effect": "NoSchedule"}]} if info.joined else {}
+            body = {"metadata": {"name": self._name, "labels": node_labels(info, site)}, "spec": spec}
+            node, self._posted = await self._api.request("POST", path_of("nodes"), body), None
+        # After a long silence, a joined cluster's node controller sets the conditions to Unknown.
+        held = {condition["type"]: condition["status"] for condition in node["status"].get("conditions", ())}
+        if site != self._posted or held.get("Ready") != "True":
+            labels = {"metadata": {"labels": node_labels(info, site)}}
+            node = await self._api.request("PATCH", self._path, labels, content_type=MERGE)
+            await self._api.request("PUT", f"{self._path}/status", node | {"status": _status(info, site)})
+            self._posted = site
+        return node
+
+    async def _renew_lease(self, node: Json) -> None:
+        owner = {"apiVersion": "v1", "kind": "Node", "name": self._name, "uid": node["metadata"]["uid"]}
+        renewed = timestamp(time.time(), micro=True)
+        lease = {
+            "metadata": {"name": self._name, "ownerReferences": [owner]},
+            "spec": {"holderIdentity": self._name, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": renewed},
+        }
+        try:
+            await self._api.request("PATCH", path_of(_LEASES, "kube-node-lease", self._name), lease, content_type=MERGE)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            await self._api.request("POST", path_of(_LEASES, "kube-node-lease"), lease)
+
+
+def node_labels(info: ClusterInfo, site: Site) -> dict[str, str]:
+    """The usual labels, and those that manifests for other bridges select."""
+    labels = {
+        "kubernetes.io/hostname": info.settings.node.name,
+        "kubernetes.io/role": "agent",
+        "node-role.kubernetes.io/agent": "",
+        "kubernetes.io/arch": site.architecture,
+        "beta.kubernetes.io/arch": site.architecture,
+        "type": "virtual-kubelet",
+        "virtual-node.interlink/type": "virtual-kubelet",
+    }
+    if not info.joined:  # a cluster's own DaemonSets tolerate every taint, but select on this
+        labels |= {"kubernetes.io/os": "linux", "beta.kubernetes.io/os": "linux"}
+    return labels | info.settings.node.labels
+
+
+def _status(info: ClusterInfo, site: Site) -> Json:
+    now = timestamp(time.time())
+    address, port = info.node_endpoint or (info.address, info.ports.kubelet)
+    capacity = {"cpu": str(site.cpus), "memory": f"{site.memory >> 10}Ki", "pods": str(MAX_PODS)}
+    capacity |= {"ephemeral-storage": "1Pi"} | {name: str(count) for name, count in site.gpus.items()}
+    return {
+        "capacity": capacity,
+        "allocatable": capacity,
+        "addresses": [{"type": "InternalIP", "address": address}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
+        "conditions": [
+            {"type": kind, "status": status, "reason": reason, "lastHeartbeatTime": now, "lastTransitionTime": now}
+            for kind, status, reason in _CONDITIONS
+        ],
+        "nodeInfo": {
+            "architecture": site.architecture,
+            "operatingSystem": "linux",
+            "osImage": "Slurm",
+            "kernelVersion": platform.release(),
+            "kubeletVersion": f"{KUBELET_VERSION}+hpk",
+            "containerRuntimeVersion": f"hpk://{metadata.version('hpk')}",
+        },
+    }

@@ -1,0 +1,151 @@
+"""Keeps one worker for each pod, and steps it when something happens or its time comes."""
+
+import asyncio
+import logging
+import math
+import time
+from dataclasses import dataclass
+
+from hpk import records
+from hpk.kube.api import ApiError
+from hpk.kube.informer import Informer
+from hpk.kubelet.context import KnownPod
+from hpk.kubelet.worker import Kit, Worker
+from hpk.plan.model import Plan
+from hpk.records import Json
+from hpk.state.layout import ClusterFolder
+from hpk.status.report import Report
+
+log = logging.getLogger(__name__)
+
+AT_ONCE = 8  # steps, and so requests to the API server, for new pods; as many again for pods that have a job
+FIRST_RETRY, LAST_RETRY = 0.05, 10
+
+
+@dataclass(slots=True)
+class _Slot:
+    worker: Worker
+    stepping: bool = False
+    again: bool = False  # something happened during the step
+    timer: asyncio.TimerHandle | None = None
+    retry: float = FIRST_RETRY
+
+
+class Workers:
+    def __init__(self, kit: Kit, folder: ClusterFolder) -> None:
+        self.known: dict[str, KnownPod] = {}
+        self._kit, self._folder = kit, folder
+        self._slots: dict[str, _Slot] = {}
+        self._turns = {new: asyncio.Semaphore(AT_ONCE) for new in (True, False)}
+        self._started = False
+        self._shutdown_grace: int | None = None
+        self._stepped = asyncio.Event()
+        kit.links.subscribe(self._on_message)
+
+    async def adopt(self) -> None:
+        """Take over the pods that have folders. Nothing is done about them until `follow` or `shut_down`."""
+        self._folder.pods.mkdir(mode=0o700, exist_ok=True)
+        uids = [entry.name for entry in self._folder.pods.iterdir() if entry.is_dir()]
+        for uid in uids:
+            self._slot(uid).worker.adopt()
+        await self._kit.backend.start(uids)
+
+    def follow(self, pods: Informer) -> None:
+        """Call once the informer has listed the pods, since a folder without a pod then means a deletion."""
+        pods.listen(self._on_pod)
+        self._started = True
+        for uid, slot in self._slots.items():
+            slot.worker.gone = slot.worker.publisher is None
+            self.wake(uid)
+
+    def shut_down(self, grace: int) -> None:
+        self._started, self._shutdown_grace = True, grace
+        for uid, slot in self._slots.items():
+            slot.worker.shutdown_grace = grace
+            self.wake(uid)
+
+    async def drained(self) -> None:
+        while not all(slot.worker.settled and not slot.stepping for slot in self._slots.values()):
+            self._stepped.clear()
+            await self._stepped.wait()
+
+    def plans(self) -> dict[str, Plan]:
+        return {uid: plan for uid, slot in self._slots.items() if (plan := slot.worker.record.plan)}
+
+    def replan(self, uid: str) -> None:
+        if slot := self._slots.get(uid):
+            slot.worker.progress.plan_at = 0
+            self.wake(uid)
+
+    def wake(self, uid: str) -> None:
+        slot = self._slots.get(uid)
+        if slot and self._started:
+            slot.again = True
+            if not slot.stepping:
+                slot.stepping = True
+                self._kit.spawn(self._run(uid, slot))
+
+    def _slot(self, uid: str) -> _Slot:
+        if uid not in self._slots:
+            self._slots[uid] = _Slot(Worker(self._kit, self._folder.pod(uid)))
+            self._slots[uid].worker.shutdown_grace = self._shutdown_grace
+        return self._slots[uid]
+
+    def _on_pod(self, old: Json | None, new: Json | None) -> None:
+        uid = (new or old or {})["metadata"]["uid"]
+        worker = self._slot(uid).worker
+        if new:
+            self.known[uid] = worker
+            worker.see(new)
+        else:
+            worker.gone = True
+        self.wake(uid)
+
+    def _on_message(self, uid: str, message: Json) -> None:
+        if not (slot := self._slots.get(uid)):
+            return
+        if message["type"] == "report":
+            slot.worker.take(records.from_json(Report, message["report"]))
+        elif message["type"] == "connected":
+            slot.worker.send_plan()
+            return
+        elif message["type"] == "disconnected":
+            slot.worker.progress.read_at = 0
+            self._kit.backend.nudge(uid)
+        else:
+            return
+        self.wake(uid)
+
+    async def _run(self, uid: str, slot: _Slot) -> None:
+        due: float | None = math.inf
+        while slot.again and due is not None:
+            async with self._turns[slot.worker.job is None]:
+                slot.again = False
+                due = await self._step(uid, slot)
+        slot.stepping = False
+        self._stepped.set()
+        if slot.timer:
+            slot.timer.cancel()
+            slot.timer = None
+        if due is None:
+            del self._slots[uid]
+            self.known.pop(uid, None)
+        elif due < math.inf:
+            slot.timer = asyncio.get_running_loop().call_later(max(due - time.time(), 0.001), self.wake, uid)
+
+    async def _step(self, uid: str, slot: _Slot) -> float | None:
+        """One pod's failure stays with that pod."""
+        try:
+            due = await slot.worker.step()
+        except ApiError as error:
+            if error.status not in (0, 404, 409):  # for these, the watch brings what is needed
+                log.warning("pod %s: %s", uid, error)
+        except OSError as error:
+            log.warning("pod %s: %s", uid, error)
+        except Exception:
+            log.exception("pod %s", uid)
+        else:
+            slot.retry = FIRST_RETRY
+            return due
+        slot.retry = min(slot.retry * 2, LAST_RETRY)
+        return time.time() + slot.retry
