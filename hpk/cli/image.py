@@ -1,0 +1,137 @@
+"""hpk image"""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from hpk.cli.home import Home
+from hpk.cli.ui import note, say, step, table
+from hpk.config.units import format_duration, format_size
+from hpk.images.store import ImageStore
+from hpk.plan.model import Plan
+from hpk.records import BadRecordError
+from hpk.state.files import read_record
+from hpk.tools.paths import Tools
+
+_PROGRESS_INTERVAL = 2  # seconds
+
+
+@click.group("image")
+def command() -> None:
+    """Manage the images that pods run. The cluster need not be up."""
+
+
+@command.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+def pull(names: tuple[str, ...]) -> None:
+    """Fetch images from their registries, or from the mirrors in images.mirrors.
+
+    Logins come from ~/.docker/config.json and ~/.apptainer/docker-config.json.
+    """
+    store = _store_with_tools()
+
+    async def pull_all() -> None:
+        for name in names:
+            with step(f"Pull {name}"):
+                image = await store.pull(name, progress=_progress())
+            say(image.id)
+
+    asyncio.run(pull_all())
+
+
+@command.command("import")
+@click.argument("file", type=click.Path(exists=True, allow_dash=True, path_type=Path))
+@click.argument("name", required=False)
+@click.option("--name", "-n", "named", metavar="NAME", help="The same as the second argument.")
+def import_(file: Path, name: str | None, named: str | None) -> None:
+    """Add the images in FILE: an OCI or Docker archive (compressed or not), an OCI folder, or a SIF file.
+
+    FILE may be - for standard input. Images keep the names that the archive gives them, unless you give a NAME.
+    tool_1.0.sif is named tool:1.0.
+    """
+    store = _store_with_tools()
+    with step(f"Import {file}"):
+        entries = asyncio.run(store.import_file(Path("/dev/stdin") if str(file) == "-" else file, name or named))
+    for entry in entries:
+        say(entry.name)
+    if any(entry.name.endswith(":latest") for entry in entries):
+        note("Kubernetes pulls a :latest image every time, unless the pod says imagePullPolicy: IfNotPresent.")
+
+
+@command.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with each image's file.")
+def list_(as_json: bool) -> None:
+    """Show the stored images."""
+    catalog = _store(Home.find()).catalog
+    entries = catalog.entries()
+    if as_json:
+        facts = [
+            {"name": e.name, "id": e.image.id, "path": e.image.path, "size": e.size, "imported": e.imported}
+            for e in entries
+        ]
+        say(json.dumps(facts, indent=2))
+        return
+    rows = (
+        (
+            entry.name,
+            entry.image.id.rpartition(":")[2][:12],
+            format_size(entry.size),
+            "imported" if entry.imported else "pulled",
+            f"{format_duration(max(time.time() - catalog.last_used(entry.image.path), 0))} ago",
+        )
+        for entry in entries
+    )
+    table(("NAME", "DIGEST", "SIZE", "SOURCE", "LAST USED"), rows)
+
+
+@command.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+def remove(names: tuple[str, ...]) -> None:
+    """Remove images. The cluster's pods keep the ones that they have."""
+    home = Home.find()
+    store, in_use = _store(home), _in_use(home)
+    for name in names:
+        entry = store.remove(name, in_use)
+        say(f"Removed {entry.name}" + ("; its file stays while pods use it" if entry.image.path in in_use else ""))
+
+
+def _store(home: Home) -> ImageStore:
+    return ImageStore(home.images, home.tools, home.settings())
+
+
+def _store_with_tools() -> ImageStore:
+    home = Home.find()
+    home.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not Tools(home.tools).installed():
+        from hpk.tools.install import install
+
+        with step("Install programs"):
+            install(home.tools, lambda text: note(f"   {text}"))
+    return _store(home)
+
+
+def _in_use(home: Home) -> set[str]:
+    """By the pods of every cluster in this home."""
+    paths: set[str] = set()
+    for file in (*home.root.glob("*/pods/*/plan.json"), *home.root.glob("*/*/pods/*/plan.json")):
+        with contextlib.suppress(BadRecordError):
+            if plan := read_record(file, Plan):
+                paths.update(container.image.path for container in plan.containers if container.image)
+    return paths
+
+
+def _progress() -> Callable[[int, int], None]:
+    shown = start = time.monotonic()
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        if time.monotonic() - shown > _PROGRESS_INTERVAL or (done == total and shown > start):
+            shown = time.monotonic()
+            note(f"   {format_size(done)} of {format_size(total)}" + ("; converting" if done == total else ""))
+
+    return show

@@ -1,0 +1,11 @@
+"""Why an image cannot be had."""
+
+from hpk.errors import HpkError
+
+
+class PullError(HpkError):
+    """The image could not be fetched, read or stored. A later attempt may succeed."""
+
+
+class InvalidNameError(PullError):
+    """The text names no image, so no attempt can succeed."""

@@ -1,0 +1,112 @@
+"""The image store as the kubelet and the command line use it."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hpk.config.settings import Settings
+from hpk.images import credentials, describe, names
+from hpk.images.builder import Builder
+from hpk.images.catalog import Catalog, Entry
+from hpk.images.errors import InvalidNameError, PullError
+from hpk.images.importer import Importer
+from hpk.plan.model import Image
+from hpk.records import Json
+from hpk.tools.paths import Tools
+
+if TYPE_CHECKING:
+    from hpk.images.pull import Puller
+
+
+class ImageStore:
+    def __init__(self, root: Path, tools: Path, settings: Settings) -> None:
+        self.catalog = Catalog(root)
+        self._settings = settings.images
+        self._unsquashfs = Tools(tools).program("unsquashfs")
+        self._builder = Builder(self.catalog, Tools(tools).program("sqfstar"), settings)
+        self._pulls: dict[tuple[names.Reference, tuple[credentials.Login, ...]], asyncio.Task[Image]] = {}
+        self._files: dict[Path, tuple[tuple[int, ...], Image]] = {}  # SIF files that pods name by path
+
+    def find(self, name: str) -> Image | None:
+        """Asks no registry. Whatever is wrong with a stored image, `pull` mends it or says why it cannot."""
+        path = names.sif_path(name)
+        reference = None if path else names.parse(name)
+        with contextlib.suppress(PullError, OSError):
+            if path:
+                return self._file(path)
+            entry = self.catalog.find(reference) if reference else None
+            if entry and entry.image.architecture in (self._settings.wanted_architecture, ""):
+                self.catalog.mark_used(entry.image.path)
+                return entry.image
+        return None
+
+    async def pull(
+        self, name: str, pull_secrets: Sequence[Json] = (), progress: Callable[[int, int], None] = lambda *_: None
+    ) -> Image:
+        """Asks the registry what the name stands for now. Calls with the same name and logins share one pull."""
+        with _explained(f"cannot pull {name}"):
+            if path := names.sif_path(name):
+                return await asyncio.to_thread(self._file, path)
+            request = names.parse(name), credentials.from_secrets(pull_secrets)
+            if request not in self._pulls:
+                self._pulls[request] = task = asyncio.create_task(self._pull(*request, progress))
+                # Fetching the exception keeps asyncio quiet when every caller has left.
+                task.add_done_callback(lambda task: self._pulls.pop(request).cancelled() or task.exception())
+            return await asyncio.shield(self._pulls[request])
+
+    async def import_file(self, source: Path, name: str | None = None) -> list[Entry]:
+        importer = Importer(self.catalog, self._builder, self._settings, self._unsquashfs)
+        with _explained(f"cannot import {source}"):
+            return await importer.run(source, names.parse(name) if name else None)
+
+    def remove(self, name: str, in_use: Collection[str]) -> Entry:
+        """Its file goes too, unless another name or a pod has it; then `collect` takes it later."""
+        entry = self.catalog.find(names.parse(name))
+        if entry is None:
+            raise PullError(f"there is no image {name}; `hpk image list` shows what there is")
+        self.catalog.forget(entry)
+        needed = {*in_use, *(other.image.path for other in self.catalog.entries())}
+        if entry.image.path not in needed:
+            self.catalog.delete(entry.image.path)
+        return entry
+
+    async def collect(self, in_use: set[str]) -> None:
+        """Deletes what has gone unused, and marks `in_use` for the other clusters that share the store."""
+        await asyncio.to_thread(self.catalog.collect, in_use, self._settings.keep_unused)
+
+    async def _pull(
+        self, reference: names.Reference, logins: Sequence[credentials.Login], progress: Callable[[int, int], None]
+    ) -> Image:
+        try:
+            return await self._puller.pull(reference, logins, progress)
+        except PullError as error:
+            if (entry := self.catalog.find(reference)) and entry.imported:
+                raise PullError(f"{error}. To use the imported image, set imagePullPolicy: IfNotPresent") from None
+            raise
+
+    @functools.cached_property
+    def _puller(self) -> "Puller":
+        from hpk.images.pull import Puller  # aiohttp is slow to import, and only pulls need it
+
+        return Puller(self.catalog, self._builder, self._settings)
+
+    def _file(self, path: Path) -> Image:
+        status = path.stat()
+        version = status.st_ino, status.st_size, status.st_mtime_ns
+        if path not in self._files or self._files[path][0] != version:
+            image = describe.foreign(path.resolve(), str(path), self._settings.wanted_architecture, self._unsquashfs)
+            self._files[path] = version, image
+        return self._files[path][1]
+
+
+@contextlib.contextmanager
+def _explained(attempt: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidNameError:
+        raise
+    except (PullError, OSError) as error:
+        raise PullError(f"{attempt}: {error}") from None

@@ -1,0 +1,155 @@
+"""An image's files as a tree in memory, to which layers are applied in order.
+
+No path is ever given to the host, so `..` and links can lead nowhere but to other places in this tree.
+"""
+
+import posixpath
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hpk.images.errors import PullError
+
+MAX_ENTRIES = 3_000_000
+_MAX_PATH, _MAX_NAME, _MAX_LINKS = 4095, 255, 40
+_MAX_TIME = 2**32 - 1  # squashfs keeps 32 bits
+_WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
+
+
+@dataclass(slots=True, eq=False)
+class Inode:
+    """Anything but a folder. Hard links share one."""
+
+    kind: bytes
+    mode: int
+    mtime: int
+    size: int
+    target: str
+    layer: int
+    position: int  # of its entry in that layer
+
+
+@dataclass(slots=True, eq=False)
+class Folder:
+    children: "dict[str, Folder | Inode]"
+    mode: int = 0o755
+    mtime: int = 0
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.root = Folder({})
+        self._layer = -1
+        self._entries = 0
+        self._fresh: dict[Folder, set[str]] = {}  # what this layer has touched, which its own whiteouts spare
+
+    def start_layer(self) -> None:
+        self._layer += 1
+        self._fresh = {}
+
+    def apply(self, member: tarfile.TarInfo, position: int) -> None:
+        self._count()
+        parents, name = _split(member.name)
+        mode, mtime = member.mode & 0o7777, int(min(max(0, member.mtime), _MAX_TIME))
+        if not name:
+            if member.isdir():
+                self.root.mode, self.root.mtime = mode, mtime
+        elif any(part.startswith(_WHITEOUT) for part in parents):
+            return  # aufs's own bookkeeping
+        elif name.startswith(_WHITEOUT):
+            if folder := self._folder(parents, create=name == _OPAQUE):
+                self._hide(folder, list(folder.children) if name == _OPAQUE else [name.removeprefix(_WHITEOUT)])
+        elif folder := self._folder(parents, create=True):
+            self._place(folder, name, member, mode, mtime, position)
+        else:
+            raise PullError(f"the parent of {member.name!r} is not a folder")
+
+    def walk(self) -> Iterator[tuple[str, Folder | Inode]]:
+        """Every path, each folder before what it holds."""
+        pending = [("", self.root)]
+        while pending:
+            prefix, folder = pending.pop()
+            for name, node in folder.children.items():
+                path = prefix + name
+                _check_length(path)
+                yield path, node
+                if isinstance(node, Folder):
+                    pending.append((f"{path}/", node))
+
+    def _place(self, folder: Folder, name: str, member: tarfile.TarInfo, mode: int, mtime: int, position: int) -> None:
+        self._fresh.setdefault(folder, set()).add(name)
+        if member.isdir():
+            old = folder.children.get(name)
+            node = folder.children[name] = old if isinstance(old, Folder) else Folder({})
+            node.mode, node.mtime = mode, mtime
+        elif member.islnk():
+            folder.children[name] = self._link_target(member)
+        elif member.ischr() or member.isblk():
+            folder.children.pop(name, None)  # without privilege, no device in an image can be opened
+        elif member.issym():
+            _check_length(member.linkname)
+            folder.children[name] = Inode(tarfile.SYMTYPE, 0o777, mtime, 0, member.linkname, self._layer, position)
+        else:
+            kind, size = (tarfile.FIFOTYPE, 0) if member.isfifo() else (tarfile.REGTYPE, member.size)
+            folder.children[name] = Inode(kind, mode, mtime, size, "", self._layer, position)
+
+    def _link_target(self, member: tarfile.TarInfo) -> Inode:
+        parents, name = _split(member.linkname)
+        folder = self._folder(parents, create=False)
+        target = folder.children.get(name) if folder else None
+        if not isinstance(target, Inode):
+            raise PullError(f"{member.name!r} is a hard link to {member.linkname!r}, which is no file of the image")
+        return target
+
+    def _hide(self, folder: Folder, names: list[str]) -> None:
+        """Remove what earlier layers put at those names."""
+        pending = [(folder, name) for name in names]
+        while pending:
+            folder, name = pending.pop()
+            if name not in self._fresh.get(folder, ()):
+                folder.children.pop(name, None)
+            elif isinstance(node := folder.children.get(name), Folder):
+                pending.extend((node, child) for child in node.children)
+
+    def _folder(self, parts: list[str], *, create: bool) -> Folder | None:
+        """Follows symbolic links as the kernel would if the tree were the root."""
+        trail, pending, links = [self.root], parts[::-1], 0
+        while pending:
+            name, folder = pending.pop(), trail[-1]
+            if name in ("", ".", ".."):
+                if name == ".." and len(trail) > 1:
+                    trail.pop()
+                continue
+            node = folder.children.get(name)
+            if node is None and create:
+                self._count()
+                node = folder.children[name] = Folder({})
+            if isinstance(node, Folder):
+                trail.append(node)
+                if create:
+                    self._fresh.setdefault(folder, set()).add(name)
+            elif node and node.kind == tarfile.SYMTYPE and (links := links + 1) <= _MAX_LINKS:
+                pending.extend(reversed(node.target.split("/")))
+                if node.target.startswith("/"):
+                    del trail[1:]
+            else:
+                return None
+        return trail[-1]
+
+    def _count(self) -> None:
+        self._entries += 1
+        if self._entries > MAX_ENTRIES:
+            raise PullError(f"it has more than {MAX_ENTRIES:,} files")
+
+
+def _split(path: str) -> tuple[list[str], str]:
+    _check_length(path)
+    *parents, name = posixpath.normpath(f"/{path.lstrip('/')}")[1:].split("/")
+    if any(len(part.encode(errors="surrogateescape")) > _MAX_NAME for part in (*parents, name)):
+        raise PullError(f"a file's name is longer than {_MAX_NAME} bytes: {path[:80]!r}...")
+    return parents, name
+
+
+def _check_length(path: str) -> None:
+    if not 0 < len(path) <= _MAX_PATH or "\0" in path:
+        raise PullError(f"a path is empty, too long or holds a null byte: {path[:80]!r}")
