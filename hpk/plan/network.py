@@ -7,6 +7,9 @@ from hpk.plan.addresses import nth
 from hpk.plan.policy import Policy
 
 DOMAIN = "cluster.local"
+API_NAME = "kubernetes.default.svc"
+WAY_OUT = "169.254.77.0/24"  # between a pod's gateway and slirp4netns
+NODE_DNS = "169.254.77.3"  # there, this leads to the node's first DNS server, even one on loopback
 
 
 @dataclass(frozen=True)

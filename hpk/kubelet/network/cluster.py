@@ -14,7 +14,7 @@ from hpk.kubelet.network.services import Names, Services, cluster_ip_of
 from hpk.network.choice import Finding, remember
 from hpk.network.view import HOSTS, JOIN, PREFIX, SHARES, AgentContact, Entry
 from hpk.plan.addresses import nth
-from hpk.plan.network import NetworkPlan
+from hpk.plan.network import API_NAME, NetworkPlan
 from hpk.plan.policy import Identity, identity_of, policy_for
 from hpk.records import Json
 from hpk.status.report import Report
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 INHERITANCE = 120  # seconds for running pods and shells to be heard from, after a restart
 HOSTS_PAUSE = 0.2
-API_NAME = "kubernetes.default.svc"
 
 
 class ClusterNetwork:

@@ -1,0 +1,157 @@
+"""The thread that moves a pod's frames. It never waits for the event loop, which may be stuck on a shared disk."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+import os
+import select
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from hpk.errors import HpkError
+from hpk.network.device import Device
+from hpk.network.directory import UnknownError
+from hpk.network.flows import POD
+from hpk.network.packets import Key
+from hpk.network.ports import DevicePort, Port, Tunnel
+from hpk.network.router import Router
+from hpk.network.tracker import HELD_BYTES, Decide, Tracker
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+BUFFER = 512 << 10
+QUIET, LINGER = 0.05, 2
+
+
+class Forwarder:
+    """`open_port` runs on the event loop. Other threads reach the forwarder's state only through `post`."""
+
+    def __init__(
+        self, device: Device, router: Router, gateway_ip: str, open_port: Callable[[bytes], Awaitable[Port]]
+    ) -> None:
+        self.tracker = Tracker(router, gateway_ip, self._emit, self._defer)
+        self._router, self._open_port = router, open_port
+        self._loop = asyncio.get_running_loop()
+        self._by_hop: dict[bytes, Port] = {}
+        self._by_fd: dict[int, Port] = {}
+        self._waiting: dict[bytes, list[bytearray]] = {}  # frames for hops whose ports are being opened
+        self._waiting_bytes = 0
+        self._posted: collections.deque[Callable[[], object]] = collections.deque()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._poll = select.epoll()
+        self._poll.register(self._bell, select.EPOLLIN)
+        self._running = True
+        self.tracker.now = time.monotonic()
+        self.attach(POD, DevicePort(device, POD))
+        self._thread = threading.Thread(target=self._run, name="forwarder", daemon=True)
+        self._thread.start()
+
+    def post(self, work: Callable[[], object]) -> None:
+        self._posted.append(work)
+        os.eventfd_write(self._bell, 1)
+
+    def attach(self, hop: bytes, port: Port | None) -> None:
+        """When two pods dial each other at once, both tunnels are read, and the later one is written to."""
+        frames = self._waiting.pop(hop, [])
+        self._waiting_bytes -= sum(map(len, frames))
+        if port:
+            if port.fd not in self._by_fd:
+                self._poll.register(port.fd, select.EPOLLIN)
+            self._by_hop[hop] = self._by_fd[port.fd] = port
+            for frame in frames:
+                self._emit(memoryview(frame), hop)
+
+    def forget(self, hop: bytes) -> None:
+        """Have the hop's port opened again when it is next needed."""
+        self._by_hop.pop(hop, None)
+
+    async def close(self) -> None:
+        """A program may exit with its last words still in its sockets, so first wait for the traffic to end."""
+        deadline = time.monotonic() + LINGER
+        while self._busy() and time.monotonic() < deadline:
+            await asyncio.sleep(QUIET / 2)
+        self._running = False
+        self.post(lambda: None)
+        self._thread.join()
+        for port in self._by_fd.values():
+            if isinstance(port, Tunnel):
+                port.close()
+        self._poll.close()
+
+    def _busy(self) -> bool:
+        unsent = self._waiting or self.tracker.held or any(port.backlog for port in list(self._by_fd.values()))
+        return bool(unsent) or time.monotonic() - self.tracker.now < QUIET
+
+    def _run(self) -> None:
+        buffer = memoryview(bytearray(BUFFER))
+        while self._running:
+            events = self._poll.poll()
+            self.tracker.now = time.monotonic()
+            for fd, event in events:
+                try:
+                    if port := self._by_fd.get(fd):
+                        self._serve(port, event, buffer)
+                    elif fd == self._bell:
+                        self._do_posted()
+                except Exception:
+                    log.exception("forwarding a frame")
+
+    def _do_posted(self) -> None:
+        while self._posted:
+            self._posted.popleft()()
+        os.eventfd_read(self._bell)
+        if self._posted:
+            os.eventfd_write(self._bell, 1)
+
+    def _serve(self, port: Port, event: int, buffer: memoryview) -> None:
+        try:
+            if event != select.EPOLLOUT:
+                port.receive(buffer, self.tracker.deliver)
+            if event & select.EPOLLOUT and isinstance(port, Tunnel):
+                port.flush()
+                if not port.backlog:
+                    self._poll.modify(port.fd, select.EPOLLIN)
+        except OSError as error:
+            log.debug("a port has ended: %s", error)
+            self._poll.unregister(port.fd)
+            del self._by_fd[port.fd]
+            if isinstance(port, Tunnel):
+                port.close()
+                if self._by_hop.get(port.peer) is port:
+                    self.forget(port.peer)
+
+    def _emit(self, frame: memoryview, hop: bytes) -> None:
+        if port := self._by_hop.get(hop):
+            stalled = bool(port.backlog)
+            port.send(frame)
+            if port.backlog and not stalled:
+                self._poll.modify(port.fd, select.EPOLLIN | select.EPOLLOUT)
+        elif self._waiting_bytes < HELD_BYTES:
+            if hop not in self._waiting:
+                self._waiting[hop] = []
+                self._on_loop(lambda: self._open_port(hop), lambda port: self.attach(hop, port))
+            self._waiting[hop].append(bytearray(frame))
+            self._waiting_bytes += len(frame)
+
+    def _defer(self, key: Key, decide: Decide) -> None:
+        self._on_loop(lambda: self._router.settle(decide), lambda verdict: self.tracker.resume(key, verdict))
+
+    def _on_loop(self, work: Callable[[], Awaitable[T]], then: Callable[[T | None], None]) -> None:
+        """`then` runs on this thread, with None if the work failed."""
+
+        async def run() -> None:
+            result = None
+            try:
+                with contextlib.suppress(UnknownError):
+                    result = await work()
+            except (OSError, HpkError) as error:
+                log.warning("%s", error)
+            finally:
+                self.post(lambda: then(result))
+
+        asyncio.run_coroutine_threadsafe(run(), self._loop)

@@ -1,0 +1,84 @@
+"""The overlay's moving parts. Many pods never send a packet, so these are imported and started with the first."""
+
+import asyncio
+import socket
+from pathlib import Path
+
+from hpk.network import tunnels
+from hpk.network.device import Device
+from hpk.network.directory import Directory
+from hpk.network.flows import GATEWAY, OUTSIDE, Way
+from hpk.network.forwarder import Forwarder
+from hpk.network.gateway import SLIRP_SYSCTLS, Gateway
+from hpk.network.namespace import tune
+from hpk.network.packets import NAMES
+from hpk.network.ports import DevicePort, Port, Tunnel
+from hpk.network.router import Router
+from hpk.network.slirp import Slirp
+from hpk.network.view import Entry
+from hpk.plan.addresses import is_ip
+from hpk.plan.model import Plan
+from hpk.state.layout import ClusterFolder
+from hpk.tools.paths import Tools
+
+
+class Wiring:
+    def __init__(
+        self,
+        plan: Plan,
+        folder: ClusterFolder,
+        device: Device,
+        router: Router,
+        directory: Directory,
+        listener: socket.socket,
+        key: bytes,
+    ) -> None:
+        self._plan, self._folder, self._router, self._directory, self._key = plan, folder, router, directory, key
+        self._gateway: Gateway | None = None
+        self._slirp: Slirp | None = None
+        self._forwarder = Forwarder(device, router, plan.network.gateway_ip, self._open_port)
+        self._answering = asyncio.create_task(tunnels.answer_calls(listener, key, router.ip, self._adopt))
+        directory.on_change = self._on_entry
+
+    def on_policy(self) -> None:
+        self._forwarder.post(lambda: self._forwarder.tracker.flows.remove_datagrams(lambda way: True))
+
+    async def close(self) -> None:
+        await self._forwarder.close()
+        self._answering.cancel()
+        await asyncio.wait([self._answering])
+        if self._slirp:
+            await self._slirp.close()
+        if self._gateway:
+            self._gateway.close()
+
+    def _adopt(self, tunnel: Tunnel) -> None:
+        self._forwarder.post(lambda: self._forwarder.attach(tunnel.peer, tunnel))
+
+    def _on_entry(self, key: str, entry: Entry) -> None:
+        """Move datagrams off an endpoint that has left its Service, and off a refusal once there is an endpoint."""
+
+        def stale(way: Way) -> bool:
+            protocol, ends = way.key
+            if not way.to or ends[4:8] != socket.inet_aton(key):
+                return False
+            endpoints = entry.service.endpoints(NAMES[protocol], int.from_bytes(ends[10:])) if entry.service else ()
+            return (socket.inet_ntoa(way.to[4:8]), int.from_bytes(way.to[10:])) not in endpoints
+
+        if is_ip(key) and not entry.peer:
+            self._forwarder.post(lambda: self._forwarder.tracker.flows.remove_datagrams(stale))
+
+    async def _open_port(self, hop: bytes) -> Port:
+        if hop not in (GATEWAY, OUTSIDE):
+            return await tunnels.dial(self._router, self._key, hop)
+        self._gateway = self._gateway or Gateway(self._plan.network, self._folder, self._directory)
+        device = self._gateway.device
+        if hop == OUTSIDE and not device.no_tap:  # else the gateway answers that there is no route
+            program = Tools(Path(self._plan.tools)).program("slirp4netns")
+            self._slirp = self._slirp or Slirp(program, device.namespace, self._on_slirp_exit)
+            await self._slirp.start()
+            device.namespace.run(lambda: tune(SLIRP_SYSCTLS))
+        return DevicePort(device, GATEWAY)
+
+    def _on_slirp_exit(self) -> None:
+        self._forwarder.post(lambda: self._forwarder.forget(OUTSIDE))
