@@ -1,0 +1,50 @@
+BIN := .venv/bin
+ENV := .venv/installed
+PYTEST := $(BIN)/pytest -q --numprocesses=$(or $(WORKERS),3) --dist=loadfile
+IN_LAB := lab/lab on login alice
+
+.PHONY: help demo test test-unit test-slow lint format lab lab-down parity-kind bench soak docs packages
+
+help: ## list the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+demo: ## run a pod as a Slurm job, on the site's Slurm, in the lab or locally
+	@scripts/demo $(ARGS)
+
+test: packages lint ## lint, types, layers, unit tests and end-to-end tests (needs root)
+	@$(PYTEST) -m 'not slow' $(ARGS)
+
+test-unit: $(ENV) ## the tests that need no lab
+	@$(PYTEST) tests/unit $(ARGS)
+
+test-slow: packages $(ENV) ## the tests that `test` leaves out (needs root)
+	@$(PYTEST) -m slow $(ARGS)
+
+lint: $(ENV) ## style, types and layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(ENV) ## mend what ruff can
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+lab: packages $(ENV) ## start a Slurm site in namespaces (needs root)
+	@lab/lab up
+	@echo "The lab is up. For a shell in it: $(IN_LAB)"
+
+lab-down: ## end the lab
+	@lab/lab down
+
+parity-kind: ## run the parity cases on kind, as the reference (needs Docker)
+	@scripts/parity-kind $(ARGS)
+
+packages:
+	@lab/packages test
+
+$(ENV): pyproject.toml requirements-dev.txt
+	@echo "Making the Python environment in .venv"
+	@test -x $(BIN)/pip || { python=$$(./launch --python) && "$$python" -I -m venv .venv; }
+	@$(BIN)/python -I -m pip install --quiet --disable-pip-version-check --constraint requirements-dev.txt --editable '.[dev]'
+	@touch $@
