@@ -19,6 +19,7 @@ CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "CONDA_
 # A Python that hpk brought along does not know where the distribution keeps its CAs.
 SYSTEM_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/ca-bundle.pem")
 ATTEMPTS = 4
+PAUSE = 0.5
 TIMEOUT = 60
 
 
@@ -57,7 +58,7 @@ class Channel:
             except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError, ssl.SSLError) as e:
                 if attempt == ATTEMPTS or not _may_pass(e):
                     raise HpkError(f"cannot download {url}: {_explain(e)}") from e
-                time.sleep(attempt / 2)
+                time.sleep(attempt * PAUSE)
 
     def _append(self, url: str, path: Path, size: int) -> None:
         have = path.stat().st_size if path.exists() else 0
