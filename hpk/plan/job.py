@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from hpk.config.settings import Settings
 from hpk.config.slurm import SlurmSettings
-from hpk.config.units import format_duration
+from hpk.config.units import format_duration, parse_size
 from hpk.plan import resources
 from hpk.plan.annotations import read_annotations
 from hpk.plan.flags import FlagError, Flags, asks_for_gpus, merge_flags, parse_flags
@@ -18,6 +18,7 @@ from hpk.plan.site import Site
 from hpk.records import Json
 
 _TASK_FLAGS = {"ntasks", "nodes", "nodelist", "nodefile", "ntasks-per-node", "ntasks-per-socket", "ntasks-per-gpu"}
+_GPU_COUNTS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
 _WARNING_SLACK = 60  # Slurm may send the early warning this much sooner than asked
 _WIND_UP = 5  # seconds for the agent to report, after the grace period
 
@@ -33,13 +34,17 @@ class JobRequest:
     tasks: int = 1
     nodes: int = 1  # the most that it may get
     gpus: dict[str, int] = field(default_factory=dict)  # the pod's limits by resource name, for each node
-    has_gpus: bool = False  # by limits or by flags
+    gpu_count: int = 0  # by limits or by flags
     architecture: str = ""  # of its partition, if that is known
     millicores: int = 0  # this and the next are what a pool books, for each task
     pool_memory: int = 0
     own_flags: Flags = field(default_factory=dict)  # those from annotations
     annotations: dict[str, str] = field(default_factory=dict)  # by short name
     warnings: tuple[Cause, ...] = ()
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.gpu_count > 0
 
 
 def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: Settings, site: Site) -> JobRequest:
@@ -78,10 +83,11 @@ def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: S
         tasks=tasks,
         nodes=nodes,
         gpus=gpus,
-        has_gpus=asks_for_gpus(flags),
+        gpu_count=_gpu_count(flags),
         architecture=partitions[0].architecture if partitions else "",
-        millicores=millicores,
-        pool_memory=resources.memory(spec, settings.pools.memory),
+        millicores=1000 * cpus if "cpus-per-task" in given.flags else millicores,
+        pool_memory=_flag_memory(given.flags, cpus) // (math.ceil(tasks / nodes) if "mem" in given.flags else 1)
+        or resources.memory(spec, settings.pools.memory),
         own_flags=given.flags,
         annotations=given.values,
         warnings=tuple(warnings),
@@ -144,8 +150,7 @@ def _shape(flags: Flags, gpus: int) -> tuple[int, int]:
             nodes = max(len(expand_hosts(flags.get("nodelist") or "")), 1)
         except ValueError:
             raise FlagError(f"--nodelist={flags['nodelist']} is not a list of nodes") from None
-    asked = re.search(r"gpu(?::[^:,]*[^\d:,][^:,]*)?:(\d{1,9})", f"{flags.get('gres')},gpu:{flags.get('gpus')}")
-    per_gpu = _count(flags, "ntasks-per-gpu") * (int(asked[1]) if asked else gpus)
+    per_gpu = _count(flags, "ntasks-per-gpu") * (_gpu_count(flags) or gpus)
     per_node = _count(flags, "ntasks-per-node") or _count(flags, "ntasks-per-socket") or per_gpu or 1
     return _count(flags, "ntasks") or nodes * per_node, nodes
 
@@ -158,6 +163,23 @@ def _count(flags: Flags, name: str) -> int:
     if not re.fullmatch(r"0*[1-9]\d{0,8}", text, re.ASCII):
         raise FlagError(f"--{name}={text} is not a whole number above 0")
     return int(text)
+
+
+def _gpu_count(flags: Flags) -> int:
+    if not asks_for_gpus(flags):
+        return 0
+    lists = (f"gpu:{value}" if "gpus" in name else value for name, value in flags.items() if name in _GPU_COUNTS)
+    counts = re.findall(r"gpu(?::[^:,]+)??:(\d{1,9})(?:,|$)", ",".join(filter(None, lists)))
+    return max(sum(map(int, counts)), 1)
+
+
+def _flag_memory(flags: Flags, cpus: int) -> int:
+    """Bytes for each task, or 0 if the flags do not say."""
+    text = flags.get("mem") or flags.get("mem-per-cpu") or "0"
+    try:
+        return parse_size(f"{text}M" if text.isdigit() else text) * (1 if "mem" in flags else cpus)
+    except ValueError:
+        return 0
 
 
 def _gpu_flags(count: int, settings: SlurmSettings, *, spread: bool) -> Flags:

@@ -15,13 +15,18 @@ class Backend(Protocol):
     method waits for Slurm or raises because of it. Pacing, limits, retries and polling are the back end's affair.
     """
 
-    site: Site  # the newest that is known
+    @property
+    def site(self) -> Site:
+        """The newest that is known."""
 
     async def start(self, uids: Collection[str]) -> None:
         """Adopt the jobs of the pods that have folders, and learn the site, without waiting long for Slurm."""
 
     async def run(self) -> None:
         """Work until cancelled. Cancelling leaves jobs running."""
+
+    async def shut_down(self) -> None:
+        """Cancel all that is left, pools too, while `run` goes on. Raises HpkError if Slurm does not confirm it."""
 
     def want(self, uid: str, request: JobRequest, *, persist: bool) -> None:
         """Run the pod's plan, at most once. With `persist`, a refusal holds the job and backs off instead."""

@@ -11,7 +11,7 @@ from hpk.config.slurm import SlurmSettings
 from hpk.errors import HpkError
 from hpk.plan.job import JobRequest, default_flags, timed_flags
 from hpk.plan.model import Cause
-from hpk.slurm.alarm import Alarm, now
+from hpk.slurm.alarm import Alarm, now, until_ended
 from hpk.slurm.follow import REFUSED
 from hpk.slurm.ledger import Entry, Ledger
 from hpk.slurm.pacing import Scope, WaitingRoom
@@ -76,6 +76,13 @@ class Batch:
                 await asyncio.sleep(_SITE_AGE if self._knows_site else 60)
                 if self._live_jobs is not None and not self._room:
                     await self._learn_site()
+
+    async def shut_down(self) -> None:
+        for key in list(self._ledger.entries):
+            self.cancel(key)
+        began = now()
+        self.watcher.hurry()
+        await until_ended(lambda: not self._ledger.alive and not self.watcher.strays and self.watcher.seen_at >= began)
 
     def want(self, uid: str, request: JobRequest, *, persist: bool) -> None:
         entry = self._entry(uid)

@@ -57,8 +57,8 @@ def _with_job(record: JobRecord, row: Row, *, claimed: bool) -> JobRecord:
 
 def _without_job(record: JobRecord, sight: Sight) -> JobRecord:
     old = record.job
-    job_id = sight.claim or old.id or next((row.id for row in sight.rows), "")
-    if not job_id:
+    job_id = sight.claim or old.id
+    if not job_id:  # any rows are of jobs that never ran the pod, or ran it before `hpk down`
         if not sight.settled:
             return record
         if not record.ending:

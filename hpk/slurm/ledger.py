@@ -40,8 +40,8 @@ class Ledger:
         self.entries.pop(key, None)
         self.alive.pop(key, None)
 
-    def update(self, entry: Entry, record: JobRecord) -> None:
-        """The one way in which a record changes."""
+    def update(self, entry: Entry, record: JobRecord, *, kept: bool = False) -> None:
+        """Stores the record, unless the caller has `kept` it already, and announces a change of the job."""
         old, entry.record = entry.record, record
         if record == old or self.entries.get(entry.key) is not entry:
             return
@@ -51,7 +51,7 @@ class Ledger:
             self.alive.pop(entry.key, None)
         if record.job.id:
             entry.request = None
-        if not old.job.phase == record.job.phase == "held":
+        if not kept and not old.job.phase == record.job.phase == "held":
             keep_job(entry.folder, record)
         if record.job != old.job:
             self._on_change(entry.key)

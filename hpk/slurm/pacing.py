@@ -34,7 +34,8 @@ class Bucket:
 class Polling:
     """Looks soon after anything happens, and ever more rarely while nothing does."""
 
-    def __init__(self) -> None:
+    def __init__(self, slowest: float = SLOWEST_POLL) -> None:
+        self._slowest = slowest
         self._bucket = Bucket(3.0, 10)
         self._interval = 1.0
         self._earliest = self._wanted = -math.inf
@@ -55,7 +56,7 @@ class Polling:
         # A look costs in proportion to its rows, so a gap that grows with them keeps the cost for each pod level.
         self._earliest = now + min(0.5 + rows / 200, SLOWEST_POLL)
         self._wanted = min(self._wanted, now + self._interval)
-        self._interval = min(self._interval * 2.5, 300.0 if idle else SLOWEST_POLL)
+        self._interval = min(self._interval * 2.5, 300.0 if idle else self._slowest)
 
 
 @dataclass

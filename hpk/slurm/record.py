@@ -8,6 +8,7 @@ from typing import Literal
 
 from hpk.plan.model import Cause
 from hpk.records import BadRecordError
+from hpk.slurm.allocation import Share
 from hpk.state.files import read_record, write_record
 from hpk.state.layout import PodFolder
 from hpk.status.job import Job
@@ -23,9 +24,7 @@ class JobRecord:
     persist: bool = False
     ending: Literal["", "cancelled", "refused", "overruled"] = ""  # hpk is ending the job: asked to, or for job.cause
     pool: str = ""  # the key of the pool in which it is a step
-    millicores: int = 0  # this and the next two are what the step has booked on job.node
-    memory: int = 0
-    gpus: tuple[int, ...] = ()
+    shares: tuple[Share, ...] = ()  # what it has booked there
 
     @property
     def alive(self) -> bool:

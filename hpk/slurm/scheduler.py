@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from prometheus_client import Counter
 
 from hpk.plan.flags import Flags, flag_words
 from hpk.slurm import replies
+from hpk.slurm.allocation import Allocation, read_allocation
 from hpk.slurm.commands import NOT_FOUND, Result, Runner
 from hpk.slurm.replies import Reply, Row, Unreachable
 from hpk.slurm.site import Site, learn_site
@@ -72,10 +74,7 @@ class Slurm:
     async def queue(self) -> list[Row] | Unreachable:
         argv = ["squeue", "--me", "--all", "--states=all", "--noheader", f"--format={replies.QUEUE_FORMAT}"]
         result = await self.call(argv)
-        # An empty list means that every job is gone, so it must be beyond doubt.
-        if not result.ok or (not result.out.strip() and "error" in result.err):
-            return Unreachable(result.complaint)
-        return replies.read_queue(result.out, self._key_in)
+        return replies.read_queue(result.out, self._key_in) if _listed(result) else Unreachable(result.complaint)
 
     def _key_in(self, text: str) -> str:
         """Some sites overwrite the comment. Then the script's path tells."""
@@ -92,18 +91,31 @@ class Slurm:
                 rows += replies.read_history(result.out)
         return rows
 
-    async def cancel(self, ids: Sequence[str]) -> None:
+    async def cancel(self, ids: Sequence[str], *options: str) -> None:
         for some in _batches(ids):
-            await self.call(["scancel", "--quiet", *some])
+            await self.call(["scancel", "--quiet", *options, *some])
 
     async def interrupt(self, ids: Sequence[str]) -> None:
-        for some in _batches(ids):
-            await self.call(["scancel", "--quiet", "--batch", "--signal=USR1", *some])
+        await self.cancel(ids, "--batch", "--signal=USR1")
+
+    async def steps(self) -> set[str] | None:
+        """The ids of the user's live steps. None if Slurm does not answer."""
+        result = await self.call(["squeue", "--me", "--all", "--steps", "--noheader", "--format=%i"])
+        return set(result.out.split()) if _listed(result) else None
+
+    async def allocation(self, job_id: str, site: Site) -> Allocation | None:
+        result = await self.call(["scontrol", "--details", "show", "job", job_id])
+        return read_allocation(job_id, result.out, time.time(), site.memory // max(site.cpus, 1))
 
 
 def output_pattern(path: str) -> str:
     """The pattern that Slurm expands to this path. One backslash turns expansion off, and is dropped."""
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+
+
+def _listed(result: Result) -> bool:
+    """An empty list means that every job is gone, so it must be beyond doubt."""
+    return result.ok and bool(result.out.strip() or "error" not in result.err)
 
 
 def _batches(ids: Sequence[str]) -> list[Sequence[str]]:

@@ -25,7 +25,7 @@ _OVER_MEMORY = re.compile(r"exceeded (?:virtual )?memory limit \(|Exceeded job m
 _BY_OUTPUT = (
     (re.compile(r"\*\*\* .* DUE TO TIME LIMIT"), "TimeLimit"),
     (re.compile(r"\*\*\* .* DUE TO (?:PREEMPTION|JOB REQUEUE)"), "Preempted"),
-    (re.compile(r"\*\*\* .* DUE TO NODE FAILURE"), "NodeFailure"),
+    (re.compile(r"\*\*\* .* DUE TO NODE FAILURE|srun: error: Node failure on"), "NodeFailure"),
     (re.compile(r"Detected \d+ oom.kill event"), "OutOfMemory"),
     (re.compile(r"\*\*\* .* CANCELLED AT"), "Cancelled"),
 )

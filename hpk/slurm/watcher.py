@@ -1,6 +1,7 @@
 """Follows all of a cluster's jobs with one shared look at the queue."""
 
 import contextlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class Watcher:
         self.usage = read_usage(folder)
         self.listeners: list[Callable[[list[Row] | Unreachable], None]] = []
         self.strays = 0  # live jobs of pods that are gone, at the last look
+        self.seen_at = -math.inf  # when the last look that succeeded began
         self._folder, self._scheduler, self._ledger, self._idle = folder, scheduler, ledger, idle
         self._polling, self._alarm = Polling(), Alarm()
 
@@ -42,6 +44,7 @@ class Watcher:
             rows = await self._scheduler.queue()
             if not isinstance(rows, Unreachable):
                 await self._apply([row for row in rows if row.key], began)
+                self.seen_at = began
             for listener in self.listeners:
                 listener(rows)
             count = 0 if isinstance(rows, Unreachable) else len(rows)

@@ -1,0 +1,109 @@
+"""What an allocation holds, and what of it is booked. No I/O and no clock."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from hpk.plan.job import JobRequest, warning_lead
+from hpk.plan.notation import expand_hosts, parse_time
+
+_NODES = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=([\d,-]+) Mem=(\d+)(?: GRES=(\S*))?", re.MULTILINE)
+_TIMES = re.compile(r"^\s+RunTime=(\S+) TimeLimit=(\S+)", re.MULTILINE)
+_GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)??(?::(\d+)(?:\(|,|$)|\(CNT:(\d+))")
+_DEFAULT_MILLICORES = 100  # booked for a pod that requests no CPU
+
+
+@dataclass(frozen=True)
+class Share:
+    """Part of a node. GPUs are places in the list of those that the job has there."""
+
+    node: str
+    millicores: int
+    memory: int
+    gpus: tuple[int, ...] = ()
+    tasks: int = 1
+
+
+@dataclass(frozen=True)
+class Need:
+    millicores: int  # this and the memory are for each task
+    memory: int
+    gpus: int  # for each node
+    tasks: int
+    nodes: int  # 0 for as few as will do
+
+    @classmethod
+    def of(cls, request: JobRequest) -> "Need":
+        millicores = request.millicores or _DEFAULT_MILLICORES
+        nodes = min(request.nodes, request.tasks) if request.nodes > 1 or "nodes" in request.flags else 0
+        return cls(millicores, request.pool_memory, request.gpu_count, request.tasks, nodes)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job_id: str
+    nodes: tuple[Share, ...]
+    time_limit: int | None = None
+    ends_at: float | None = None  # seconds since the epoch
+
+    def warning_at(self, grace: int) -> float | None:
+        """When a pod must be told to stop."""
+        return self.ends_at - warning_lead(grace, self.time_limit) if self.ends_at and self.time_limit else None
+
+    def renewed(self, now: float) -> "Allocation":
+        return replace(self, ends_at=self.time_limit and now + self.time_limit)
+
+    def has_time(self, grace: int, needed: int, now: float) -> bool:
+        """Whether a pod that starts now could run for `needed` seconds, and at least for a while."""
+        warning = self.warning_at(grace)
+        return warning is None or now + max(needed, min((self.time_limit or 0) / 4, 120)) <= warning
+
+
+def read_allocation(job_id: str, text: str, now: float, memory_per_cpu: int) -> Allocation | None:
+    """From `scontrol --details show job`. `memory_per_cpu` is for sites where Slurm does not allot memory."""
+    nodes: list[Share] = []
+    for hosts, cpu_ids, megabytes, gres in _NODES.findall(text):
+        cpus = len(expand_hosts(f"[{cpu_ids}]"))
+        gpus = sum(int(count or counted) for count, counted in _GPUS.findall(re.sub(r"IDX:[^)]*", "", gres)))
+        memory = int(megabytes) << 20 or cpus * memory_per_cpu
+        nodes += (Share(name, 1000 * cpus, memory, tuple(range(gpus))) for name in expand_hosts(hosts))
+    times = _TIMES.search(text)
+    if not nodes or not times:
+        return None
+    try:
+        elapsed, limit = parse_time(times[1]) or 0, parse_time(times[2])
+    except ValueError:
+        elapsed, limit = 0, None
+    return Allocation(job_id, tuple(nodes), limit, limit and now + limit - elapsed)
+
+
+def left_of(nodes: Iterable[Share], booked: Iterable[Share]) -> list[Share]:
+    free = {node.node: node for node in nodes}
+    for share in booked:
+        if node := free.get(share.node):
+            gpus = tuple(place for place in node.gpus if place not in share.gpus)
+            free[node.node] = Share(node.node, node.millicores - share.millicores, node.memory - share.memory, gpus)
+    return list(free.values())
+
+
+def place(need: Need, free: Iterable[Share], whole: Iterable[Share]) -> tuple[Share, ...]:
+    """The shares to book, or none if there is no room. The emptiest nodes come first."""
+    cpus = {node.node: node.millicores // 1000 for node in whole}
+
+    def room(node: Share) -> int:
+        fit = min(node.millicores // need.millicores, node.memory // need.memory, cpus[node.node])
+        return fit if len(node.gpus) >= need.gpus else 0
+
+    nodes = sorted((node for node in free if room(node) > 0), key=lambda node: (-room(node), -node.millicores))
+    nodes = nodes[: need.nodes or None]
+    if len(nodes) < need.nodes or sum(map(room, nodes)) < need.tasks:
+        return ()
+    counts, left = [0] * len(nodes), need.tasks
+    for index in reversed(range(len(nodes))) if need.nodes else range(len(nodes)):
+        counts[index] = min(room(nodes[index]), left // (index + 1) if need.nodes else left)
+        left -= counts[index]
+    return tuple(
+        Share(node.node, count * need.millicores, count * need.memory, node.gpus[: need.gpus], count)
+        for node, count in zip(nodes, counts, strict=True)
+        if count
+    )
