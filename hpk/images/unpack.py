@@ -36,7 +36,7 @@ class Slice(io.RawIOBase):
         return len(data)
 
 
-def decompressed(source: io.BufferedReader) -> IO[bytes]:
+def decompressed(source: "io.BufferedReader[Any]") -> IO[bytes]:
     """Goes by content, since media types and file names are often wrong. Gives `source` if it is not compressed."""
     start = source.peek(10)
     if start.startswith(b"\x1f\x8b"):
