@@ -1,6 +1,7 @@
 """A pod in a network namespace of its own, on the cluster's overlay."""
 
 import asyncio
+import select
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,6 @@ from hpk.network.base import Send, T
 from hpk.network.device import Device, open_device
 from hpk.network.directory import Directory
 from hpk.network.router import Router
-from hpk.network.switch.start import open_switch
 from hpk.network.view import AgentContact
 from hpk.plan.model import Plan
 from hpk.plan.network import NODE_DNS, NetworkPlan
@@ -21,6 +21,7 @@ from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 
 if TYPE_CHECKING:
+    from hpk.network.switch.start import Switch
     from hpk.network.wiring import Wiring
 
 # A container that runs as another user than root has no capability in this namespace.
@@ -49,11 +50,7 @@ class OverlayNetwork:
         self._listener = socket.create_server((host_ip, 0), backlog=1024)
         self._listener.setblocking(False)
         self._wiring: Wiring | None = None
-        self._switch = None
-        try:
-            self._switch = open_switch(self._router, device.namespace, self._key, host_ip, plan.network.fast_path)
-        except HpkError as error:
-            self.warnings += (f"the overlay carries all of this pod's traffic: {error}",)
+        self._switch = None if plan.network.fast_path is False else self._open_switch()
         contact = AgentContact(host_ip, self._listener.getsockname()[1], self._switch.port if self._switch else 0)
         self.contact = records.dumps(contact).decode()
         self._write_names()
@@ -78,10 +75,23 @@ class OverlayNetwork:
     async def close(self) -> None:
         if self._switch:
             self._switch.close()
+        if not self._wiring and select.select([self._device.fd], [], [], 0)[0]:  # its only packets were its last
+            self._wake()
         self._stop_waiting()
         if self._wiring:
             await self._wiring.close()
         self._listener.close()
+
+    def _open_switch(self) -> "Switch | None":
+        from hpk.network.switch.start import open_switch
+
+        try:
+            return open_switch(
+                self._router, self._device.namespace, self._key, self.host_ip, self._plan.network.fast_path
+            )
+        except HpkError as error:
+            self.warnings += (f"the overlay carries all of this pod's traffic: {error}",)
+            return None
 
     def _write_names(self) -> None:
         plan, node_conf = self._plan, names.node_file("resolv.conf")

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 
 from hpk.network.directory import Directory, UnknownError
 from hpk.network.view import Peer, Service
-from hpk.plan.addresses import number_of, span, within
+from hpk.plan.addresses import is_ip, number_of, span, within
 from hpk.plan.network import NetworkPlan
 from hpk.plan.policy import Identity
 from hpk.state.layout import Contact
@@ -47,7 +47,9 @@ class Router:
     def __init__(self, plan: NetworkPlan, directory: Directory, contact: Contact) -> None:
         self.ip = plan.ip
         self.policy = plan.policy
-        self._plan, self._directory, self._contact = plan, directory, contact
+        self._plan, self._directory = plan, directory
+        # As in Kubernetes, a policy may name the API server's own address and port.
+        self._api = {(plan.api_ip, API_PORT), *((ip, contact.api_port) for ip in contact.addresses if is_ip(ip))}
         self._pods, self._services = span(plan.pod_cidr), span(plan.service_cidr)
         self._gateway_ip, self._dns_ip = plan.gateway_ip, plan.dns_ip
         self._sticky: dict[tuple[str, str, int], tuple[tuple[str, int], float]] = {}
@@ -56,8 +58,9 @@ class Router:
         if ip == self._dns_ip and port == DNS_PORT:
             allowed = self.policy.lets_out(protocol, port, ip, _DNS)
             return Route("relay", self._gateway_ip, port) if allowed else DROP
-        if ip == self._plan.api_ip and (protocol, port) == ("TCP", API_PORT):
-            return Route("relay", self._gateway_ip, port) if self._may_call_api() else DROP
+        if protocol == "TCP" and (ip, port) in self._api:
+            allowed = any(self.policy.lets_out(protocol, port, ip, None) for ip, port in self._api)
+            return Route("relay", self._gateway_ip, API_PORT) if allowed else DROP
         number = number_of(ip)
         if number in self._services or (self._plan.joined and number not in self._pods):
             if service := self._directory.get(ip).service:
@@ -107,12 +110,6 @@ class Router:
         if any(within(ip, cidr) for cidr in _NEVER_OUTSIDE) or not self.policy.lets_out(protocol, port, ip, None):
             return DROP
         return Route("outside", ip, port) if self.policy.lets_leave(protocol, port, ip) else REFUSE
-
-    def _may_call_api(self) -> bool:
-        """As in Kubernetes, a policy sees the API server's own address and port. The ClusterIP will do as well."""
-        numeric = (address for address in self._contact.addresses if address.replace(".", "").isdecimal())
-        ends = [(self._plan.api_ip, API_PORT), *((address, self._contact.api_port) for address in numeric)]
-        return any(self.policy.lets_out("TCP", port, ip, None) for ip, port in ends)
 
     def _pick(self, service: Service, protocol: str, ip: str, port: int) -> tuple[str, int] | None:
         endpoints = service.endpoints(protocol, port)

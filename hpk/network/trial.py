@@ -11,11 +11,11 @@ from hpk.network.namespace import CLONE_NEWUSER, call
 from hpk.plan.network import NetworkPlan
 
 
-def enter_user_namespace(uid: int, gid: int, flags: int = 0) -> None:
+def enter_user_namespace(uid: int, gid: int) -> None:
     """Become these ids in a new user namespace. The process must have one thread."""
     own_uid, own_gid = os.geteuid(), os.getegid()
     try:
-        call("unshare", CLONE_NEWUSER | flags)
+        call("unshare", CLONE_NEWUSER)
         for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {own_uid} 1"), ("gid_map", f"{gid} {own_gid} 1")):
             Path("/proc/self", name).write_text(text)
     except OSError as error:

@@ -12,6 +12,7 @@ from hpk.plan.policy import Identity
 HELLO = "network"  # the kubelet's first message on a link; it has forgotten what the agent asked for
 PREFIX = "network/"
 JOIN = "network-join"  # from a member of the pod network that writes no report, and the kubelet's answer
+SHELL = "shell-"  # begins the link id of `hpk shell`; that of a further node of a job is UID.INDEX
 
 # The keys that are not IP addresses.
 HOSTS = "hosts"  # every name, for pods that have no cluster DNS

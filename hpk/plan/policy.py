@@ -136,4 +136,4 @@ def _ports(entry: Json) -> Ports:
     protocol, port = entry.get("protocol", "TCP"), entry.get("port")
     if isinstance(port, str):
         return Ports(protocol, name=port)
-    return Ports(protocol) if port is None else Ports(protocol, port, entry.get("endPort", port))
+    return Ports(protocol) if port is None else Ports(protocol, port, entry.get("endPort") or port)

@@ -12,7 +12,7 @@ from hpk.kubelet.network.members import Members
 from hpk.kubelet.network.publisher import Publisher
 from hpk.kubelet.network.services import Names, Services, cluster_ip_of
 from hpk.network.choice import Finding, remember
-from hpk.network.view import HOSTS, JOIN, PREFIX, SHARES, AgentContact, Entry
+from hpk.network.view import HOSTS, JOIN, PREFIX, SHARES, SHELL, AgentContact, Entry
 from hpk.plan.addresses import nth
 from hpk.plan.network import API_NAME, NetworkPlan
 from hpk.plan.policy import Identity, identity_of, policy_for
@@ -150,19 +150,21 @@ class ClusterNetwork:
             self._want_hosts()
         elif message["type"] == JOIN:
             self._join(sender, message)
-        elif message["type"] == "disconnected" and sender.startswith("shell-"):
+        elif message["type"] == "disconnected" and sender.startswith(SHELL):
             self._members.release(sender)
         self._publisher.receive(sender, message)
 
     def _join(self, sender: str, message: Json) -> None:
         """A further node of a parallel job says where it is. A shell first asks for a plan, and then does the same."""
         owner, _, index = sender.partition(".")
-        if sender.startswith("shell-"):
+        if sender.startswith(SHELL):
             if message.get("ip") and message["ip"] not in self._members.owners:
                 self._members.adopt(owner, (message["ip"],))
             (ip,) = self._members.assign(owner, 1)
             self._members.identify(owner, Identity(message["namespace"], {}, self._labels_of(message["namespace"])))
             plan = dataclasses.replace(self._common, ip=ip, fast_path=False, may_fall_back=False)
+            if plan.mode != "overlay":
+                plan = dataclasses.replace(plan, mode="host", host_network=True)
             self._context.links.send(sender, {"type": JOIN, "plan": records.to_json(plan)})
         if message.get("contact"):
             self._members.locate(owner, int(index or 0), records.loads(AgentContact, message["contact"].encode()))
