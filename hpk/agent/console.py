@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -74,19 +73,20 @@ class Console:
     ) -> None:
         """`warn` hears why the log cannot be written, once for each spell of trouble."""
         self.container = container
-        self._files = LogFiles(folder, container.name, attempt)
-        self.logbook = Logbook(LogWriter(self._files, plan.log_size, plan.log_files), warn)
+        self._files = LogFiles(folder, container.name, attempt, plan.log_files)
+        self.logbook = Logbook(LogWriter(self._files, plan.log_size), warn)
         self._lines = {logs.STDOUT: logs.Lines(), logs.STDERR: logs.Lines()}
         self._tail = b""
         self._viewers: list[Viewer] = []
         self._turn = asyncio.Lock()
         self._awaits_client = container.stdin_once
-        self._task = asyncio.create_task(self._run(process, functools.partial(_forget, folder, container, attempt)))
+        self._task = asyncio.create_task(self._run(process))
+        _forget(folder, container, attempt)
 
     @staticmethod
     def empty(folder: PodFolder, plan: Plan, container: Container, attempt: int) -> None:
         """Write the log of a run that never started."""
-        writer = LogWriter(LogFiles(folder, container.name, attempt), plan.log_size, plan.log_files)
+        writer = LogWriter(LogFiles(folder, container.name, attempt, plan.log_files), plan.log_size)
         with contextlib.suppress(OSError):  # there is no output to lose
             writer.write([logs.Entry(logs.END, time.time_ns())])
         _forget(folder, container, attempt)
@@ -124,8 +124,7 @@ class Console:
         finally:
             self._viewers.remove(viewer)
 
-    async def _run(self, process: Process, forget: Callable[[], None]) -> None:
-        forget()
+    async def _run(self, process: Process) -> None:
         await pump(process, self._take)
         self.logbook.end()
         await self.logbook.flush()
@@ -158,4 +157,4 @@ def _forget(folder: PodFolder, container: Container, attempt: int) -> None:
     """Remove the log of the run before the previous one, which nobody can ask for."""
     if attempt >= 2:
         with contextlib.suppress(OSError):
-            LogFiles(folder, container.name, attempt - 2).remove()
+            LogFiles(folder, container.name, attempt - 2, kept=0).remove()

@@ -30,7 +30,7 @@ class Logbook:
         self._task: asyncio.Task[None] | None = None
 
     async def add(self, kind: bytes, data: bytes) -> None:
-        if self._problem and self._held + self._size + len(data) > MAX_BACKLOG:
+        if self._problem and (self._dropped or self._held + self._size + len(data) > MAX_BACKLOG):
             self._dropped += len(data)
             return
         self._queue(kind, data)

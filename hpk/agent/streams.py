@@ -163,7 +163,8 @@ class _Client:
     async def _show_or_drop(self, kind: bytes, data: bytes) -> None:
         if not self._left:
             with contextlib.suppress(LinkError):
-                return await self.show(kind, data)
+                await self.show(kind, data)
+                return
         self._unread += len(data)
         if self._unread > UNREAD_OUTPUT:
             self._process.signal(signal.SIGPIPE)

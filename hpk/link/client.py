@@ -33,7 +33,10 @@ class LinkClient:
         on_message: Callable[[Json], None],
         on_stream: Callable[[Json, Channel], Awaitable[None]],
     ) -> None:
-        """`on_stream` gets a request. It calls `channel.accept()` and serves it, or raises HpkError to refuse."""
+        """`on_message` also hears messages of type "connected" and "disconnected".
+
+        `on_stream` gets a request. It calls `channel.accept()` and serves it, or raises HpkError to refuse.
+        """
         cluster = folder.cluster if isinstance(folder, PodFolder) else folder
         name = "link-agent"
         self._identity = Identity(
@@ -117,6 +120,7 @@ class LinkClient:
             await self._outbox.exchange(channel, self._receive)
         except LinkError as error:
             log.info("the link to the kubelet ended: %s", error)
+            self._receive({"type": "disconnected"})
         finally:
             channel.close()
 

@@ -24,15 +24,15 @@ class Listener:
         self._strangers: dict[int, tuple[socket.socket, asyncio.TimerHandle]] = {}  # by descriptor, oldest first
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def start(self, port: int) -> None:
-        """Listen on every address of this host."""
+    def start(self, port: int, host: str = "") -> None:
+        """Listen on that IPv4 address, or else on every address of this host."""
         # asyncio gives each TLS connection a buffer of this size, and its default comes to 256 MB for 1,000 pods.
         asyncio.sslproto.SSLProtocol.max_size = 64 << 10
         try:
             self._context()
-            both = socket.has_dualstack_ipv6()
+            both = not host and socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
-            server = socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=1024)
+            server = socket.create_server((host, port), family=family, dualstack_ipv6=both, backlog=1024)
         except OSError as error:
             raise HpkError(f"cannot serve TLS on port {port}: {error}") from error
         server.setblocking(False)

@@ -19,8 +19,9 @@ _BLOCK = 256 << 10  # more than the largest entry
 
 
 class LogFiles:
-    def __init__(self, folder: PodFolder, container: str, attempt: int) -> None:
-        self.folder = folder.logs
+    def __init__(self, folder: PodFolder, container: str, attempt: int, kept: int) -> None:
+        """`kept` is how many files rotation leaves."""
+        self.folder, self.kept = folder.logs, kept
         self._prefix = f"{container}.{attempt}."
 
     def path(self, number: int) -> Path:
@@ -34,6 +35,15 @@ class LogFiles:
             return []
         middles = [name.removeprefix(self._prefix).removesuffix(".log") for name in names]
         return sorted(int(middle) for middle in middles if middle.isdecimal())
+
+    def extent(self) -> tuple[int, int]:
+        """The newest file's number and length."""
+        number = max(self.numbers(), default=0)
+        try:
+            with self.path(number).open("rb") as file:
+                return number, file.seek(0, os.SEEK_END)
+        except FileNotFoundError:
+            return number, 0
 
     def ended(self) -> bool:
         """Whether the end marker is there."""
@@ -49,10 +59,10 @@ class LogFiles:
 
 
 class LogWriter:
-    """Keeps the newest `count` files of about `size` bytes each."""
+    """Begins a new file before one would pass `size` bytes."""
 
-    def __init__(self, files: LogFiles, size: int, count: int) -> None:
-        self._files, self._size, self._count = files, size, count
+    def __init__(self, files: LogFiles, size: int) -> None:
+        self._files, self._size = files, size
         self._number = self._offset = 0
         self._planned = 0  # the length that the last file in `_unwritten` will have
         self._unwritten: deque[bytearray] = deque([bytearray()])  # for this file, and for those that follow it
@@ -71,8 +81,6 @@ class LogWriter:
                 return
             self._unwritten.popleft()
             self._number, self._offset = self._number + 1, 0
-            if self._number >= self._count:
-                self._files.path(self._number - self._count).unlink(missing_ok=True)
 
     def _queue(self, entry: Entry) -> None:
         data = entry.data
@@ -104,6 +112,8 @@ class LogWriter:
         with open(os.open(self._files.path(self._number), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(self._offset)
             file.write(data)
+        if not self._offset and self._number >= self._files.kept:
+            self._files.path(self._number - self._files.kept).unlink(missing_ok=True)
         self._offset += len(data)
         data.clear()
 
@@ -118,6 +128,10 @@ class LogReader:
         self._file: io.FileIO | None = None
         self._offset = 0
         self._stuck_since: float | None = None
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.number, self._offset
 
     def read(self, *, last_try: bool = False) -> list[Entry]:
         """The next entries, markers included; none if there are no more for now. `last_try` waits for nothing."""
@@ -153,11 +167,10 @@ class LogReader:
     def _step_over(self, block: bytes, last_try: bool) -> bool:
         """Pass damage, a file that was cut short, or one that rotation has removed. False if it is best to wait."""
         skip = logs.next_header(block) or (_BLOCK - logs.HEADER_SIZE if len(block) == _BLOCK else None)
-        numbers = [] if skip else self._files.numbers()
-        later = [number for number in numbers if number > self.number]
+        later = [] if skip else [number for number in self._files.numbers() if number > self.number]
         if not skip and not later:
             return False
-        rotated_away = not skip and not self._file and numbers == later
+        rotated_away = not skip and later[-1] - self.number >= self._files.kept
         self._stuck_since = self._stuck_since or time.monotonic()
         if not (last_try or rotated_away or self._is_old() or time.monotonic() - self._stuck_since > self._patience):
             return False
@@ -168,7 +181,11 @@ class LogReader:
         return True
 
     def _is_old(self) -> bool:
-        return self._file is not None and time.time() - os.fstat(self._file.fileno()).st_mtime > self._patience
+        """Whatever the agent wrote here has had time to arrive."""
+        with contextlib.suppress(OSError):
+            oldest = min((number for number in self._files.numbers() if number >= self.number), default=self.number)
+            return time.time() - self._files.path(oldest).stat().st_mtime > self._patience
+        return False
 
     def _move_to(self, number: int) -> None:
         self.close()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from hpk.streams.errors import ProtocolError
 
 MAX_CONTROL = 16 << 10  # for a control frame, and for its headers once inflated
-PROTOCOL_ERROR, REFUSED_STREAM, CANCEL = 1, 3, 5
+REFUSED_STREAM, CANCEL = 3, 5
 
 _SYN_STREAM, _SYN_REPLY, _RST_STREAM, _PING, _GOAWAY, _HEADERS = 1, 2, 3, 6, 7, 8
 _CONTROL, _VERSION, _FIN, _ID = 1 << 31, 3, 1, (1 << 31) - 1

@@ -1,4 +1,4 @@
-"""port-forward: many TCP connections over one client's SPDY or WebSocket, each with a stream of its own to the agent."""
+"""port-forward: many TCP connections over one client's SPDY or WebSocket, each with its own stream to the agent."""
 
 import asyncio
 import contextlib
@@ -105,7 +105,10 @@ class PortForward:
             write, complain = functools.partial(socket.send, channel), functools.partial(socket.send, channel + 1)
             return connections[channel].run(self._context, known, ports[channel // 2], write, complain)
 
-        work = [asyncio.create_task(pass_input()), asyncio.gather(*map(run, connections), return_exceptions=True)]
+        async def pass_output() -> None:
+            await asyncio.gather(*map(run, connections), return_exceptions=True)
+
+        work = [asyncio.create_task(pass_input()), asyncio.create_task(pass_output())]
         try:
             await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -159,14 +162,13 @@ class _SpdySession:
         # Old clients send no request id, and open the error stream just before the data stream.
         request = frame.headers.get("requestid") or str(frame.stream - 2 * (role == "data"))
         pair = self._pairs.get(request, _Pair())
-        try:
+        crowded = not pair.streams and len(self._pairs) >= MAX_CONNECTIONS
+        port = 0
+        with contextlib.suppress(ProtocolError):
             port = channels.port_number(frame.headers.get("port", ""))
-        except ProtocolError:
-            return await self._client.send(spdy.Reset(frame.stream, spdy.PROTOCOL_ERROR))
-        if role not in {"data", "error"} - pair.streams.keys() or (
-            not pair.streams and len(self._pairs) >= MAX_CONNECTIONS
-        ):
-            return await self._client.send(spdy.Reset(frame.stream, spdy.REFUSED_STREAM))
+        if crowded or not port or role not in {"data", "error"} - pair.streams.keys():
+            await self._client.send(spdy.Reset(frame.stream, spdy.REFUSED_STREAM))
+            return
         self._pairs[request], pair.streams[role] = pair, frame.stream
         await self._client.send(spdy.Accept(frame.stream))
         if len(pair.streams) == 2:

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from aiohttp import web
 
+from hpk.config.pods import PodSettings
 from hpk.kubelet.context import Context, KnownPod
 from hpk.kubelet.server.lookup import find_pod
 from hpk.records import Json
@@ -47,7 +48,7 @@ class Logs:
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         options, known, name = _options(request), find_pod(self._context, request), request.match_info["container"]
         run = _choose_run(known, name, options.previous)
-        source = _Source(known, name, run.attempt, self._context.info.settings.pods.file_lag)
+        source = _Source(known, name, run.attempt, self._context.info.settings.pods)
         response = web.StreamResponse(headers={"Content-Type": "text/plain"})
         await response.prepare(request)
         news, uid = asyncio.Event(), known.folder.uid
@@ -68,20 +69,26 @@ class Logs:
         self, request: web.Request, response: web.StreamResponse, log: "_Source", options: Options, news: asyncio.Event
     ) -> None:
         number = skip = 0
+        if log.running and not options.follow:
+            number = min(await asyncio.to_thread(log.files.numbers), default=0)
         if options.tail is not None:
             await log.wait_until_whole(request)
             number, skip = await asyncio.to_thread(find_tail, log.files, options.tail)
         view = View(skip=skip, since=options.since, timestamps=options.timestamps, limit=options.limit)
-        asked_at, delay = time.time_ns(), FIRST_POLL
+        # Without this stop, a container that prints faster than the client reads would keep the request open.
+        stop = await asyncio.to_thread(log.files.extent) if log.running and not options.follow else None
+        delay = FIRST_POLL
         with contextlib.closing(LogReader(log.files, number, log.lag)) as reader:
             while not (reader.ended or view.full or request.transport is None):
                 news.clear()
-                last_try = not log.more_may_come or (log.running and not options.follow)
-                if entries := await asyncio.to_thread(reader.read, last_try=not log.more_may_come):
+                last_try = not log.more_may_come
+                if entries := await asyncio.to_thread(reader.read, last_try=last_try):
                     await response.write(view.render(entries))
-                    if not options.follow and log.running and entries[-1].time > asked_at + log.lag * 10**9:
-                        return  # the container prints faster than the client reads
+                    if stop and reader.position >= stop:
+                        return
                     delay = FIRST_POLL
+                elif stop:
+                    return
                 elif last_try:
                     if not reader.has_begun and not log.running and not log.agent_died:
                         await response.write(b"unable to retrieve container logs: the state folder no longer has them")
@@ -97,9 +104,9 @@ class Logs:
 class _Source:
     """The log of one run, and what the agent's report says of how much of it there will be."""
 
-    def __init__(self, known: KnownPod, name: str, attempt: int, lag: float) -> None:
-        self.known, self.lag = known, lag
-        self.files = LogFiles(known.folder, name, attempt)
+    def __init__(self, known: KnownPod, name: str, attempt: int, settings: PodSettings) -> None:
+        self.known, self.lag = known, settings.file_lag
+        self.files = LogFiles(known.folder, name, attempt, settings.log_files)
         self._name, self._attempt = name, attempt
 
     @property
@@ -114,9 +121,8 @@ class _Source:
     def more_may_come(self) -> bool:
         """A report on the link can overtake the files. An agent that died has left no end marker to wait for."""
         finished_at = self._finished_at()
-        if finished_at is None:
-            return not self.known.over
-        return abs(time.time() - finished_at) < self.lag and self.known.folder.root.exists()
+        expected = not self.known.over if finished_at is None else abs(time.time() - finished_at) < self.lag
+        return expected and self.known.folder.root.exists()
 
     async def wait_until_whole(self, request: web.Request) -> None:
         """The last lines of a run that has ended are those before its end marker."""
@@ -148,7 +154,7 @@ def _choose_run(known: KnownPod, name: str, previous: bool) -> Run:
         return report.run
     lists = "containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses"
     statuses = [entry for key in lists for entry in known.pod.get("status", {}).get(key, ())]
-    state = next((entry.get("state", {}) for entry in statuses if entry["name"] == name), {})
+    state: Json = next((entry.get("state", {}) for entry in statuses if entry["name"] == name), {})
     if "terminated" in state:
         raise web.HTTPBadRequest(text=f"{subject} is terminated")
     if known.over:

@@ -1,0 +1,1 @@
+"""Measurements of hpk, each beside its baseline. `make bench` runs them in the lab."""
