@@ -70,7 +70,7 @@ class ContainerRunner:
         self._pod.spawn(self._live(plan, _with_addresses(plan.container(self.name), self._pod.network)))
 
     def stop(self, grace: float, message: str, after: Sequence["ContainerRunner"] = ()) -> None:
-        """Run the preStop hook, wait for `after`, signal, and kill when `grace` is over. A later call can only hurry."""
+        """Run the preStop hook, wait for `after`, signal, and kill when `grace` is over. Later calls only hurry."""
         if self.idle.is_set():
             return
         if not self._stop_asked.is_set():

@@ -51,7 +51,7 @@ class Prober:
                 await self._sleep_until(due)
 
     async def _until_verdict(self, kind: str, probe: Probe, verdicts: tuple[bool, ...]) -> bool:
-        # A kubelet's first probe comes up to a period after the start, and manifests that kill on one failure count on it.
+        # A kubelet's first probe comes up to a period late, and manifests that kill on one failure count on that.
         tally, due = Tally(verdict=None), float(probe.initial_delay or probe.period)
         while tally.verdict not in verdicts:
             await self._sleep_until(due)

@@ -24,7 +24,7 @@ from hpk.kubelet.node import Node
 from hpk.kubelet.objects import Objects
 from hpk.kubelet.planner import Planner, Supplies
 from hpk.kubelet.server import app
-from hpk.kubelet.worker import Kit
+from hpk.kubelet.state import Kit
 from hpk.kubelet.workers import Workers
 from hpk.link.server import LinkServer
 from hpk.slurm.open import open_backend

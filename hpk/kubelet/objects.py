@@ -20,7 +20,7 @@ class _Watch:
 
 
 class Objects:
-    """One watch for each resource. In someone else's cluster, one for each object, so that no other Secret comes here."""
+    """One watch for each resource. In someone else's cluster, one for each object, so no other Secret comes here."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

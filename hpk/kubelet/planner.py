@@ -13,8 +13,8 @@ from hpk.kubelet.events import Events
 from hpk.kubelet.network.cluster import ClusterNetwork
 from hpk.kubelet.objects import Objects
 from hpk.kubelet.pulls import PULLING, Pulls
+from hpk.kubelet.state import Planned
 from hpk.kubelet.tokens import Tokens
-from hpk.kubelet.worker import Planned
 from hpk.plan.job import JobRequest, job_request
 from hpk.plan.model import Cause, Plan
 from hpk.plan.network import NetworkPlan

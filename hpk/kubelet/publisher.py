@@ -43,6 +43,8 @@ class Publisher:
         written = await self._api.request("PUT", f"{self._path()}/status", {"metadata": about, "status": status})
         written["metadata"].pop("managedFields", None)
         self.see(written)
+        if job_id and annotations.get(JOB_ID) != job_id:
+            self._events.record(self.pod, "Submitted", f"Submitted as Slurm job {job_id}")
 
     async def delete(self) -> None:
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self.pod["metadata"]["uid"]}}

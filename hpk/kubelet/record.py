@@ -76,6 +76,16 @@ class PodRecord:
             output = ""
         return " ".join(filter(None, (self.damage, output and f"Its output ends: {output}")))
 
+    def remove(self) -> None:
+        """The folder goes all at once, since half of one would tell a wrong story after a crash."""
+        trash = self.folder.cluster.trash / f"{self.folder.uid}.{time.time_ns()}"
+        try:
+            trash.parent.mkdir(mode=0o700, exist_ok=True)
+            self.folder.root.rename(trash)
+        except OSError:  # there is no folder, or no room to make the trash
+            trash = self.folder.root
+        remove_tree(trash)
+
     def tidy(self) -> None:
         """Keep only what a finished pod needs. The plan holds Secrets."""
         self.plan, self.stored = None, True

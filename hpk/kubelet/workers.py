@@ -1,6 +1,7 @@
-"""Keeps one worker for each pod, and steps it when something happens or its time comes."""
+"""Keeps the state of each pod, and steps it, one step at a time, when something happens or its time comes."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
@@ -10,9 +11,11 @@ from hpk import records
 from hpk.kube.api import ApiError
 from hpk.kube.informer import Informer
 from hpk.kubelet.context import KnownPod
-from hpk.kubelet.worker import Kit, Worker
+from hpk.kubelet.state import Kit, PodState
+from hpk.kubelet.worker import step
 from hpk.plan.model import Plan
 from hpk.records import Json
+from hpk.state.files import remove_tree
 from hpk.state.layout import ClusterFolder
 from hpk.status.report import Report
 
@@ -24,7 +27,7 @@ FIRST_RETRY, LAST_RETRY = 0.05, 10
 
 @dataclass(slots=True)
 class _Slot:
-    worker: Worker
+    state: PodState
     stepping: bool = False
     again: bool = False  # something happened during the step
     timer: asyncio.TimerHandle | None = None
@@ -45,9 +48,11 @@ class Workers:
     async def adopt(self) -> None:
         """Take over the pods that have folders. Nothing is done about them until `follow` or `shut_down`."""
         self._folder.pods.mkdir(mode=0o700, exist_ok=True)
+        with contextlib.suppress(OSError):
+            remove_tree(self._folder.trash)
         uids = [entry.name for entry in self._folder.pods.iterdir() if entry.is_dir()]
         for uid in uids:
-            self._slot(uid).worker.adopt()
+            self._slot(uid).state.adopt()
         await self._kit.backend.start(uids)
 
     def follow(self, pods: Informer) -> None:
@@ -55,26 +60,26 @@ class Workers:
         pods.listen(self._on_pod)
         self._started = True
         for uid, slot in self._slots.items():
-            slot.worker.gone = slot.worker.publisher is None
+            slot.state.gone = slot.state.publisher is None
             self.wake(uid)
 
     def shut_down(self, grace: int) -> None:
         self._started, self._shutdown_grace = True, grace
         for uid, slot in self._slots.items():
-            slot.worker.shutdown_grace = grace
+            slot.state.shutdown_grace = grace
             self.wake(uid)
 
     async def drained(self) -> None:
-        while not all(slot.worker.settled and not slot.stepping for slot in self._slots.values()):
+        while not all(slot.state.settled and not slot.stepping for slot in self._slots.values()):
             self._stepped.clear()
             await self._stepped.wait()
 
     def plans(self) -> dict[str, Plan]:
-        return {uid: plan for uid, slot in self._slots.items() if (plan := slot.worker.record.plan)}
+        return {uid: plan for uid, slot in self._slots.items() if (plan := slot.state.record.plan)}
 
     def replan(self, uid: str) -> None:
         if slot := self._slots.get(uid):
-            slot.worker.progress.plan_at = 0
+            slot.state.progress.plan_at = 0
             self.wake(uid)
 
     def wake(self, uid: str) -> None:
@@ -87,30 +92,29 @@ class Workers:
 
     def _slot(self, uid: str) -> _Slot:
         if uid not in self._slots:
-            self._slots[uid] = _Slot(Worker(self._kit, self._folder.pod(uid)))
-            self._slots[uid].worker.shutdown_grace = self._shutdown_grace
+            self._slots[uid] = _Slot(PodState(self._kit, self._folder.pod(uid), self._shutdown_grace))
         return self._slots[uid]
 
     def _on_pod(self, old: Json | None, new: Json | None) -> None:
         uid = (new or old or {})["metadata"]["uid"]
-        worker = self._slot(uid).worker
+        state = self._slot(uid).state
         if new:
-            self.known[uid] = worker
-            worker.see(new)
+            self.known[uid] = state
+            state.see(new)
         else:
-            worker.gone = True
+            state.gone = True
         self.wake(uid)
 
     def _on_message(self, uid: str, message: Json) -> None:
         if not (slot := self._slots.get(uid)):
             return
         if message["type"] == "report":
-            slot.worker.take(records.from_json(Report, message["report"]))
+            slot.state.take(records.from_json(Report, message["report"]))
         elif message["type"] == "connected":
-            slot.worker.send_plan()
+            slot.state.send_plan()
             return
         elif message["type"] == "disconnected":
-            slot.worker.progress.read_at = 0
+            slot.state.progress.read_at = 0
             self._kit.backend.nudge(uid)
         else:
             return
@@ -119,7 +123,7 @@ class Workers:
     async def _run(self, uid: str, slot: _Slot) -> None:
         due: float | None = math.inf
         while slot.again and due is not None:
-            async with self._turns[slot.worker.job is None]:
+            async with self._turns[slot.state.job is None]:
                 slot.again = False
                 due = await self._step(uid, slot)
         slot.stepping = False
@@ -136,7 +140,7 @@ class Workers:
     async def _step(self, uid: str, slot: _Slot) -> float | None:
         """One pod's failure stays with that pod."""
         try:
-            due = await slot.worker.step()
+            due = await step(slot.state)
         except ApiError as error:
             if error.status not in (0, 404, 409):  # for these, the watch brings what is needed
                 log.warning("pod %s: %s", uid, error)

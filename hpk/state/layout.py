@@ -48,6 +48,7 @@ class ClusterFolder:
         self.etcd = root / "etcd"
         self.logs = root / "logs"
         self.pods = root / "pods"
+        self.trash = root / "trash"  # kubelet; pods' folders on their way out
         self.network = root / "network"  # kubelet
         self.slurm = root / "slurm"  # back end: pools, usage
 

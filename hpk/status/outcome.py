@@ -17,6 +17,7 @@ class Evidence:
     report: Report | None = None
     stop: Stop | None = None
     claimed: bool = False  # an agent has begun
+    stop_stored: bool = True  # an agent that begins now finds the stop in its plan
     exit_status: int | None = None  # of the parent, as the batch script left it
     output: str = ""  # the end of the job's own output
     since_finished: float = 0  # seconds since the finished report was first seen
@@ -40,9 +41,8 @@ def outcome_of(evidence: Evidence) -> Outcome | None:
         return Outcome(job.cause or Cause("SlurmRefused"))
     if job.phase == "ended":
         return _without_report(evidence, job)
-    if stop and not stop.cause and job.phase != "running" and not (report or evidence.claimed):
-        return Outcome()  # an agent that starts now finds the stop in its plan
-    return None
+    begun = bool(report or evidence.claimed) or job.phase == "running"
+    return Outcome() if stop and not stop.cause and evidence.stop_stored and not begun else None
 
 
 def _after_report(evidence: Evidence, report: Report) -> Outcome | None:
