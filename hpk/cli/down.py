@@ -5,7 +5,7 @@ import click
 from hpk.cli.home import Home
 from hpk.cli.ui import say, step
 from hpk.controlplane.folder import check_format
-from hpk.controlplane.stop import stop
+from hpk.controlplane.stop import shut_down
 
 
 @click.command()
@@ -18,7 +18,7 @@ def command(keep_running: bool) -> None:
         say("There is no cluster.")
         return
     with step("Stopping the cluster" if keep_running else "Ending jobs and stopping the cluster"):
-        stop(folder, "keep" if keep_running else "drain")
+        shut_down(folder, "keep" if keep_running else "drain")
     if keep_running:
         say("Jobs go on running. `hpk up` adopts them, and `hpk down` ends them.")
     else:

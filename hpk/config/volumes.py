@@ -7,4 +7,4 @@ from hpk.config.base import Section
 
 class VolumeSettings(Section):
     folder: Path | None = None
-    """Where new persistent volumes go, on a filesystem that all nodes share. By default, `$HPK_HOME/cluster/volumes`."""
+    """Where new persistent volumes go, on a filesystem that all nodes share. Default: `$HPK_HOME/cluster/volumes`."""

@@ -44,7 +44,7 @@ async def _await_webhook(api: Api) -> None:
 async def announce(api: Api, info: ClusterInfo) -> None:
     """Tells `hpk up` that the controllers of this start are at work."""
     await _await_webhook(api)
-    lease = {"kind": "Lease", "spec": {"holderIdentity": info.sockets.name}}
+    lease = {"kind": "Lease", "spec": {"holderIdentity": str(info.started)}}
     await _apply(api, "coordination.k8s.io/v1/leases", "kube-system", "hpk-controllers", lease)
 
 

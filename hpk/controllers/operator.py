@@ -3,10 +3,9 @@
 import asyncio
 import logging
 import ssl
+import sys
 from collections.abc import Awaitable, Callable
-from typing import Any
-
-import kopf
+from typing import Any, cast
 
 from hpk.config.cluster import ClusterInfo
 from hpk.controllers import admission
@@ -15,6 +14,11 @@ from hpk.kube.api import MERGE, Api, ApiError, path_of
 from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 from hpk.state.volumes import Volumes
+
+# kopf imports these if they are installed, only to borrow their logins. That would cost a second and 40 MB.
+for _client in ("kubernetes", "kubernetes_asyncio", "pykube"):
+    sys.modules.setdefault(_client, cast(Any, None))
+import kopf  # noqa: E402
 
 log = logging.getLogger(__name__)
 

@@ -31,7 +31,7 @@ def python(module: str, *arguments: object) -> tuple[str, ...]:
 
 
 def control_plane(folder: ClusterFolder, info: ClusterInfo) -> tuple[Component, ...]:
-    """Those that wait for the API server's port start well before it answers: their first request waits in its queue."""
+    """Those that wait for the API server's port start before it answers: their first request waits in its queue."""
     api = str(info.ports.apiserver)
     return (
         _etcd(folder, info),
@@ -148,6 +148,7 @@ def _controller_manager(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "service-account-private-key-file": folder.key("service-account"),
         "cluster-signing-cert-file": folder.certificate("ca"),
         "cluster-signing-key-file": folder.key("ca"),
+        "feature-gates": "WatchListClient=false",
         "kube-api-qps": 500,
         "kube-api-burst": 1000,
         "pvclaimbinder-sync-period": "5s",  # a claim that loses a race for its volume waits this long

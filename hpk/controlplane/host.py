@@ -45,8 +45,12 @@ def free_ports(previous: Ports | None) -> Ports:
     return Ports(**chosen)
 
 
-def socket_folder() -> Path:
+def socket_folder(previous: Path | None) -> Path:
     """Not under $TMPDIR or $XDG_RUNTIME_DIR if it can be helped: those can be long, shared, or gone after logout."""
+    if previous:  # people point `ssh -L` at sockets in it
+        with contextlib.suppress(OSError):
+            previous.mkdir(mode=0o700)
+            return previous
     for base in ("/tmp", "/dev/shm", "/var/tmp", os.environ.get("XDG_RUNTIME_DIR", "/tmp")):
         with contextlib.suppress(OSError):
             return Path(tempfile.mkdtemp(prefix="hpk-control-", dir=base))

@@ -117,16 +117,16 @@ class Claim:
             return _birth(owner.pid) == owner.birth
         if owner and owner.api and self._api_answers(owner.api):
             return True
-        first = self._heartbeat()
+        first = self.heartbeat()
         age = time.time() - first
         end = time.monotonic() + (0 if age > CLOCK_SKEW else LEASE if sure else min(LEASE, LEASE - age))
         while time.monotonic() < end:
             time.sleep(0.2)
-            if self._heartbeat() != first:
+            if self.heartbeat() != first:
                 return self.root.exists()
         return False
 
-    def _heartbeat(self) -> float:
+    def heartbeat(self) -> float:
         try:
             return float((self.root / "heartbeat").read_bytes())
         except (FileNotFoundError, ValueError):

@@ -52,7 +52,7 @@ class Readiness:
     async def _announced(self, name: str) -> bool:
         """Objects outlive a start, so the controllers name the start that they are ready for."""
         lease = await self._api.get(path_of("coordination.k8s.io/v1/leases", "kube-system", f"hpk-{name}"))
-        return lease is not None and lease["spec"].get("holderIdentity") == self._info.sockets.name
+        return lease is not None and lease["spec"].get("holderIdentity") == str(self._info.started)
 
     async def _node_ready(self) -> bool:
         if not await self._listens(self._info.ports.kubelet):

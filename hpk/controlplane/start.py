@@ -48,18 +48,25 @@ def reachable_file(folder: ClusterFolder) -> Path:
     return folder.root / "reachable"
 
 
-def start(folder: ClusterFolder, wish: Wish, wanted: Components = components.control_plane) -> ClusterInfo:
+def start(
+    folder: ClusterFolder,
+    wish: Wish,
+    wanted: Components = components.control_plane,
+    *,
+    orders: Orders | None = None,
+    job: str = "",
+) -> ClusterInfo:
     """Returns once the supervisor runs in the background. Raises OwnedError if another has the folder."""
-    with claimed(folder, orders_for(wish.settings)) as (claim, ended):
-        info = prepare(claim, wish, ended, wanted)
+    with claimed(folder, orders or orders_for(wish.settings), job) as (claim, ended):
+        info = _prepare(claim, wish, ended, wanted, job)
         with (folder.logs / "supervisor.log").open("ab") as log:
             process = subprocess.Popen(
-                supervisor_argv(claim),
+                components.python("hpk.controlplane.supervisor", folder.root, claim.number),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env=environment(info),
+                env=_environment(info),
                 start_new_session=True,
             )
     while not ((owner := claim.owner()) and owner.pid == process.pid):
@@ -84,20 +91,21 @@ def claimed(folder: ClusterFolder, orders: Orders, job: str = "") -> Iterator[tu
         raise
 
 
-def prepare(claim: Claim, wish: Wish, ended: Stop, wanted: Components, job: str = "") -> ClusterInfo:
+def _prepare(claim: Claim, wish: Wish, ended: Stop, wanted: Components, job: str) -> ClusterInfo:
     """Write all that the supervisor and its components will read."""
     folder, previous = claim.cluster, previous_info(claim.cluster)
     if previous:
-        check_change(previous, wish, jobs_may_run=ended != "drain")
+        check_change(previous, wish.settings, wish.backend, jobs_may_run=ended != "drain")
         remove_sockets(previous)
     addresses = _addresses(folder, wish.settings)
     info = ClusterInfo(
         id=cluster_id(folder),
+        started=time.time(),
         host=socket.gethostname(),
         address=addresses[0],
         ports=host.free_ports(previous.ports if previous else None),
         volumes=wish.settings.volumes.folder or folder.root / "volumes",
-        sockets=host.socket_folder(),
+        sockets=host.socket_folder(previous.sockets if previous else None),
         **vars(wish),
     )
     claim.beat()
@@ -110,29 +118,26 @@ def prepare(claim: Claim, wish: Wish, ended: Stop, wanted: Components, job: str 
         renew_at=credentials.issue(folder, info, addresses),
         api=None if info.joined else (info.address, info.ports.apiserver),
         job=job,
+        parent=os.getpid() if info.backend == "allocation" else 0,
     )
     write_record(folder.contact, Contact(addresses, info.ports.link, info.ports.apiserver, info.ports.dns))
     write_record(duties_file(claim), duties)
     return info
 
 
-def check_change(previous: ClusterInfo, wish: Wish, *, jobs_may_run: bool) -> None:
-    if previous.backend != wish.backend and jobs_may_run:
+def check_change(previous: ClusterInfo, settings: Settings, backend: str, *, jobs_may_run: bool) -> None:
+    if previous.backend != backend and jobs_may_run:
         way = "with --local" if previous.backend == "local" else "as Slurm jobs"
         raise HpkError(f"pods that were started {way} may still be running; end them first with `hpk down`")
     before = previous.settings.network.service_cidr
-    if before != wish.settings.network.service_cidr and not wish.joined:
+    if before != settings.network.service_cidr and not previous.joined:
         raise HpkError(
             f"this cluster's Services have addresses from {before}; set network.service_cidr back to that, "
             "or start afresh with `hpk delete`"
         )
 
 
-def supervisor_argv(claim: Claim) -> tuple[str, ...]:
-    return components.python("hpk.controlplane.supervisor", claim.cluster.root, claim.number)
-
-
-def environment(info: ClusterInfo) -> dict[str, str]:
+def _environment(info: ClusterInfo) -> dict[str, str]:
     """Only a cluster inside an allocation is tied to the job that it is started from."""
     variables = dict(os.environ) if info.backend == "allocation" else clean_environment()
     return {name: value for name, value in variables.items() if not name.startswith("KUBE")}

@@ -7,7 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-from hpk.controlplane import components
+from hpk.controlplane import components, job
 from hpk.controlplane.child import Child
 from hpk.controlplane.folder import read_info
 from hpk.controlplane.owner import Claim, Orders, Stop, is_local, newest_claim
@@ -27,6 +27,16 @@ def stop(folder: ClusterFolder, how: Stop) -> None:
     owner = claim.owner()
     if how == "drain" and not (owner and owner.ended == "drain"):
         _drain_alone(folder)
+
+
+def shut_down(folder: ClusterFolder, how: Stop) -> None:
+    """As `stop`, and no job of `hpk up --as-job` takes over."""
+    chained = job.abandon(folder)
+    if chained:
+        job.cancel(folder, "--state=PENDING")
+    stop(folder, how)
+    if chained:
+        job.cancel(folder)
 
 
 def _order_stop(claim: Claim, how: Stop) -> None:

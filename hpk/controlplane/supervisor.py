@@ -22,6 +22,7 @@ from hpk.controlplane.child import Child, Component, rotate
 from hpk.controlplane.owner import BEAT, PAUSE_AFTER, Claim, Orders, Process, Stop, this_process
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
+from hpk.state.volumes import remove_cluster
 
 log = logging.getLogger("supervisor")
 
@@ -38,6 +39,7 @@ class Duties:
     renew_at: float
     api: tuple[str, int] | None = None
     job: str = ""
+    parent: int = 0  # the process that a temporary cluster belongs to; if that is killed, the cluster removes itself
 
 
 def duties_file(claim: Claim) -> Path:
@@ -70,6 +72,8 @@ class Supervisor:
                 return self._orders.stop, ""
             if 0 < self._orders.deadline <= time.time():
                 return "drain", "it reached the end of cluster.lifetime"
+            if self._orphaned():
+                return "drain", "its `hpk run` was killed"
             if time.time() >= self._renew_at:
                 self._renew()
             waiting = [child for child in self._children if not child.tend()]
@@ -81,7 +85,7 @@ class Supervisor:
             pause = BEAT if not waiting else 0.2 if any(child.restarts for child in self._children) else 0.02
             received = signal.sigtimedwait(SIGNALS, pause)
             if received and received.si_signo in (signal.SIGTERM, signal.SIGINT):
-                return "keep", "its supervisor was told to end"
+                return "drain" if self._duties.parent else "keep", "its supervisor was told to end"
 
     def _stop(self, how: Stop, reason: str) -> None:
         log.info("stopping (%s): %s", how, reason or "as ordered")
@@ -97,6 +101,11 @@ class Supervisor:
         shutil.rmtree(self._duties.sockets, ignore_errors=True)
         self._owner, self._recorded = dataclasses.replace(self._owner, ended=how, reason=reason), False
         self._publish()
+        if self._orphaned():
+            remove_cluster(self._claim.cluster)
+
+    def _orphaned(self) -> bool:
+        return self._duties.parent not in (0, os.getppid())
 
     def _renew(self) -> None:
         try:

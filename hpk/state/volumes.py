@@ -1,7 +1,6 @@
 """The folders that hpk made for persistent volumes. It removes no others, whatever a PersistentVolume says."""
 
 import contextlib
-import os
 from pathlib import Path
 
 from hpk.state.files import remove_tree
@@ -29,5 +28,13 @@ class Volumes:
                 remove_tree(record.readlink())
             record.unlink()
 
-    def names(self) -> list[str]:
-        return os.listdir(self._records) if self._records.exists() else []
+    def paths(self) -> list[Path]:
+        return [record.readlink() for record in self._records.glob("*")]
+
+
+def remove_cluster(folder: ClusterFolder) -> None:
+    """Its volumes go first, since only the state folder knows where they are."""
+    volumes = Volumes(folder)
+    for path in volumes.paths():
+        volumes.remove(path.name)
+    remove_tree(folder.root.resolve())

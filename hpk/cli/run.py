@@ -1,0 +1,168 @@
+"""`hpk run`."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from hpk.cli.env import variables
+from hpk.cli.home import Home, set_option
+from hpk.cli.launch import ensure_tools, wish_for
+from hpk.cli.ui import note, step, warn
+from hpk.config.cluster import ClusterInfo
+from hpk.controlplane import temporary
+from hpk.controlplane.owner import Orders
+from hpk.controlplane.start import start
+from hpk.errors import HpkError
+from hpk.records import Json
+from hpk.state.layout import ClusterFolder
+from hpk.state.logs import LogFiles, LogReader
+from hpk.streams.logs import STDERR
+from hpk.tools.paths import Tools
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+PATIENCE = 10  # for pods to end after SIGTERM; Slurm's SIGKILL follows after KillWait, which is 30 s by default
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-f", "--filename", "manifests", multiple=True, metavar="MANIFEST", help="A file or folder; - is stdin.")
+@set_option
+@click.argument("program", nargs=-1, metavar="[-- COMMAND]")
+def command(manifests: tuple[str, ...], assignments: tuple[str, ...], program: tuple[str, ...]) -> None:
+    """Run manifests or a command in a temporary cluster, inside sbatch, salloc or srun.
+
+    It applies the manifests. With a command, it runs that with KUBECONFIG and kubectl set. Without one, it waits for
+    the manifests' pods and Jobs, and prints their logs. It returns their exit status, and removes the cluster.
+    Values given with --set are not remembered.
+    """
+    if not manifests and not program:
+        raise click.UsageError("Give a manifest with -f, or a command after --.")
+    job_id = os.environ.get("SLURM_JOB_ID", "").strip()
+    if not job_id:
+        raise HpkError("`hpk run` needs an allocation: run it inside sbatch, salloc or srun, or use `hpk up`")
+    sources = [_source(manifest) for manifest in manifests]
+    home = Home.find()
+    settings = home.settings(assignments)
+    ensure_tools(home)
+    run = _Run(temporary.new_folder(home.root / "runs", job_id), sources, program)
+    for number in SIGNALS:
+        signal.signal(number, run.interrupt)
+    try:
+        wish = wish_for(home, settings, "allocation")
+        status = asyncio.run(run.carry_out(start(run.folder, wish, orders=Orders())))
+    except (asyncio.CancelledError, HpkError):
+        if not run.signal:
+            raise
+    finally:
+        try:
+            run.print_remaining_logs()
+        finally:
+            temporary.dispose(run.folder, PATIENCE if run.signal == signal.SIGTERM else None)
+    sys.exit(128 + run.signal if run.signal else status)
+
+
+def _source(manifest: str) -> str:
+    path = manifest if os.path.exists(manifest) else os.path.expanduser(manifest.strip())
+    if path != "-" and "://" not in path and not os.path.exists(path):
+        raise HpkError(f"there is no manifest {path}")
+    return path
+
+
+class _Run:
+    def __init__(self, folder: ClusterFolder, sources: Sequence[str], program: Sequence[str]) -> None:
+        self.folder, self._sources, self._program = folder, sources, program
+        self.signal = 0
+        self._task: asyncio.Task[object] | None = None
+        self._unprinted: dict[str, Json] = {}
+        self._printed: set[str] = set()
+
+    def interrupt(self, number: int, _: object) -> None:
+        first, self.signal = not self.signal, self.signal or number
+        if first and self._task and not self._task.done():
+            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    async def carry_out(self, info: ClusterInfo) -> int:
+        # Imported only now, while the API server starts.
+        from hpk.controlplane.outcome import Outcome, can_end
+        from hpk.controlplane.ready import Readiness
+        from hpk.kube.api import Api
+
+        self._task = asyncio.current_task()
+        if self.signal:
+            raise asyncio.CancelledError
+        tools = Tools(info.tools)
+        environment = {**os.environ, **variables(self.folder, tools), "KUBECACHEDIR": str(info.sockets / "cache")}
+        async with Api(self.folder.kubeconfig) as api:
+            ready = Readiness(self.folder, info, api)
+            with step(f"Starting a cluster in job {os.environ['SLURM_JOB_ID']}"):
+                await ready.api_server()
+                await ready.controllers()
+                await ready.dns()
+                await ready.node()
+            applied = await self._apply(tools.program("kubectl"), environment) if self._sources else []
+            if self._program:
+                return await _execute(self._program, environment)
+            awaited = list(filter(can_end, applied))
+            if not awaited:
+                warn("the manifests hold no Job and no pod that can end (restartPolicy); running until cancelled")
+            return await Outcome(api, awaited, warn, self._pod_changed).wait()
+
+    async def _apply(self, kubectl: Path, environment: dict[str, str]) -> list[Json]:
+        # kubectl splits the flag's value at commas, unless it is quoted as in CSV.
+        files = ['--filename="{}"'.format(source.replace('"', '""')) for source in self._sources]
+        process = await asyncio.create_subprocess_exec(
+            kubectl, "apply", "--output=json", *files, env=environment, stdout=asyncio.subprocess.PIPE
+        )
+        output, _ = await process.communicate()
+        if process.returncode:
+            raise HpkError("kubectl could not apply the manifests")
+        applied = json.loads(output)
+        return list(applied["items"]) if applied["kind"] == "List" else [applied]
+
+    def _pod_changed(self, pod: Json) -> None:
+        uid = pod["metadata"]["uid"]
+        if uid not in self._printed:
+            self._unprinted[uid] = pod
+            if pod["status"]["phase"] in ("Succeeded", "Failed"):
+                self._print_logs(uid)
+
+    def print_remaining_logs(self) -> None:
+        for uid in list(self._unprinted):
+            self._print_logs(uid)
+
+    def _print_logs(self, uid: str) -> None:
+        """From the files, which are still there when the cluster has been told to end."""
+        pod = self._unprinted.pop(uid)
+        self._printed.add(uid)
+        for entry in (*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())):
+            files = LogFiles(self.folder.pod(uid), entry["name"], entry["restartCount"])
+            for first in files.numbers()[:1]:
+                note(f"==> {pod['metadata']['name']}/{entry['name']} <==")
+                with contextlib.closing(LogReader(files, first, 0)) as reader:
+                    while entries := reader.read(last_try=True):
+                        for piece in entries:
+                            click.echo(piece.data, nl=False, err=piece.kind == STDERR)
+
+
+async def _execute(program: Sequence[str], environment: dict[str, str]) -> int:
+    try:
+        process = await asyncio.create_subprocess_exec(*program, env=environment)
+    except OSError as error:
+        warn(f"cannot run {program[0]}: {error.strerror}")
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    try:
+        status = await process.wait()
+    except asyncio.CancelledError:
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            process.terminate()
+            await asyncio.wait_for(process.wait(), 5)
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        raise
+    return 128 - status if status < 0 else status

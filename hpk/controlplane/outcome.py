@@ -1,0 +1,124 @@
+"""Follows the pods and Jobs of `hpk run` to their end."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from hpk.controlplane.overview import why
+from hpk.controlplane.workloads import job_outcome
+from hpk.errors import HpkError
+from hpk.kube.api import Api, path_of
+from hpk.kube.informer import Informer
+from hpk.records import Json
+
+STUCK_SECONDS = 60
+# Nobody is there to mend these, and the allocation is being paid for.
+STUCK = {
+    "CreateContainerConfigError",
+    "ErrImageNeverPull",
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "SlurmRefused",
+    "Unschedulable",
+}
+
+
+def can_end(item: Json) -> bool:
+    if item["apiVersion"] == "v1" and item["kind"] == "Pod":
+        return bool(item["spec"]["restartPolicy"] != "Always")
+    return (item["apiVersion"], item["kind"]) == ("batch/v1", "Job")
+
+
+def is_over(pod: Json) -> bool:
+    return pod["status"]["phase"] in ("Succeeded", "Failed")
+
+
+def exit_status(pod: Json) -> int:
+    """That of its first container that failed, or 1 if the pod failed in another way."""
+    status = pod["status"]
+    if status["phase"] == "Succeeded":
+        return 0
+    sidecars = {entry["name"] for entry in pod["spec"].get("initContainers", ()) if entry.get("restartPolicy")}
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    codes = (
+        entry["state"].get("terminated", {}).get("exitCode") for entry in containers if entry["name"] not in sidecars
+    )
+    return next((code for code in codes if code and 0 < code < 256), 1)
+
+
+class Outcome:
+    """`tell` hears of trouble, and `on_pod` of each change of a pod."""
+
+    def __init__(
+        self, api: Api, awaited: list[Json], tell: Callable[[str], None], on_pod: Callable[[Json], None]
+    ) -> None:
+        self._pods, self._jobs = Informer(api, path_of("pods")), Informer(api, path_of("batch/v1/jobs"))
+        self._api, self._tell, self._on_pod = api, tell, on_pod
+        self._results: dict[str, int | None] = {item["metadata"]["uid"]: None for item in awaited}
+        self._awaited = awaited
+        self._failed_pods: dict[str, int] = {}  # the newest exit status for each Job
+        self._stuck: dict[str, tuple[float, str]] = {}  # since when, and the message
+        self._changed = asyncio.Event()
+
+    async def wait(self) -> int:
+        """The status of the first in the manifests that failed. With nothing to wait for, it waits for ever."""
+        self._pods.listen(self._pod_changed)
+        self._jobs.listen(self._job_changed)
+        watches = [asyncio.create_task(informer.run()) for informer in (self._pods, self._jobs)]
+        try:
+            await self._pods.synced.wait()
+            await self._jobs.synced.wait()
+            self._note_absent()
+            while not self._results or None in self._results.values():
+                for since, message in self._stuck.values():
+                    if time.monotonic() - since > STUCK_SECONDS:
+                        raise HpkError(f"giving up after {STUCK_SECONDS} s: {message}")
+                self._changed.clear()
+                await asyncio.wait([waiter := asyncio.create_task(self._changed.wait())], timeout=2)
+                waiter.cancel()
+            pods = await self._api.request("GET", path_of("pods"))  # a Job's watch can be ahead of its pods'
+            for pod in pods["items"]:
+                self._pod_changed(None, pod)
+        finally:
+            for watch in watches:
+                watch.cancel()
+        return next((self._failed_pods.get(uid, code) for uid, code in self._results.items() if code), 0)
+
+    def _note_absent(self) -> None:
+        present = {item["metadata"]["uid"] for source in (self._pods, self._jobs) for item in source.objects.values()}
+        for item in self._awaited:
+            if item["metadata"]["uid"] not in present:
+                self._settle(item, 1, "was deleted")
+
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        pod = new or old or {}
+        meta, (reason, message) = pod["metadata"], why(pod)
+        owners = [owner["uid"] for owner in meta.get("ownerReferences", ()) if owner["uid"] in self._results]
+        self._on_pod(pod)
+        if is_over(pod):
+            code = exit_status(pod)
+            self._failed_pods |= dict.fromkeys(owners if code else (), code)
+            self._settle(pod, code, f"failed with status {code}: {reason} {message}".rstrip(": "))
+        elif not new:
+            self._settle(pod, 1, "was deleted")
+        if not new or reason not in STUCK:
+            self._stuck.pop(meta["uid"], None)
+        elif meta["uid"] not in self._stuck and (owners or meta["uid"] in self._results):
+            self._stuck[meta["uid"]] = time.monotonic(), f"pod {meta['name']} cannot start: {reason}: {message}"
+            self._tell(self._stuck[meta["uid"]][1])
+
+    def _job_changed(self, old: Json | None, new: Json | None) -> None:
+        job = new or old or {}
+        outcome = job_outcome(job)
+        if outcome or not new:
+            said = [entry.get("message", "") for entry in job["status"].get("conditions", ())]
+            self._settle(job, int(outcome != "Complete"), f"failed: {said[-1]}" if outcome else "was deleted")
+
+    def _settle(self, item: Json, code: int, complaint: str) -> None:
+        meta = item["metadata"]
+        if self._results.get(meta["uid"], 0) is None:
+            self._results[meta["uid"]] = code
+            self._changed.set()
+            if code:
+                self._tell(f"{meta['name']} {complaint}")

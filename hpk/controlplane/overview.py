@@ -1,0 +1,129 @@
+"""What `hpk status` shows. Its JSON form is an interface: add keys, and change none."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+from hpk.config.cluster import ClusterInfo
+from hpk.controlplane.job import read_chain
+from hpk.controlplane.owner import Orders, newest_claim
+from hpk.errors import HpkError
+from hpk.kube.api import Api, path_of
+from hpk.plan.annotations import JOB_ID
+from hpk.records import Json
+from hpk.slurm.record import read_job
+from hpk.slurm.usage import read_usage
+from hpk.state.layout import ClusterFolder
+from hpk.state.volumes import Volumes
+
+COUNTING_SECONDS = 2  # for each folder; a volume can hold millions of files
+
+
+def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
+    claim = newest_claim(folder)
+    alive = claim is not None and claim.alive()
+    owner = claim.owner() if claim else None
+    components = {}
+    if owner and alive:
+        components = {name: vars(process) for name, process in owner.components.items()}
+        components["supervisor"] = {"pid": owner.pid, "restarts": 0}
+    ended = owner.ended if owner else ""
+    pods, problem = asyncio.run(_pods(folder, info)) if alive else ([], "")
+    return {
+        "running": alive,
+        "stopped_because": "" if alive else (owner and owner.reason) or ("" if ended else "it crashed or was killed"),
+        "jobs_may_run": alive or ended != "drain",
+        "host": info.host,
+        "job": owner.job if owner and alive else "",
+        "as_job": read_chain(folder) is not None,
+        "backend": info.backend,
+        "api": "" if info.joined else f"https://{info.address}:{info.ports.apiserver}",
+        "api_problem": problem,
+        "deadline": ((claim and alive and claim.orders()) or Orders()).deadline or None,
+        "network": info.network.model_dump(),
+        "components": {
+            name: {"pid": entry["pid"] or None, "running": bool(entry["pid"]), "restarts": entry["restarts"]}
+            for name, entry in components.items()
+        },
+        "pods": pods,
+        "crash_looping": [f"{pod['namespace']}/{pod['name']}" for pod in pods if pod["crash_looping"]],
+        "core_hours": {"used": round(read_usage(folder).core_hours, 4), "cap": info.settings.slurm.core_hours},
+        "disk": {
+            "state": _measure([folder.root], skip=info.volumes),
+            "volumes": _measure([path for path in Volumes(folder).paths() if path.exists()]),
+            "images": _measure([info.images]),
+            "tools": _measure([info.tools]),
+            "free_bytes": shutil.disk_usage(folder.root).free,
+        },
+    }
+
+
+async def _pods(folder: ClusterFolder, info: ClusterInfo) -> tuple[list[Json], str]:
+    params = {"fieldSelector": f"spec.nodeName={info.settings.node.name}"} if info.joined else {}
+    try:
+        async with Api(folder.service_kubeconfig if info.joined else folder.kubeconfig) as api:
+            listing = await api.request("GET", path_of("pods"), params=params, timeout=20)
+    except HpkError as error:
+        return [], str(error)
+    return [_describe(folder, pod) for pod in listing["items"]], ""
+
+
+def _describe(folder: ClusterFolder, pod: Json) -> Json:
+    meta, status = pod["metadata"], pod["status"]
+    record = read_job(folder.pod(meta["uid"]))
+    job = record.job if record else None
+    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    reason, message = why(pod)
+    if job and job.cause and job.phase in ("held", "queued"):
+        reason, message = job.cause.reason, job.cause.message
+    return {
+        "namespace": meta["namespace"],
+        "name": meta["name"],
+        "phase": "Terminating" if "deletionTimestamp" in meta else status["phase"],
+        "job": meta.get("annotations", {}).get(JOB_ID) or (job.id if job else ""),
+        "state": job.state if job else "",
+        "node": job.node if job else "",
+        "reason": reason,
+        "message": message,
+        "restarts": sum(entry["restartCount"] for entry in containers),
+        "crash_looping": status["phase"] not in ("Succeeded", "Failed") and any(map(_crash_looping, containers)),
+    }
+
+
+def why(pod: Json) -> tuple[str, str]:
+    """The reason and the message that best explain a pod that is not simply running."""
+    status = pod["status"]
+    states = [entry["state"] for key in ("initContainerStatuses", "containerStatuses") for entry in status.get(key, ())]
+    sources = [
+        status,
+        *(entry for entry in status.get("conditions", ()) if entry["type"] == "PodScheduled"),
+        *(state["terminated"] for state in states if state.get("terminated", {}).get("exitCode")),
+        *(state["waiting"] for state in states if "waiting" in state),
+    ]
+    return next(((source["reason"], source.get("message", "")) for source in sources if source.get("reason")), ("", ""))
+
+
+def _crash_looping(container: Json) -> bool:
+    """Also in the moments when it runs between two back-offs."""
+    if container["state"].get("waiting", {}).get("reason") == "CrashLoopBackOff":
+        return True
+    done = container["state"].get("terminated", {}).get("exitCode") == 0
+    return container["restartCount"] >= 2 and not container["ready"] and not done
+
+
+def _measure(roots: list[Path], skip: Path | None = None) -> Json:
+    size, inodes, deadline = 0, 0, time.monotonic() + COUNTING_SECONDS
+    waiting = list(map(str, roots))
+    while waiting:
+        with contextlib.suppress(OSError), os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                if time.monotonic() > deadline:
+                    return {"bytes": size, "inodes": inodes, "complete": False}
+                with contextlib.suppress(OSError):
+                    size, inodes = size + entry.stat(follow_symlinks=False).st_blocks * 512, inodes + 1
+                    if entry.is_dir(follow_symlinks=False) and entry.path != str(skip):
+                        waiting.append(entry.path)
+    return {"bytes": size, "inodes": inodes, "complete": True}

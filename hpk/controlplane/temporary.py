@@ -1,0 +1,70 @@
+"""The state folders of `hpk run`, which must not outlive it."""
+
+import contextlib
+import os
+import threading
+import time
+from pathlib import Path
+
+from hpk.controlplane.folder import previous_info
+from hpk.controlplane.owner import CLOCK_SKEW, Claim, is_local, newest_claim
+from hpk.controlplane.start import remove_sockets
+from hpk.controlplane.stop import stop
+from hpk.errors import HpkError
+from hpk.slurm.record import read_job
+from hpk.state.layout import ClusterFolder, PodFolder
+from hpk.state.volumes import remove_cluster
+
+
+def new_folder(runs: Path, job_id: str) -> ClusterFolder:
+    for path in runs.glob("*"):  # a node failure or SIGKILL leaves no time to clean up
+        with contextlib.suppress(OSError, HpkError):
+            if _abandoned(path, newest_claim(ClusterFolder(path))):
+                _remove(ClusterFolder(path))
+    runs.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return ClusterFolder(runs / f"{job_id}-{os.urandom(3).hex()}")
+
+
+def dispose(folder: ClusterFolder, patience: float | None) -> None:
+    """End the pods and the processes, and remove the folder; after `patience` seconds, whether they ended or not."""
+
+    def end() -> None:
+        with contextlib.suppress(OSError, HpkError):  # the steps end with the allocation in any case
+            stop(folder, "keep" if _all_ended(folder) else "drain")
+
+    ending = threading.Thread(target=end, daemon=True)
+    ending.start()
+    ending.join(patience)
+    _remove(folder)
+
+
+def _all_ended(folder: ClusterFolder) -> bool:
+    """Then there is no need to drain, which takes a second."""
+    pods = [PodFolder(path) for path in folder.pods.glob("*")]
+    deadline = time.monotonic() + 0.5  # a pod's step ends a moment after the pod
+    while pods := [pod for pod in pods if not pod.exit.exists() and (not (job := read_job(pod)) or job.alive)]:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def _abandoned(path: Path, claim: Claim | None) -> bool:
+    owner = claim.owner() if claim else None
+    if claim and owner and is_local(owner) and not owner.ended:
+        return not claim.alive()
+    return time.time() - (claim.heartbeat() if claim else path.stat().st_mtime) > CLOCK_SKEW
+
+
+def _remove(folder: ClusterFolder) -> None:
+    info = previous_info(folder)
+    for last_try in (False, False, False, True):  # a pod that is being killed may still write
+        try:
+            remove_cluster(folder)
+            break
+        except OSError:
+            if last_try:
+                raise
+            time.sleep(0.3)
+    if info:
+        remove_sockets(info)
