@@ -32,17 +32,25 @@ class Request(Protocol):
     def annotations(self) -> Mapping[str, str]: ...
 
 
+def is_parallel(request: Request) -> bool:
+    has_flags = "mpi-flags" in request.annotations or "mpiexec-flags" in request.annotations
+    return has_flags or request.tasks > 1 or request.nodes > 1
+
+
 def parallel_for(pod: Json, request: Request) -> Parallel | None:
     """None for an ordinary pod. Raises RefusedError."""
     given = request.annotations
     once = _choice(given, "launch", "ranks", "once") == "once"
     pod_network = _choice(given, "network", "host", "pod") == "pod"
-    if request.tasks == request.nodes == 1 and given.keys().isdisjoint(("mpi-flags", "mpiexec-flags")):
+    if not is_parallel(request):
         return None
     main = _main_container(pod)
     borrowed = None if "mpi-flags" in given else given.get("mpiexec-flags")
     if once or (borrowed or "").lower() == "true":  # which other bridges take to mean no launcher
         return Parallel(main, "once", (), request.nodes, pod_network)
+    spec = next(container for container in pod["spec"]["containers"] if container["name"] == main)
+    if spec.get("stdin") or spec.get("tty"):
+        raise _refusal(f"launch must be once for container {main} to have stdin or tty, since ranks have neither")
     if borrowed is not None:
         return Parallel(main, "mpiexec", _words(borrowed), request.nodes, pod_network)
     flags = _words(given.get("mpi-flags", ""))

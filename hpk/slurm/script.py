@@ -4,19 +4,18 @@ import functools
 import os
 import re
 import shlex
-import sys
 from pathlib import Path
 
 import jinja2
 
-import hpk
 from hpk.config.cluster import ClusterInfo
 from hpk.errors import HpkError
 from hpk.plan.job import JobRequest
+from hpk.plan.parallel import is_parallel
 from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
+from hpk.tools.python import PACKAGE, python_command
 
-_PACKAGE = Path(hpk.__file__).parent
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})", re.ASCII)
 
 
@@ -45,6 +44,8 @@ def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: b
         "apptainer": settings.apptainer or tools.program("apptainer"),
         "apptainer_environment": environment,
         "library_path": _python_library_path(),
+        "launcher": python_command("hpk.agent.runtime.mpi.launcher") if is_parallel(request) else [],
+        "mpi": info.settings.slurm.mpi,
         "agent": python_command("hpk.agent.main"),
     }
     try:
@@ -52,12 +53,6 @@ def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: b
     except (jinja2.TemplateError, OSError, TypeError, ValueError) as error:
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise HpkError(f"cannot use runtime.template ({settings.template}{line}): {error}") from error
-
-
-def python_command(module: str) -> list[str]:
-    """Calls a module's `main` with this Python and this hpk, whatever the environment, and without `site`."""
-    code = f"import sys; sys.path.append(sys.argv.pop(1)); from {module} import main; sys.exit(main())"
-    return [sys.executable, "-ISXutf8", "-c", code, str(_PACKAGE.parent)]
 
 
 def _template(path: Path | None) -> jinja2.Template:
@@ -72,7 +67,7 @@ def _compiled(text: str) -> jinja2.Template:
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_PACKAGE / "templates"),
+        loader=jinja2.FileSystemLoader(PACKAGE / "templates"),
         undefined=jinja2.StrictUndefined,
         finalize=_quoted,
         trim_blocks=True,

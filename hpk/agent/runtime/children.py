@@ -26,13 +26,14 @@ class HelperError(Exception):
 class Exit:
     code: int  # or 128 plus the signal
     peak_memory: int = 0  # the largest resident size of the process, or of one that it waited for
+    out_of_memory: bool = False
 
 
 def spawn(argv: Argv, stdio: Sequence[int], env: Mapping[str, str], *, shielded: bool = False) -> int:
     """Start a program in a session of its own. A `shielded` one does not hear the signals that end a job."""
     return os.posix_spawnp(
         argv[0],
-        list(argv),
+        tuple(argv),
         env,
         file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)],
         setsid=True,
@@ -84,7 +85,10 @@ class Children:
 
     def _reap(self) -> None:
         for pid in list(self._watched):
-            found, status, usage = os.wait4(pid, os.WNOHANG)
+            try:
+                found, status, usage = os.wait4(pid, os.WNOHANG)
+            except ChildProcessError:
+                continue  # crun has returned, but the process that it forked through has yet to end and hand it over
             if found and not (ended := self._watched.pop(pid)).cancelled():
                 code = os.waitstatus_to_exitcode(status)
                 ended.set_result(Exit(code if code >= 0 else 128 - code, usage.ru_maxrss << 10))

@@ -1,7 +1,5 @@
 """System calls that the standard library lacks."""
 
-import asyncio
-import concurrent.futures
 import ctypes
 import os
 import threading
@@ -12,7 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC = 0x2, 0x4, 0x8, 0x1000, 0x4000
-CLONE_NEWPID = 0x20000000
+CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
 _MS_RDONLY, _MS_REMOUNT = 0x1, 0x20
 _MNT_DETACH = 2
 _PR_SET_CHILD_SUBREAPER = 36
@@ -64,6 +62,9 @@ def adopt_orphans() -> None:
 
 async def on_own_thread(work: Callable[[], T]) -> T:
     """Run `work` on a thread that ends with it, so that it may block, or change the thread's namespaces."""
+    import asyncio  # which a keeper, of which there is one for each rank, does without
+    import concurrent.futures
+
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
     result.set_running_or_notify_cancel()
 

@@ -4,14 +4,15 @@ A thread samples the processes of the containers that have a limit. What is too 
 peak resident size that the kernel reports when the container ends. Address space that is only reserved never counts.
 """
 
-import asyncio
+import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
 
 from hpk.agent.runtime import procfs
-from hpk.agent.runtime.base import Usage
 
+KILLED = 128 + signal.SIGKILL
+APPTAINER_PEAK = 128 << 20  # more than Apptainer itself adds to the peak of a container that it starts
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 2.0
 _SHARE_OF_A_CORE = 0.001
@@ -31,11 +32,12 @@ class Meter:
         self._doubt_until = 0.0
         self._last_bound = 0
 
-    def usage(self) -> Usage:
+    def usage(self) -> tuple[float, int]:
+        """CPU seconds and bytes."""
         pids = self._members()
         seconds = sum(stat.cpu_seconds for pid in pids if (stat := procfs.stat(pid)))
         self._cpu_seconds = max(self._cpu_seconds, seconds)  # the time of an exec leaves the sum when it ends
-        return Usage(self._cpu_seconds, sum(map(procfs.unreclaimable, pids)))
+        return self._cpu_seconds, sum(map(procfs.unreclaimable, pids))
 
     def is_over(self, *, new_processes: bool) -> bool:
         assert self.limit
@@ -67,12 +69,12 @@ class Watchdog:
     """Its thread runs only while there is a limit to enforce, and costs far less than waking the event loop."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._watched: dict[Meter, Callable[[], None]] = {}
+        self._watched: dict[Meter, Callable[[], object]] = {}
         self._lock = threading.Lock()
         self._running = False
 
-    def watch(self, meter: Meter, on_over: Callable[[], None]) -> None:
+    def watch(self, meter: Meter, on_over: Callable[[], object]) -> None:
+        """`on_over` is called on the thread."""
         with self._lock:
             self._watched[meter] = on_over
             if not self._running:
@@ -99,6 +101,6 @@ class Watchdog:
             for meter, on_over in watched:
                 if meter.is_over(new_processes=look):
                     self.forget(meter)
-                    self._loop.call_soon_threadsafe(on_over)
+                    on_over()
             cost = time.thread_time() - began
             pause = min(max(cost / _SHARE_OF_A_CORE / (10 if look else 1), _SHORTEST_PAUSE), _LONGEST_PAUSE)

@@ -6,12 +6,12 @@ import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hpk.agent.runtime import linux, oci, procfs
+from hpk.agent.runtime import linux, oci, procfs, stock
 from hpk.agent.runtime.base import NotReadyError, Process, RunningContainer, StartError
+from hpk.agent.runtime.binds import Bind
 from hpk.agent.runtime.children import Children
 from hpk.agent.runtime.crun import Crun
 from hpk.agent.runtime.memory import Watchdog
-from hpk.agent.runtime.oci import Bind
 from hpk.agent.runtime.rootfs import Root, Roots, runnable_image
 from hpk.agent.runtime.running import Parts, Run, storage_eviction
 from hpk.agent.runtime.sandbox import Sandbox, mount_proc
@@ -56,24 +56,24 @@ class Bundle:
 
 
 class NestedRuntime:
-    def __init__(self, plan: Plan, scratch: Path, network: PodNetwork) -> None:
+    def __init__(self, plan: Plan, scratch: Path, network: PodNetwork, children: Children, volumes: Volumes) -> None:
         self._plan = plan
         self._network = network
         self._memory = scratch / "run"
         linux.mount_tmpfs(self._memory, 0o700)
         tools = Tools(Path(plan.tools))
-        self.children = Children()
-        self.volumes = Volumes(scratch / "volumes", self._memory / "volumes", mounts=True)
+        self._volumes = volumes
+        self._scratch = scratch
         self._sandbox = Sandbox(plan, self._memory, network)
-        self._roots = Roots(scratch, tools, self.children)
-        self._crun = Crun(tools.program("crun"), self._memory, self.children, network.spawn)
+        self._roots = Roots(scratch, tools, children)
+        self._crun = Crun(tools.program("crun"), self._memory, children, network.spawn)
         self._watchdog = Watchdog()
         self._runs: dict[str, Run] = {}
         self._starts = 0
 
     async def prepare(self, plan: Plan) -> None:
         await self._sandbox.set_sysctls()
-        await self.volumes.update(plan.volumes)
+        await self._volumes.update(plan.volumes)
 
     async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
         self._starts += 1
@@ -92,7 +92,7 @@ class NestedRuntime:
         return run
 
     async def eviction(self) -> str:
-        return await storage_eviction(self._plan, self.volumes, self._runs)
+        return await storage_eviction(self._plan, self._volumes, self._runs)
 
     async def close(self) -> None:
         """Every process and mount ends with the agent, and the batch script clears the scratch folder."""
@@ -114,15 +114,17 @@ class NestedRuntime:
         if container.message_path:
             bundle.message.touch()
             bundle.message.chmod(0o666)
-            binds.append(Bind(bundle.message, container.message_path))
+            binds.append(Bind(str(bundle.message), container.message_path))
         if processes:
             await mount_proc(processes, bundle.folder / "proc")
             bundle.mounts.append(bundle.folder / "proc")
-            binds.append(Bind(bundle.folder / "proc", "/proc"))
+            binds.append(Bind(str(bundle.folder / "proc"), "/proc"))
         namespaces = {"mount": "", "uts": "", "pid": processes}
         if self._network.namespace:
             namespaces["network"] = self._network.namespace
         env = environment(container, user, hostname, tty=container.tty)
+        if user.uid == 0:
+            binds += stock.adapt(root, env)
         configuration = oci.configuration(
             container, user, env, root=root, binds=binds, hostname=hostname, namespaces=namespaces
         )
@@ -135,7 +137,7 @@ class NestedRuntime:
         return Parts(child, _members(root), execute, bundle.remove, bundle.message, bundle.root.changes, pid)
 
     def _bind(self, mount: Mount, bundle: Bundle) -> Bind:
-        return Bind(bundle.pin(self.volumes.open(mount)), mount.path, mount.read_only)
+        return Bind(str(bundle.pin(self._volumes.open(mount))), mount.path, mount.read_only)
 
 
 def _members(root: Path) -> Callable[[], list[int]]:

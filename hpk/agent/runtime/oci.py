@@ -1,9 +1,9 @@
 """A container as an OCI runtime configuration."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from hpk.agent.runtime.binds import Bind, in_mount_order
 from hpk.agent.runtime.users import User
 from hpk.plan.model import Container, Security
 from hpk.records import Json
@@ -23,22 +23,6 @@ _PRETENDED = {
     "SETUID": ("setuid", "setreuid", "setresuid"),
     "SETGID": ("setgid", "setregid", "setresgid", "setgroups"),
 }
-
-
-@dataclass(frozen=True)
-class Bind:
-    source: Path
-    target: str
-    read_only: bool = False
-
-
-def in_mount_order(binds: Sequence[Bind]) -> list[Bind]:
-    """Outer mounts first. Of several with one target, the last is kept."""
-    by_target = {PurePosixPath("/", bind.target.lstrip("/")): bind for bind in binds}
-    return [
-        Bind(by_target[target].source, str(target), by_target[target].read_only)
-        for target in sorted(by_target, key=lambda target: len(target.parts))
-    ]
 
 
 def capabilities(security: Security) -> set[str]:
@@ -116,7 +100,7 @@ def _mounts(binds: Sequence[Bind]) -> list[Json]:
         {
             "destination": bind.target,
             "type": "bind",
-            "source": str(bind.source),
+            "source": bind.source,
             "options": ["rbind", "ro"] if bind.read_only else ["rbind"],
         }
         for bind in binds

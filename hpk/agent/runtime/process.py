@@ -29,6 +29,7 @@ class Stdio:
     """The two ends of a process's standard streams. None stands for a stream that the agent has no end of."""
 
     def __init__(self, *, stdin: bool) -> None:
+        self.stdin: int | None
         theirs, self.stdin = os.pipe() if stdin else (os.open(os.devnull, os.O_RDONLY), None)
         self.stdout, their_stdout = os.pipe()
         self.stderr: int | None
@@ -47,6 +48,11 @@ class Stdio:
     def use_terminal(self, master: int) -> None:
         self.close()
         self.stdin, self.stdout, self.stderr = os.dup(master), master, None
+
+    def open_terminal(self) -> None:
+        master, slave = os.openpty()
+        self.use_terminal(master)
+        self.theirs = (slave, os.dup(slave), os.dup(slave))
 
     def complaint(self) -> str:
         """What a program that failed to start the process has printed."""
@@ -80,6 +86,16 @@ class Child:
         self._room: asyncio.Future[None] | None = None
         if self._input is not None:
             os.set_blocking(self._input, False)
+
+    @classmethod
+    async def succeeded(cls) -> "Child":
+        """For a command that the agent has carried out itself."""
+        stdio, ended = Stdio(stdin=False), asyncio.get_running_loop().create_future()
+        stdio.handed_over()
+        ended.set_result(Exit(0))
+        child = cls(stdio, ended, lambda _: None)
+        await child.connect()
+        return child
 
     async def connect(self) -> None:
         self.stdout = await _reader(self._stdio.stdout)
@@ -144,5 +160,16 @@ def signaller(pid: int) -> Callable[[int], None]:
         os.kill(pid, number)
         if number == signal.SIGKILL:
             os.killpg(pid, number)
+
+    return send
+
+
+def signal_writer(control: int, ended: "asyncio.Future[Exit]") -> Callable[[int], None]:
+    """Signals a keeper's container, through a pipe that is closed when it has ended."""
+    ended.add_done_callback(lambda _: os.close(control))
+
+    def send(number: int) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(control, b"%d\n" % number)
 
     return send

@@ -1,7 +1,7 @@
 """What /proc says of processes. Any of them may end while it is being read."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -46,15 +46,27 @@ def is_nested(pid: int) -> bool:
 
 
 def descendants(root: int) -> list[int]:
-    """`root` comes first."""
+    children_of = _listed_children if os.path.exists("/proc/thread-self/children") else _children_by_scan()
+    family = [root]
+    for pid in family:
+        family += children_of(pid)
+    return family[1:]
+
+
+def _listed_children(pid: int) -> list[int]:
+    try:
+        tasks = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [int(child) for task in tasks for child in read(f"/proc/{pid}/task/{task}/children").split()]
+
+
+def _children_by_scan() -> Callable[[int], list[int]]:
     children: dict[int, list[int]] = {}
     for pid in pids():
         if found := stat(pid):
             children.setdefault(found.parent, []).append(pid)
-    family = [root]
-    for pid in family:
-        family += children.pop(pid, [])
-    return family
+    return lambda pid: children.pop(pid, [])
 
 
 def resident(pid: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from typing import Protocol
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.base import Process, StartError, Usage
 from hpk.agent.runtime.children import Exit
-from hpk.agent.runtime.memory import Meter, Watchdog
+from hpk.agent.runtime.memory import KILLED, Meter, Watchdog
 from hpk.agent.runtime.paths import disk_usage
 from hpk.agent.runtime.process import Child
 from hpk.agent.runtime.volumes import Volumes, size_text
@@ -21,7 +21,6 @@ from hpk.plan.model import Container, Plan
 _MAX_MESSAGE = 4096
 _MAX_FILE_ALLOWANCE = 128 << 20
 _STORAGE_PERIOD = 10
-_KILLED = 128 + signal.SIGKILL
 
 
 class Exec(Protocol):
@@ -39,6 +38,7 @@ class Parts:
     message: Path
     changes: Path | None = None  # its writable layer
     pid: int = 0  # of its command, if that has namespaces to join
+    overhead: int = 0  # the peak memory of what started it
 
 
 class Run:
@@ -57,11 +57,11 @@ class Run:
             child.signal,
         )
         self._watchdog = watchdog
-        self._meter = Meter(parts.members, container.memory_limit, _file_allowance(container))
+        self._meter = Meter(parts.members, container.memory_limit, _file_allowance(container) + parts.overhead)
         self._message: str | None = None
         self._code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         if container.memory_limit:
-            watchdog.watch(self._meter, self._over_limit)
+            watchdog.watch(self._meter, lambda: self._code.get_loop().call_soon_threadsafe(self._over_limit))
         child.ended.add_done_callback(lambda ended: self._ended(ended.result()))
 
     async def wait(self) -> int:
@@ -75,7 +75,7 @@ class Run:
         return await self.parts.exec(argv, stdin=stdin, tty=tty)
 
     def usage(self) -> Usage:
-        return self._meter.usage()
+        return Usage(*self._meter.usage())
 
     def termination_message(self) -> str:
         if self._message is not None:
@@ -99,12 +99,19 @@ class Run:
 
     def _ended(self, result: Exit) -> None:
         self._watchdog.forget(self._meter)
-        self.out_of_memory |= self._meter.peaked_over(result.peak_memory)
+        self.out_of_memory |= result.out_of_memory or self._meter.peaked_over(result.peak_memory)
         # In a PID namespace that it shares, the rest of a container does not end with its command.
         for pid in self.parts.members():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        self._code.set_result(_KILLED if self.out_of_memory else result.code)
+        self._code.set_result(KILLED if self.out_of_memory else result.code)
+
+
+def signal_for_init(argv: Sequence[str]) -> int:
+    """The signal, if this is how Argo stops a container. It must be passed on where an exec cannot see PID 1."""
+    if len(argv) == 4 and os.path.basename(argv[0]) == "argoexec" and (argv[1], argv[3]) == ("kill", "1"):
+        return int(argv[2]) if argv[2] in map(str, range(1, signal.NSIG)) else 0
+    return 0
 
 
 def _file_allowance(container: Container) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.base import NotReadyError
-from hpk.agent.runtime.oci import Bind
+from hpk.agent.runtime.binds import Bind
 from hpk.network.base import PodNetwork
 from hpk.plan.model import Plan
 
@@ -37,11 +37,11 @@ class Sandbox:
 
     def binds(self, *, read_only: bool) -> list[Bind]:
         return [
-            Bind(self._folder / "shm", "/dev/shm"),
-            Bind(self._folder / "mqueue", "/dev/mqueue"),
-            Bind(self._folder / "hostname", "/etc/hostname", read_only),
-            Bind(self._network.hosts, "/etc/hosts"),
-            Bind(self._network.resolv_conf, "/etc/resolv.conf", read_only),
+            Bind(str(self._folder / "shm"), "/dev/shm"),
+            Bind(str(self._folder / "mqueue"), "/dev/mqueue"),
+            Bind(str(self._folder / "hostname"), "/etc/hostname", read_only),
+            Bind(str(self._network.hosts), "/etc/hosts"),
+            Bind(str(self._network.resolv_conf), "/etc/resolv.conf", read_only),
         ]
 
     async def set_sysctls(self) -> None:

@@ -1,13 +1,42 @@
-"""Chooses what starts a pod's containers."""
+"""Chooses what starts a pod's containers. Each kind is imported only if it is used."""
 
+import asyncio
+import os
+import threading
 from pathlib import Path
 
 from hpk.agent.runtime.base import Runtime
-from hpk.agent.runtime.nested import NestedRuntime
+from hpk.agent.runtime.children import Children
+from hpk.agent.runtime.scratch import sweep
+from hpk.agent.runtime.volumes import Volumes
 from hpk.network.base import PodNetwork
 from hpk.plan.model import Plan
 from hpk.state.layout import PodFolder
 
+_SWEEP_AFTER = 30  # so that short pods do not pay for it
+
 
 async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: PodNetwork) -> Runtime:
-    return NestedRuntime(plan, scratch, network)
+    children = Children()
+    has_parent = os.environ["HPK_PARENT"] != "none"
+    if plan.parallel and plan.parallel.launcher != "once":
+        folder.shared.mkdir(0o700, exist_ok=True)
+        volumes = Volumes(folder.shared / "volumes", folder.shared / "volumes", mounts=False)
+    else:
+        volumes = Volumes(scratch / "volumes", scratch / "run/volumes", mounts=has_parent)
+    runtime: Runtime
+    if has_parent:
+        from hpk.agent.runtime.nested import NestedRuntime
+
+        runtime = NestedRuntime(plan, scratch, network, children, volumes)
+    else:
+        from hpk.agent.runtime.apptainer.runtime import ApptainerRuntime
+
+        runtime = ApptainerRuntime(plan, scratch, network, children, volumes)
+    sweeping = threading.Thread(target=sweep, args=(scratch.parent,), daemon=True)
+    asyncio.get_running_loop().call_later(_SWEEP_AFTER, sweeping.start)
+    if not plan.parallel:
+        return runtime
+    from hpk.agent.runtime.mpi.runtime import FirstNode, ParallelRuntime
+
+    return ParallelRuntime(plan, FirstNode(runtime, folder, scratch, network, children, volumes))

@@ -9,7 +9,8 @@ import os
 import signal
 from pathlib import Path
 
-FIFO = "signals"
+from hpk.agent.runtime.scratch import FIFO
+
 _ORPHANED = 128 + signal.SIGKILL
 
 

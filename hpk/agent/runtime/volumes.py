@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.base import NotReadyError
+from hpk.agent.runtime.binds import Bind
 from hpk.agent.runtime.paths import disk_usage, open_sub_path
 from hpk.agent.runtime.projection import project
 from hpk.plan.model import Mount, Volume
@@ -59,6 +60,14 @@ class Volumes:
             what = f'subPath "{mount.sub_path}" of ' if mount.sub_path else ""
             message = f'failed to prepare {what}volume "{mount.volume}": {error}'
             raise NotReadyError("CreateContainerConfigError", message) from error
+
+    def resolve(self, mount: Mount) -> Bind:
+        """For Apptainer, which mounts by path."""
+        descriptor = self.open(mount)
+        try:
+            return Bind(os.readlink(f"/proc/self/fd/{descriptor}"), mount.path, mount.read_only)
+        finally:
+            os.close(descriptor)
 
     def over_limit(self) -> str | None:
         for volume in list(self._made.values()):

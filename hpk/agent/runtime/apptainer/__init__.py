@@ -1,0 +1,1 @@
+"""Containers that Apptainer starts: MPI ranks, and all those on a node without user namespaces."""

@@ -1,0 +1,102 @@
+"""Stands between an Apptainer container and the agent, and leaves none of the container's processes behind.
+
+It reads signal numbers from a pipe, one to a line. The end of the pipe means that the agent has gone.
+"""
+
+import contextlib
+import fcntl
+import os
+import signal
+import sys
+import termios
+import threading
+
+from hpk import records
+from hpk.agent.runtime import linux, procfs
+from hpk.agent.runtime.apptainer.command import Launch, command, environment
+
+CONTROL, RECORD = 3, 4  # descriptors: the pipe, and a file that holds the Launch
+START_ERROR = 128
+# Slurm and a terminal send these to the container's processes themselves.
+_BROADCAST = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_HELPERS = (b"starter", b"squashfuse", b"fuse-overlayfs", b"apptainer", b"singularity")
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self.asked_to_stop = False
+        self._pid = 0
+        self._ended = False
+        self._early: list[int] = []
+        linux.adopt_orphans()
+        for number in _BROADCAST:
+            signal.signal(number, lambda *_: None)
+
+    def obey(self, control: int) -> None:
+        def listen() -> None:
+            with open(control, "rb", closefd=False, buffering=0) as lines:
+                for line in lines:
+                    self.send(int(line))
+            self.send(signal.SIGKILL)
+
+        threading.Thread(target=listen, daemon=True).start()
+
+    def send(self, number: int) -> None:
+        self.asked_to_stop = True
+        if self._pid:
+            self._signal(number)
+        else:
+            self._early.append(number)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            if self._pid and not self._ended:
+                os.kill(self._pid, number)
+
+    def run(self, launch: Launch, *, stdin: bool) -> tuple[int, int]:
+        """The exit code and the peak resident size. Descriptors that a launcher has opened for PMI stay open."""
+        actions = [] if stdin else [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+        argv = command(launch)
+        try:
+            self._pid = os.posix_spawnp(
+                argv[0], argv, environment(launch), file_actions=actions, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
+            )
+        except OSError as error:
+            print(f"hpk: cannot run {argv[0]} on {os.uname().nodename}: {error.strerror}", file=sys.stderr)
+            return START_ERROR, 0
+        for number in self._early:
+            self._signal(number)
+        while (ended := os.wait3(0))[0] != self._pid:
+            pass
+        self._ended = True
+        code = os.waitstatus_to_exitcode(ended[1])
+        return code if code >= 0 else 128 - code, ended[2].ru_maxrss << 10
+
+    def kill_the_rest(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                for pid in procfs.descendants(os.getpid()):
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, signal.SIGKILL)
+                os.wait()
+
+
+def contained(keeper: int) -> list[int]:
+    """The container's own processes, without Apptainer's."""
+    return [pid for pid in procfs.descendants(keeper) if not procfs.read(f"/proc/{pid}/comm").startswith(_HELPERS)]
+
+
+def main() -> int:
+    keeper = Keeper()
+    os.set_inheritable(CONTROL, False)
+    with open(RECORD, "rb") as file:
+        launch = records.loads(Launch, file.read())
+    if os.isatty(0):
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    keeper.obey(CONTROL)
+    code, _ = keeper.run(launch, stdin=True)
+    keeper.kill_the_rest()
+    os._exit(code)

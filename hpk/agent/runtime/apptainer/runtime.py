@@ -1,0 +1,159 @@
+"""The runtime for nodes without user namespaces, where only the site's setuid Apptainer can mount anything.
+
+Such an Apptainer gives users no overlay on a folder, so each run gets an unpacked copy of its image.
+"""
+
+import contextlib
+import dataclasses
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpk import records
+from hpk.agent.runtime import linux
+from hpk.agent.runtime.apptainer import keeper
+from hpk.agent.runtime.apptainer.command import Launch, find_apptainer
+from hpk.agent.runtime.base import NotReadyError, Process, RunningContainer, StartError
+from hpk.agent.runtime.binds import Bind, in_mount_order, make_mount_points, outside
+from hpk.agent.runtime.children import Children, HelperError, spawn
+from hpk.agent.runtime.memory import APPTAINER_PEAK, Watchdog
+from hpk.agent.runtime.process import Child, Stdio, signal_writer
+from hpk.agent.runtime.rootfs import runnable_image, unpack
+from hpk.agent.runtime.running import Parts, Run, signal_for_init, storage_eviction
+from hpk.agent.runtime.users import environment, find_user
+from hpk.agent.runtime.volumes import Volumes
+from hpk.network.base import PodNetwork
+from hpk.plan.model import Container, Plan
+from hpk.state.files import remove_tree
+from hpk.tools.paths import Tools
+from hpk.tools.python import python_command
+
+
+class ApptainerRuntime:
+    def __init__(self, plan: Plan, scratch: Path, network: PodNetwork, children: Children, volumes: Volumes) -> None:
+        linux.adopt_orphans()
+        self._plan, self._scratch, self._network = plan, scratch, network
+        self._children, self._volumes = children, volumes
+        self._tools = Tools(Path(plan.tools))
+        self._apptainer = find_apptainer(self._tools)
+        self._watchdog = Watchdog()
+        self._runs: dict[str, Run] = {}
+        self._starts = 0
+        self._shm = (scratch / "run").resolve() / "shm"
+        self._shm.mkdir()
+        self._shm.chmod(0o1777)
+        (scratch / "hostname").write_text(plan.hostname + "\n")
+
+    async def prepare(self, plan: Plan) -> None:
+        for field, used in (("securityContext.sysctls", plan.sysctls), ("shareProcessNamespace", plan.share_processes)):
+            if used:
+                raise NotReadyError("FailedCreatePodSandBox", f"{field} needs user namespaces, which this node lacks")
+        await self._volumes.update(plan.volumes)
+
+    async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
+        image = runnable_image(container)
+        self._starts += 1
+        folder = self._scratch / "roots" / f"{container.name}.{self._starts}"
+
+        async def remove() -> None:
+            with contextlib.suppress(OSError):
+                await linux.on_own_thread(lambda: remove_tree(folder))
+
+        try:
+            folder.mkdir(parents=True)
+            await unpack(image, folder / "root", self._tools, self._children)
+            launch = self._describe(container, folder)
+            pid, child = await self._launch(launch, stdin=container.stdin, tty=container.tty)
+        except (NotReadyError, StartError):
+            await remove()
+            raise
+        except (OSError, HelperError) as error:
+            await remove()
+            raise NotReadyError("CreateContainerError", str(error)) from error
+
+        async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
+            if number := signal_for_init(argv):
+                child.signal(number)
+                return await Child.succeeded()
+            env = {"TERM": "xterm"} | launch.env if tty else launch.env
+            flags = tuple(flag for flag in launch.flags if flag != "--no-init")  # so that signals end it
+            beside = dataclasses.replace(launch, argv=tuple(argv), env=env, flags=flags)
+            process = (await self._launch(beside, stdin=stdin, tty=tty))[1]
+            child.ended.add_done_callback(lambda _: process.signal(signal.SIGKILL))
+            return process
+
+        parts = Parts(
+            child, lambda: keeper.contained(pid), execute, remove, folder / "message", overhead=APPTAINER_PEAK
+        )
+        run = self._runs[container.name] = Run(container, parts, self._watchdog)
+        return run
+
+    async def eviction(self) -> str:
+        return await storage_eviction(self._plan, self._volumes, self._runs)
+
+    async def close(self) -> None:
+        """Each keeper ends its container when the agent exits."""
+
+    def _describe(self, container: Container, folder: Path) -> Launch:
+        assert container.image
+        root, hostname = folder / "root", self._plan.hostname
+        binds = [
+            Bind(str(self._shm), "/dev/shm"),
+            Bind(str(self._scratch / "hostname"), "/etc/hostname"),
+            Bind(str(self._network.hosts), "/etc/hosts"),
+            Bind(str(self._network.resolv_conf), "/etc/resolv.conf"),
+            *map(self._volumes.resolve, container.mounts),
+        ]
+        if container.message_path and not container.message_path.startswith("/dev/"):  # /dev is the node's own
+            (folder / "message").touch()
+            binds.append(Bind(str(folder / "message"), container.message_path))
+        binds = in_mount_order(binds)
+        make_mount_points([Bind("/", path) for path in ("/proc", "/sys", "/dev")], root)
+        make_mount_points(binds, root)
+        working_dir = os.path.join("/", container.working_dir)
+        if place := outside(working_dir, binds, root):
+            place.mkdir(parents=True, exist_ok=True)
+        user = find_user(root, container.security, container.image.user)
+        flags = ["--pid", "--no-init", "--hostname", hostname]
+        flags += [] if container.security.read_only_root else ["--writable"]
+        if container.gpus:
+            from hpk.agent.runtime.gpus import apptainer_flags
+
+            flags += apptainer_flags(container)
+        env = environment(container, user, hostname, tty=container.tty)
+        return Launch(self._apptainer, str(root), container.argv, env, working_dir, tuple(binds), tuple(flags))
+
+    async def _launch(self, launch: Launch, *, stdin: bool, tty: bool) -> tuple[int, Child]:
+        _check_executable(launch)
+        stdio = Stdio(stdin=stdin)
+        if tty:
+            stdio.open_terminal()
+        listening, control = os.pipe()
+        try:
+            with open(os.memfd_create("launch"), "r+b") as record:
+                record.write(records.dumps(launch))
+                record.seek(0)
+                pid = spawn(python_command(keeper.__name__), (*stdio.theirs, listening, record.fileno()), os.environ)
+        except OSError as error:
+            stdio.close()
+            os.close(control)
+            raise StartError(str(error)) from error
+        finally:
+            os.close(listening)
+        stdio.handed_over()
+        ended = self._children.watch(pid)
+        child = Child(stdio, ended, signal_writer(control, ended))
+        await child.connect()
+        return pid, child
+
+
+def _check_executable(launch: Launch) -> None:
+    """Apptainer's own failure would look like an exit with 255."""
+    name = launch.argv[0]
+    for folder in [""] if "/" in name else launch.env["PATH"].split(":"):
+        path = outside(os.path.join(launch.working_dir, folder, name), launch.binds, Path(launch.image))
+        # A link in a volume may lead to the container's root, which is not looked into here.
+        if path and (not path.is_relative_to(launch.image) or (path.is_file() and os.access(path, os.X_OK))):
+            return
+    raise StartError(f"executable file `{name}` not found")

@@ -1,0 +1,1 @@
+"""Pods whose main container runs once for each rank."""

@@ -1,0 +1,73 @@
+"""Runs srun and mpiexec for the agent. The batch script starts it outside the parent, where the uid is the real one.
+
+Each connection brings a command and its three streams, then signal numbers, and is answered with the exit code.
+It ends when its standard input does.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+SOCKET = "launcher"
+MAX_REQUEST = 1 << 17
+_WIND_UP_SECONDS = 3
+
+
+def address(scratch: Path) -> str:
+    """Short enough for a socket, wherever the scratch folder is."""
+    return f"/proc/self/fd/{os.open(scratch, os.O_PATH)}/{SOCKET}"
+
+
+def _serve(connection: socket.socket) -> None:
+    with connection:
+        request, streams, _, _ = socket.recv_fds(connection, MAX_REQUEST, 3)
+        if not request:
+            return
+        env = os.environ | {"LD_LIBRARY_PATH": os.environ["HPK_LIBRARY_PATH"]}  # as the prologue left it
+        try:
+            process = subprocess.Popen(
+                json.loads(request), stdin=streams[0], stdout=streams[1], stderr=streams[2], env=env
+            )
+        except OSError as error:
+            connection.send(json.dumps({"error": str(error)}).encode())
+            return
+        finally:
+            for stream in streams:
+                os.close(stream)
+        threading.Thread(target=_obey, args=(connection.dup(), process), daemon=True).start()
+        with contextlib.suppress(OSError):
+            connection.send(b"{}")
+        code = process.wait()
+        with contextlib.suppress(OSError):
+            connection.send(b"%d" % (code if code >= 0 else 128 - code))
+
+
+def _obey(connection: socket.socket, process: "subprocess.Popen[bytes]") -> None:
+    with connection, contextlib.suppress(OSError):
+        while number := connection.recv(16):
+            process.send_signal(int(number))
+    for stop in (process.terminate, process.kill):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_WIND_UP_SECONDS)
+        stop()
+
+
+def _accept(listener: socket.socket) -> None:
+    while True:
+        threading.Thread(target=_serve, args=(listener.accept()[0],), daemon=False).start()
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)  # not SIG_IGN, which commands would inherit
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(address(Path(sys.argv[1])))
+    listener.listen()
+    threading.Thread(target=_accept, args=(listener,), daemon=True).start()
+    sys.stdin.read()

@@ -1,0 +1,154 @@
+"""One task of the step: becomes `apptainer exec` for its rank, and cleans up after it."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpk.agent.runtime.apptainer.command import Launch
+from hpk.agent.runtime.apptainer.keeper import START_ERROR, Keeper, contained
+from hpk.agent.runtime.binds import Bind, in_mount_order
+from hpk.agent.runtime.memory import APPTAINER_PEAK, KILLED, Meter, Watchdog
+from hpk.agent.runtime.scratch import base_on_this_node, scratch_folder
+from hpk.errors import HpkError
+from hpk.state.files import read_record
+
+OUT_OF_MEMORY = "oom"
+_LAG_SECONDS = 120  # for a shared filesystem to show the first node's files
+_LAUNCHERS = ("SLURM_", "SLURMD_", "PMI_", "PMIX_", "OMPI_", "ORTE_", "PRTE_", "HYDRA_", "I_MPI_", "MPI_", "MPIR_")
+_FABRICS = ("PALS_", "SLINGSHOT_")
+_GPUS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+# A rank in a user namespace of its own may not read another's memory or descriptors, so shared memory must do.
+_WITHOUT_PTRACE = {
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+    "OMPI_MCA_smsc": "^cma",
+    "UCX_POSIX_USE_PROC_LINK": "n",
+    "UCX_TLS": "^cma",
+    "FI_SHM_DISABLE_CMA": "1",
+}
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """What every rank of one run reads."""
+
+    launch: Launch
+    label: str  # of their scratch folders
+    scratch_base: str
+    make_working_dir: bool
+    read_only_root: bool
+    memory_limit: int | None
+    signals_on_stdin: bool
+    network: str = ""  # the name of each node's share, to join the pod network
+
+
+def job_variables(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name.startswith(_LAUNCHERS + _FABRICS) or name in _GPUS}
+
+
+def rank_number(env: Mapping[str, str]) -> int:
+    """Under mpiexec, Slurm's own number is that of a daemon."""
+    return int(next((env[name] for name in ("PMIX_RANK", "PMI_RANK", "SLURM_PROCID") if name in env), "0"))
+
+
+def rank_argv(argv: tuple[str, ...], rank: int) -> tuple[str, ...]:
+    """Argo's wrapper records one exit code and one result for the container, so only the first rank keeps it."""
+    if rank and os.path.basename(argv[0]) == "argoexec" and argv[1:2] == ("emissary",) and "--" in argv[:-1]:
+        return argv[argv.index("--") + 1 :]
+    return argv
+
+
+def _launcher_folders(variables: Mapping[str, str]) -> list[Bind]:
+    """Where the launcher's PMIx server keeps what it shares with its clients."""
+    folders = {value for name, value in variables.items() if name.startswith(("PMIX_", "OMPI_MCA_orte_", "PALS_"))}
+    shared = (path for path in sorted(folders) if path.startswith("/") and os.path.isdir(path))
+    return [Bind(path, path) for path in shared if os.stat(path).st_uid == os.getuid() and path.count("/") > 1]
+
+
+def _for_this_rank(ranks: Ranks, folder: Path) -> Launch:
+    launch, variables = ranks.launch, job_variables(os.environ)
+    binds, flags = [*_launcher_folders(variables), *launch.binds], list(launch.flags)
+    if ranks.network:
+        from hpk.agent.runtime.mpi.share import join
+
+        binds += join(ranks.network, variables)
+    for name in ("root", "tmp", "work"):
+        (folder / name).mkdir()
+    if ranks.make_working_dir:
+        binds.insert(0, Bind(str(folder / "work"), launch.working_dir))
+    if not ranks.read_only_root:
+        if launch.apptainer.setuid:  # which allows no overlay on a folder, and only a small one in memory
+            binds.insert(0, Bind(str(folder / "tmp"), "/tmp"))
+            flags += ["--writable-tmpfs"]
+        else:
+            flags += ["--overlay", str(folder / "root")]
+    defaults = {} if launch.apptainer.setuid and not ranks.network else _WITHOUT_PTRACE
+    gpus = {name: value for name, value in variables.items() if name in _GPUS}
+    return dataclasses.replace(
+        launch,
+        argv=rank_argv(launch.argv, rank_number(os.environ)),
+        env=defaults | {"HOSTNAME": os.uname().nodename} | variables | launch.env | gpus,
+        binds=tuple(in_mount_order(binds)),
+        flags=tuple(flags),
+    )
+
+
+def _wait_for(path: Path) -> Ranks:
+    deadline = time.monotonic() + _LAG_SECONDS
+    while True:
+        ranks = read_record(path, Ranks)
+        missing = [bind.source for bind in ranks.launch.binds if not os.path.exists(bind.source)] if ranks else [path]
+        if ranks and not missing:
+            return ranks
+        if time.monotonic() > deadline:
+            raise HpkError(f"{missing[0]} is missing; is it on a filesystem that all nodes share?")
+        time.sleep(0.2)
+
+
+def _run(ranks: Ranks, keeper: Keeper, failure: Path) -> int:
+    meter = Meter(lambda: contained(os.getpid()), ranks.memory_limit, APPTAINER_PEAK)
+    killed: list[bool] = []
+
+    def kill() -> None:
+        killed.append(True)
+        keeper.kill()
+
+    with scratch_folder(base_on_this_node(ranks.scratch_base), ranks.label) as folder:
+        launch = _for_this_rank(ranks, folder)  # before any thread starts
+        if ranks.signals_on_stdin:
+            keeper.obey(0)
+        else:
+            signal.signal(signal.SIGTERM, lambda number, _: keeper.send(number))
+        if ranks.memory_limit:
+            Watchdog().watch(meter, kill)
+        code, peak = keeper.run(launch, stdin=False)
+        out_of_memory = bool(killed) or meter.peaked_over(peak)
+        if code or out_of_memory:
+            _record(failure, OUT_OF_MEMORY if out_of_memory else str(code))
+        keeper.kill_the_rest()
+    return KILLED if out_of_memory else code
+
+
+def _record(failure: Path, text: str) -> None:
+    """The first failure counts. The launcher's own code is the highest, which is that of the ranks that it killed."""
+    with contextlib.suppress(OSError):
+        failure.symlink_to(text)
+
+
+def main() -> None:
+    """The argument is the path of a Ranks record."""
+    path = Path(sys.argv[1])
+    try:
+        ranks = _wait_for(path)
+        keeper = Keeper()
+        code = _run(ranks, keeper, path.with_suffix(".failure"))
+    except (HpkError, OSError) as error:
+        print(f"hpk: rank {rank_number(os.environ)} on {os.uname().nodename}: {error}", file=sys.stderr)
+        os._exit(START_ERROR)
+    # While they are all shutting down, one rank's failure must not cut short the others' grace period.
+    os._exit(0 if keeper.asked_to_stop and ranks.signals_on_stdin else code)

@@ -1,0 +1,106 @@
+"""A node's share of the pod network: the agent on the first node, and a task of its own on each of the others."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from hpk.agent.runtime import linux
+from hpk.agent.runtime.mpi.share import MAX_MESSAGE, is_own
+from hpk.agent.runtime.scratch import base_on_this_node, scratch_folder
+from hpk.errors import HpkError
+from hpk.network.base import PodNetwork
+from hpk.network.share import open_share
+from hpk.plan.model import Plan
+from hpk.state.files import read_record
+from hpk.state.layout import PodFolder
+
+_LOOPBACK = "127.0.0.1"
+
+
+class ShareServer:
+    """Hands ranks its namespaces, and lets them reach the PMIx server, which listens on the node's loopback."""
+
+    def __init__(self, name: str, network: PodNetwork) -> None:
+        self._network = network
+        self._relays: dict[int, asyncio.Task[asyncio.Server]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        listener.bind(f"\0{name}")
+        listener.listen(1024)
+        listener.setblocking(False)
+        self._spawn(self._accept(listener))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            if is_own(connection):
+                self._spawn(self._admit(connection))
+            else:
+                connection.close()
+
+    async def _admit(self, rank: socket.socket) -> None:
+        assert self._network.namespace
+        files = {"/etc/hosts": str(self._network.hosts), "/etc/resolv.conf": str(self._network.resolv_conf)}
+        with rank, open("/proc/self/ns/user") as user, open(self._network.namespace) as net:
+            try:
+                for port in json.loads(await asyncio.get_running_loop().sock_recv(rank, MAX_MESSAGE)):
+                    if port not in self._relays:
+                        self._relays[port] = asyncio.create_task(self._open_relay(port))
+                    await self._relays[port]
+                socket.send_fds(rank, [json.dumps(files).encode()], [user.fileno(), net.fileno()])
+            except (OSError, ValueError) as error:
+                with contextlib.suppress(OSError):
+                    rank.send(str(error).encode())
+
+    async def _open_relay(self, port: int) -> asyncio.Server:
+        def listen() -> socket.socket:
+            linux.enter(self._network.namespace or "")
+            return socket.create_server((_LOOPBACK, port))
+
+        async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with contextlib.suppress(OSError), contextlib.closing(writer):
+                server_reader, server_writer = await asyncio.open_connection(_LOOPBACK, port)
+                await asyncio.gather(_copy(reader, server_writer), _copy(server_reader, writer))
+
+        return await asyncio.start_server(relay, sock=await linux.on_own_thread(listen), backlog=1024)
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with contextlib.suppress(OSError), contextlib.closing(writer):
+        while data := await reader.read(1 << 16):
+            writer.write(data)
+            await writer.drain()
+
+
+async def _hold(folder: PodFolder, scratch: Path, name: str, index: int) -> None:
+    plan = read_record(folder.plan, Plan)
+    if not plan:
+        raise HpkError(f"{folder.plan} is missing")
+    async with open_share(plan, folder, scratch, index) as network:
+        _server = ShareServer(name, network)
+        await linux.on_own_thread(sys.stdin.read)
+
+
+def main() -> str | None:
+    """Runs on every node of the job, as root of a user namespace, until its standard input ends."""
+    pod, name, base, agent_node, agent_index = sys.argv[1:]
+    if os.environ["SLURMD_NODENAME"] == agent_node:
+        return None
+    index = int(os.environ["SLURM_NODEID"]) or int(agent_index)  # the agent's share is the first, wherever it is
+    try:
+        with scratch_folder(base_on_this_node(base), "share") as scratch:
+            asyncio.run(_hold(PodFolder(Path(pod)), scratch, name, index))
+    except (HpkError, OSError) as error:
+        return f"hpk: node {os.environ['SLURMD_NODENAME']} cannot join the pod network: {error}"
+    return None
