@@ -15,13 +15,14 @@ _FIRST_SWEEP = 256
 
 
 class Flow:
-    __slots__ = ("back", "finished", "forth", "life", "seen", "sequence")
+    __slots__ = ("back", "endpoint", "finished", "forth", "life", "seen", "sequence")
     forth: "Way"
     back: "Way"
 
     def __init__(self, now: float) -> None:
         self.seen = now
         self.life = BRIEF
+        self.endpoint = "", 0  # where the router sent it
         self.sequence = b""  # of the SYN, to tell it from that of a later connection between the same ports
         self.finished: Way | None = None  # the way that has sent a FIN
 

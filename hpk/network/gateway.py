@@ -17,6 +17,7 @@ from hpk.network.directory import Directory
 from hpk.network.pipe import Stream
 from hpk.network.resolver import Resolver, read_message, write_message
 from hpk.network.router import API_PORT, DNS_PORT
+from hpk.network.tracker import HOME_PORT, Tracker
 from hpk.network.upstream import Upstream
 from hpk.plan.network import NetworkPlan
 from hpk.state.layout import ClusterFolder
@@ -32,17 +33,19 @@ SLIRP_SYSCTLS = {"ipv4/neigh/tap0/proxy_delay": "0"}
 
 
 class Gateway:
-    def __init__(self, plan: NetworkPlan, folder: ClusterFolder, directory: Directory) -> None:
+    def __init__(self, plan: NetworkPlan, folder: ClusterFolder, directory: Directory, tracker: Tracker) -> None:
         self.device = open_device(plan.gateway_ip, plan.pod_cidr, "", _SYSCTLS)
-        self._ip = plan.gateway_ip
+        self._plan, self._tracker = plan, tracker
         self._upstream = Upstream(folder)
         self._resolver = Resolver(self._upstream, directory)
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._serve_datagrams(self._bind(socket.SOCK_DGRAM, DNS_PORT)))
-        self.listen(DNS_PORT, self._serve_dns)
-        self.listen(API_PORT, self._serve_api)
+        self._listen(DNS_PORT, self._serve_dns)
+        self._listen(API_PORT, self._serve_api)
+        if plan.joined:
+            self._listen(HOME_PORT, self._serve_home)
 
-    def listen(self, port: int, serve: Callable[[Stream], Awaitable[None]]) -> None:
+    def _listen(self, port: int, serve: Callable[[Stream], Awaitable[None]]) -> None:
         async def attend(stream: Stream) -> None:
             with contextlib.closing(stream[1]), contextlib.suppress(OSError, EOFError, ValueError, HpkError):
                 await serve(stream)
@@ -67,7 +70,7 @@ class Gateway:
         bound = self.device.namespace.run(
             lambda: socket.socket(type=kind, proto=socket.IPPROTO_TCP * (kind == socket.SOCK_STREAM))
         )
-        bound.bind((self._ip, port))
+        bound.bind((self._plan.gateway_ip, port))
         bound.setblocking(False)
         return bound
 
@@ -76,7 +79,12 @@ class Gateway:
         task.add_done_callback(self._tasks.discard)
 
     async def _serve_api(self, stream: Stream) -> None:
-        await pipe.join(stream, await self._upstream.api())
+        opening = self._upstream.home(self._plan.api_ip, API_PORT) if self._plan.joined else self._upstream.api()
+        await pipe.join(stream, await opening)
+
+    async def _serve_home(self, stream: Stream) -> None:
+        endpoint = self._tracker.home_endpoint(stream[1].get_extra_info("peername")[1])
+        await pipe.join(stream, await self._upstream.home(*endpoint))
 
     async def _serve_dns(self, stream: Stream) -> None:
         while True:

@@ -65,7 +65,7 @@ class Router:
         if number in self._services or (self._plan.joined and number not in self._pods):
             if service := self._directory.get(ip).service:
                 endpoint = self._pick(service, protocol, ip, port)
-                return self._to_endpoint(protocol, *endpoint, via=(ip, port)) if endpoint else REFUSE
+                return self._to_endpoint(protocol, *endpoint) if endpoint else REFUSE
             if number in self._services and not self._plan.joined:
                 raise UnknownError(ip)
         return self._to_endpoint(protocol, ip, port)
@@ -95,14 +95,16 @@ class Router:
                 missed = error.key
             await self._directory.lookup(missed)
 
-    def _to_endpoint(self, protocol: str, ip: str, port: int, via: tuple[str, int] | None = None) -> Route:
+    def _to_endpoint(self, protocol: str, ip: str, port: int) -> Route:
         if ip == self.ip:
             return Route("self", ip, port)
         if ip == self._gateway_ip:
             return Route("relay", ip) if protocol == "ICMP" else REFUSE
         inside = number_of(ip) in self._pods
-        if self._plan.joined and not inside and (via or self._directory.get(ip).home):
-            return Route("home", *(via or (ip, port))) if self.policy.lets_out(protocol, port, ip, None) else DROP
+        if self._plan.joined and not inside and self._directory.get(ip).home:
+            if not self.policy.lets_out(protocol, port, ip, None):
+                return DROP
+            return Route("home", ip, port) if protocol == "TCP" else REFUSE
         if inside:
             peer = self.peer(ip)
             allowed = self.policy.lets_out(protocol, port, ip, peer.identity) or ip in self._plan.shares

@@ -13,8 +13,9 @@ from hpk.network.router import Route, Router
 HOME_PORT, CLOSED_PORT = 1, 9  # of the gateway
 HELD_BYTES = 4 << 20
 _FRAGMENTED = 64
+_INWARD = Route("self")
 
-Verdict = tuple[bytes, bytes] | None  # the new ends and the hop, or None to drop
+Verdict = tuple[bytes, bytes, Route] | None  # the new ends, the hop and the route, or None to drop
 Decide = Callable[[], Verdict]
 
 
@@ -70,6 +71,13 @@ class Tracker:
             for frame, origin in frames:
                 self.deliver(memoryview(frame), origin)
 
+    def home_endpoint(self, client_port: int) -> tuple[str, int]:
+        """Where a connection that arrived at the gateway's HOME_PORT is bound. For any thread."""
+        way = self.flows.ways.get((TCP, self._gateway + self._own + HOME_PORT.to_bytes(2) + client_port.to_bytes(2)))
+        if not way:
+            raise ConnectionResetError
+        return way.flow.endpoint
+
     def _follow_tcp(self, way: Way, frame: memoryview, flags: int) -> Way | None:
         if flags & (SYN | ACK) == SYN and (way is way.flow.back or way.flow.sequence != _sequence(frame)):
             self.flows.remove(way.flow)
@@ -101,7 +109,9 @@ class Tracker:
     def _track(self, key: Key, verdict: Verdict, frame: memoryview, origin: bytes) -> Way | None:
         if not verdict:
             return None
-        way = self.flows.add(key, *verdict, origin, self.now)
+        ends, hop, route = verdict
+        way = self.flows.add(key, ends, hop, origin, self.now)
+        way.flow.endpoint = route.ip, route.port
         if key[0] == TCP:
             way.flow.sequence = _sequence(frame)
             if not frame[TCP_FLAGS] & (SYN | FIN | RST):  # a connection that the table had no room for
@@ -111,7 +121,7 @@ class Tracker:
     def _inward(self, key: Key) -> Verdict:
         protocol, ends = key
         admitted = self._router.admits(packets.NAMES[protocol], socket.inet_ntoa(ends[:4]), _port(key))
-        return (ends, POD) if admitted else None
+        return (ends, POD, _INWARD) if admitted else None
 
     def _outward(self, key: Key) -> Verdict:
         protocol, ends = key
@@ -120,8 +130,8 @@ class Tracker:
             return None
         source, address, port, hop = self._ends_of(route, ends)
         if protocol == ICMP:
-            return (ends, hop) if address == ends[4:8] else None
-        return source + address + ends[8:10] + port.to_bytes(2), hop
+            return (ends, hop, route) if address == ends[4:8] else None
+        return source + address + ends[8:10] + port.to_bytes(2), hop, route
 
     def _ends_of(self, route: Route, ends: bytes) -> tuple[bytes, bytes, int, bytes]:
         if route.kind in ("refuse", "home"):  # for a closed port, the gateway's kernel makes the refusal

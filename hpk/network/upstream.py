@@ -1,6 +1,7 @@
 """Connections from the node to the control plane, made on a pod's behalf."""
 
 import asyncio
+import contextlib
 import ssl
 from collections.abc import Callable
 
@@ -26,6 +27,17 @@ class Upstream:
 
     async def dns(self) -> Stream:
         return await self._open(lambda contact: contact.dns_port, self._identity.context())
+
+    async def home(self, ip: str, port: int) -> Stream:
+        """A connection to an address of the cluster that the Node has joined."""
+        reader, writer = await self._open(lambda contact: contact.home_port, self._identity.context())
+        with contextlib.ExitStack() as undo:
+            undo.callback(writer.close)
+            writer.write(f"CONNECT {ip}:{port} HTTP/1.1\r\n\r\n".encode())
+            if not (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200"):
+                raise ConnectionRefusedError(f"the home cluster did not connect to {ip} port {port}")
+            undo.pop_all()
+        return reader, writer
 
     async def _open(self, port_of: Callable[[Contact], int], tls: ssl.SSLContext | None) -> Stream:
         """The contact is read each time, since the control plane can move."""

@@ -63,7 +63,7 @@ class Wiring:
             if not way.to or ends[4:8] != socket.inet_aton(key):
                 return False
             endpoints = entry.service.endpoints(NAMES[protocol], int.from_bytes(ends[10:])) if entry.service else ()
-            return (socket.inet_ntoa(way.to[4:8]), int.from_bytes(way.to[10:])) not in endpoints
+            return way.flow.endpoint not in endpoints
 
         if is_ip(key) and not entry.peer:
             self._forwarder.post(lambda: self._forwarder.tracker.flows.remove_datagrams(stale))
@@ -71,7 +71,8 @@ class Wiring:
     async def _open_port(self, hop: bytes) -> Port:
         if hop not in (GATEWAY, OUTSIDE):
             return await tunnels.dial(self._router, self._key, hop)
-        self._gateway = self._gateway or Gateway(self._plan.network, self._folder, self._directory)
+        if not self._gateway:
+            self._gateway = Gateway(self._plan.network, self._folder, self._directory, self._forwarder.tracker)
         device = self._gateway.device
         if hop == OUTSIDE and not device.no_tap:  # else the gateway answers that there is no route
             program = Tools(Path(self._plan.tools)).program("slirp4netns")

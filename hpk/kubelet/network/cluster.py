@@ -8,6 +8,7 @@ from hpk import records
 from hpk.kubelet.context import Context
 from hpk.kubelet.network import planning
 from hpk.kubelet.network.entrance import Entrance
+from hpk.kubelet.network.home import HomeEndpoints
 from hpk.kubelet.network.members import Members
 from hpk.kubelet.network.publisher import Publisher
 from hpk.kubelet.network.services import Names, Services, cluster_ip_of
@@ -47,6 +48,8 @@ class ClusterNetwork:
         api = services.get("default", "kubernetes")
         api_ip = cluster_ip_of(api) if api else nth(self._info.settings.network.service_cidr, 1)
         self._common = planning.cluster_plan(self._info, api_ip)
+        if self._info.joined:
+            slices.listen(HomeEndpoints(self._info.settings.node.name, self._common.pod_cidr, self._publisher).on_slice)
         self._services = Services(services, slices, self._publisher, self._hosts_stale.set)
         self._namespaces.listen(self._on_namespace)
         self._policies.listen(self._on_policy)

@@ -31,7 +31,7 @@ def cluster_plan(info: ClusterInfo, api_ip: str) -> NetworkPlan:
 def fast_path_of(pod: Json, default: bool | None) -> bool | None:
     value = pod["metadata"].get("annotations", {}).get(FAST_PATH)
     if value is None:
-        return default
+        return False if _administers_network(pod["spec"]) else default
     if value.strip().lower() not in _SWITCH:
         raise RefusedError("InvalidAnnotation", f"{FAST_PATH} is {value!r}; it must be on, off or auto")
     return _SWITCH[value.strip().lower()]
@@ -50,6 +50,13 @@ def dns_of(spec: Json) -> Dns:
         tuple(config.get("searches", ())),
         tuple(":".join(filter(None, (option["name"], option.get("value")))) for option in config.get("options", ())),
     )
+
+
+def _administers_network(spec: Json) -> bool:
+    """A switched connection would pass by the pod's own routes and firewall rules."""
+    contexts = [entry.get("securityContext", {}) for entry in spec.get("initContainers", []) + spec["containers"]]
+    added = {name.upper().removeprefix("CAP_") for c in contexts for name in c.get("capabilities", {}).get("add", ())}
+    return any(context.get("privileged") for context in contexts) or bool(added & {"NET_ADMIN", "ALL"})
 
 
 def _egress_rules(settings: NetworkSettings) -> tuple[tuple[bool, Rule], ...]:
