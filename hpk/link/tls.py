@@ -11,11 +11,11 @@ SILENCE_SECONDS = 30
 
 
 class Identity:
-    """A certificate, its key, and the authority that peers must come from."""
+    """A certificate, its key, and the authorities that peers must come from."""
 
-    def __init__(self, certificate: Path, key: Path, authority: Path, *, server: bool, optional: bool = False) -> None:
+    def __init__(self, certificate: Path, key: Path, *authorities: Path, server: bool, optional: bool = False) -> None:
         """With `optional`, a server also shakes hands with clients that show no certificate."""
-        self._files = certificate, key, authority
+        self._files = certificate, key, *authorities
         self._server, self._optional = server, optional
         self._stamp: list[tuple[int, int]] = []
         self._context: ssl.SSLContext | None = None
@@ -32,12 +32,13 @@ class Identity:
         return self._context
 
     def _load(self) -> ssl.SSLContext:
-        certificate, key, authority = self._files
+        certificate, key, *authorities = self._files
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if self._server else ssl.PROTOCOL_TLS_CLIENT)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.verify_mode = ssl.CERT_OPTIONAL if self._optional else ssl.CERT_REQUIRED
         context.load_cert_chain(certificate, key)
-        context.load_verify_locations(authority)
+        for authority in authorities:
+            context.load_verify_locations(authority)
         if self._server:
             context.num_tickets = 0  # every connection shows its certificate afresh
         return context

@@ -15,8 +15,7 @@ from hpk.kubelet.context import Context
 log = logging.getLogger(__name__)
 
 GROUP, VERSION = "metrics.k8s.io", "v1beta1"
-_NAMESPACE, _SERVICE = "kube-system", "hpk-metrics"
-SERVER_NAME = f"{_SERVICE}.{_NAMESPACE}.svc"
+_NAMESPACE, _SERVICE = "kube-system", "hpk-metrics"  # the kubelet's certificate has this Service's name
 
 _API_SERVICE = path_of("apiregistration.k8s.io/v1/apiservices", name=f"{VERSION}.{GROUP}")
 

@@ -33,7 +33,7 @@ async def start(context: Context) -> None:
     )
     await runner.setup()
     assert runner.server
-    listener: Listener = Listener(runner.server, guard.tls)
+    listener: Listener = Listener(runner.server, guard.identity.context)
     listener.start(context.info.ports.kubelet, "127.0.0.1" if context.info.node_endpoint else "")
     context.spawn(_close_at_the_end(listener, runner))
     if not context.info.joined:

@@ -6,13 +6,13 @@ import json
 import ssl
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from hpk.kube.api import ApiError
 from hpk.kubelet.context import Context
-from hpk.kubelet.server.api_service import SERVER_NAME
 from hpk.link.tls import Identity
 from hpk.records import Json
 
@@ -30,15 +30,13 @@ class Guard:
     def __init__(self, context: Context, admit: Callable[[asyncio.BaseTransport], None]) -> None:
         """`admit` hears of each connection whose caller has authenticated."""
         self._context, self._admit = context, admit
-        self._kubelet = self._identity("kubelet", "ca", optional=True)
-        self._metrics = None if context.info.joined else self._identity("metrics", "front-proxy-ca", optional=False)
+        folder = context.folder
+        aggregators = [] if context.info.joined else [folder.certificate("front-proxy-ca")]
+        files = folder.certificate("kubelet"), folder.key("kubelet"), folder.certificate("ca"), *aggregators
+        self.identity = Identity(*files, server=True, optional=True)
+        self._aggregator_issuers = [_subject(authority) for authority in aggregators]
         self._answers: dict[bytes, tuple[float, Json]] = {}
         self._second = self._reviews = 0
-
-    def tls(self) -> ssl.SSLContext:
-        context = self._kubelet.context()
-        context.sni_callback = self._choose_identity
-        return context
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -47,7 +45,7 @@ class Guard:
             raise web.HTTPUnauthorized(text="Unauthorized")
         certificate = transport.get_extra_info("peercert")
         section = request.path.split("/")[1] if "/" in request.path else ""
-        if certificate and transport.get_extra_info("ssl_object").context.verify_mode == ssl.CERT_REQUIRED:
+        if certificate and certificate["issuer"] in self._aggregator_issuers:
             # The API server's aggregator, which has authorized its own caller already.
             self._admit(transport)
             if section != "apis":
@@ -60,15 +58,6 @@ class Guard:
         except ApiError as error:
             raise web.HTTPServiceUnavailable(text=f"cannot check the caller's credentials: {error}") from error
         return await handler(request)
-
-    def _identity(self, name: str, authority: str, *, optional: bool) -> Identity:
-        folder = self._context.folder
-        files = folder.certificate(name), folder.key(name), folder.certificate(authority)
-        return Identity(*files, server=True, optional=optional)
-
-    def _choose_identity(self, connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object) -> None:
-        if self._metrics and name == SERVER_NAME:
-            connection.context = self._metrics.context()
 
     async def _token_holder(self, request: web.Request) -> Json:
         scheme, _, token = request.headers.get("Authorization", "").strip().partition(" ")
@@ -110,6 +99,12 @@ class Guard:
         self._second, self._reviews = second, self._reviews + 1 if second == self._second else 1
         if self._reviews > TOKEN_REVIEWS_A_SECOND:
             raise web.HTTPTooManyRequests(text="too many unknown tokens; try again", headers={"Retry-After": "1"})
+
+
+def _subject(authority: Path) -> object:
+    store = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    store.load_verify_locations(authority)
+    return store.get_ca_certs()[0]["subject"]
 
 
 def _certified(certificate: Json) -> Json:

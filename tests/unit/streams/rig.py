@@ -37,7 +37,7 @@ CERTIFICATES = [
     Certificate("kubelet", "kubelet", "ca", hosts=("127.0.0.1",)),
     Certificate("admin", "admin", "ca", "system:masters"),
     Certificate("viewer", "viewer", "ca", "viewers"),
-    Certificate("metrics", "metrics", "ca", hosts=("hpk-metrics.kube-system.svc",)),
+    Certificate("impostor", "front-proxy-client", "ca"),
     Certificate("front-proxy-ca", "front-proxy"),
     Certificate("front-proxy-client", "front-proxy-client", "front-proxy-ca"),
 ]

@@ -8,7 +8,6 @@ import pytest
 
 from hpk.agent.runtime.base import Usage
 from hpk.kubelet.server import auth, usage
-from hpk.kubelet.server.api_service import SERVER_NAME
 from tests.unit.streams.rig import Rig
 
 PATHS = ["/healthz", "/pods", "/metrics", "/stats/summary", "/containerLogs/ns/p/main", "/exec/ns/p/main", "/nothing"]
@@ -24,10 +23,8 @@ async def test_nobody_gets_in_without_credentials(rig: Rig) -> None:
         assert await rig.get(path, None) == (401, b"Unauthorized")
         assert await rig.get(path, None, headers={"X-Remote-User": "admin", **bearer("bad")}) == (401, b"Unauthorized")
     assert rig.api.reviews == [{"token": "bad"}]
-    assert await rig.get(METRICS, None, server_hostname=SERVER_NAME) == (401, b"Unauthorized")
-    for caller, name in ("link-agent", None), ("front-proxy-client", None), ("viewer", SERVER_NAME):
-        with pytest.raises(aiohttp.ClientError):
-            await rig.get(METRICS, caller, server_hostname=name)
+    with pytest.raises(aiohttp.ClientError):
+        await rig.get("/healthz", "link-agent")
 
 
 async def test_the_api_server_decides_for_all_but_its_own_masters(rig: Rig) -> None:
@@ -39,8 +36,9 @@ async def test_the_api_server_decides_for_all_but_its_own_masters(rig: Rig) -> N
 
 
 async def test_the_aggregator_gets_metrics_and_nothing_else(rig: Rig) -> None:
-    assert (await rig.get(METRICS, "front-proxy-client", server_hostname=SERVER_NAME))[0] == 200
-    assert (await rig.get("/pods", "front-proxy-client", server_hostname=SERVER_NAME))[0] == 404
+    assert (await rig.get(METRICS, "front-proxy-client"))[0] == 200
+    assert (await rig.get("/pods", "front-proxy-client"))[0] == 404
+    assert (await rig.get(METRICS, "impostor"))[0] == 403
 
 
 async def test_when_joined_even_masters_are_reviewed(tmp_path: Path) -> None:
