@@ -49,7 +49,7 @@ class Batch:
         self._ledger = Ledger(self._changed)
         self._room = WaitingRoom(settings.submits_per_minute, self._explain)
         self._alarm = Alarm()
-        self._knows_site = False
+        self._knows_site, self._ask_site_at = False, -math.inf
         self._live_jobs: int | None = 0  # the user's, at the last look; None if that failed
         self.watcher = Watcher(folder, scheduler, self._ledger, lambda: not self._ledger.alive and not self._room)
         self.watcher.listeners.append(self._looked)
@@ -185,7 +185,8 @@ class Batch:
         request, before = entry.request, entry.submitted
         assert request
         entry.submitted = math.inf
-        if not self._knows_site and self._live_jobs is not None:
+        if not self._knows_site and self._live_jobs is not None and now() >= self._ask_site_at:
+            self._ask_site_at = now() + 60
             await self._learn_site()
         try:
             write_atomically(entry.folder.script, self._script(entry.folder, request).encode(), mode=0o700)
@@ -199,7 +200,8 @@ class Batch:
             record = self._answered(entry, reply)
         entry.submitted = now() if record.alive else before
         if record.alive:
-            self.watcher.hurry(1.0)
+            if record.job.id or self._live_jobs is not None:  # while Slurm is away, the polls stay slow
+                self.watcher.hurry(1.0)
         elif record.ending:
             record = replace(record, job=Job("ended"))
         elif record.job.phase == "held":

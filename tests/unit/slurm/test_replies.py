@@ -1,0 +1,131 @@
+"""The messages and formats are those of Slurm's source, at 22.05 and at 26.05."""
+
+import pytest
+
+from hpk.slurm.allocation import Share, read_allocation
+from hpk.slurm.commands import Result, clean_environment, run
+from hpk.slurm.replies import Row, read_history, read_queue, read_submission
+from hpk.slurm.scheduler import output_pattern
+from hpk.slurm.site import read_partitions
+from hpk.slurm.verdicts import never_starts, verdict
+
+FAILED = "sbatch: error: Batch job submission failed: "
+POLICY = f"{FAILED}Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)\n"
+
+
+@pytest.mark.parametrize(
+    ("result", "kind"),
+    [
+        (Result(0, "Welcome to site 7\n42;cluster\n", "sbatch: warning: try again with -N\n"), "accepted"),
+        (Result(None, "Submitted batch job 42\n"), "accepted"),
+        (Result(0), "doubt"),
+        (Result(None), "doubt"),
+        (Result(1), "doubt"),
+        (Result(1, err=f"{FAILED}Socket timed out on send/recv operation"), "doubt"),
+        (Result(1, err=f"{FAILED}Zero Bytes were transmitted or received"), "doubt"),
+        (Result(1, err=f"{FAILED}Unable to contact slurm controller (connect failure)"), "doubt"),
+        (Result(1, err=f"{FAILED}Rate limit exceeded, please retry later"), "doubt"),
+        (Result(1, err=f"{FAILED}Protocol authentication error"), "doubt"),
+        (Result(None, err="sbatch: error: Slurm temporarily unable to accept job, sleeping and retrying"), "full"),
+        (Result(None, err="sbatch: error: Slurm job queue full, sleeping and retrying"), "full"),
+        (Result(1, err=f"{FAILED}Resource temporarily unavailable"), "full"),
+        (Result(1, err=f"sbatch: error: AssocMaxSubmitJobLimit\n{POLICY}"), "full"),
+        (Result(1, err=f"sbatch: error: QOSGrpSubmitJobsLimit\n{POLICY}"), "full"),
+        (Result(1, err=f"sbatch: error: MaxSubmitJobsPerAccount\n{POLICY}"), "full"),
+        (Result(1, err=POLICY), "full"),
+        (Result(1, err=f"sbatch: error: QOSMaxWallDurationPerJobLimit\n{POLICY}"), "refused"),
+        (Result(1, err=f"sbatch: error: QOSMinGRES\n{POLICY}"), "refused"),
+        (Result(1, err=f"{FAILED}Requested node configuration is not available"), "refused"),
+        (Result(1, err=f"{FAILED}Invalid account or account/partition combination specified"), "refused"),
+        (Result(255, err="sbatch: unrecognized option '--nope'\n"), "refused"),
+    ],
+)
+def test_submissions(result, kind):
+    reply = read_submission(result)
+    assert reply.kind == kind and (kind != "accepted" or reply.text == "42")
+
+
+def test_the_queue():
+    text = (
+        "CLUSTER: a\n"
+        "7|RUNNING|4|1-02:03:04|9:56|n[1-2]|None|key|/a b/job.sh\n"
+        "8_[1-9]|PENDING|1|0:00|UNLIMITED||ReqNodeNotAvail, UnavailableNodes:n[1-2]|two\nlines|/x\n"
+        "9+0|COMPLETING|2|5:01|INVALID|n1|TimeLimit|(null)|(null)\n"
+    )
+    assert read_queue(text, lambda rest: rest[:3]) == [
+        Row("7", "RUNNING", "key", 4, 93784, 596, "n[1-2]"),
+        Row("8_[1-9]", "PENDING", "two", 1, 0, None, "", "ReqNodeNotAvail, UnavailableNodes:n[1-2]"),
+        Row("9+0", "COMPLETING", "(nu", 2, 301, 0, "n1", "TimeLimit"),
+    ]
+    assert read_history("7|CANCELLED by 1001|2|0|None assigned\n") == [Row("7", "CANCELLED", cpus=2)]
+
+
+@pytest.mark.parametrize(
+    ("state", "output", "reason"),
+    [
+        ("COMPLETED", "*** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", None),
+        ("FAILED", "", None),
+        ("NODE_FAIL", "", "NodeFailure"),
+        ("OUT_OF_MEMORY", "", "OutOfMemory"),
+        ("CANCELLED", "error: StepId=7.batch exceeded memory limit (9 > 8), being killed", "OutOfMemory"),
+        ("", "Detected 1 oom-kill event(s) in StepId=7.batch.", "OutOfMemory"),
+        ("", "Detected 2 oom_kill events in StepId=7.batch.", "OutOfMemory"),
+        ("", "*** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***", "Preempted"),
+        ("", "*** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE to SIGNAL Terminated ***", "Cancelled"),
+    ],
+)
+def test_verdicts(state, output, reason):
+    cause = verdict("7", state, output)
+    assert (cause and cause.reason) == reason
+
+
+def test_reasons_that_never_clear():
+    assert all(map(never_starts, ["PartitionConfig", "QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerJob"]))
+    assert not any(map(never_starts, ["Resources", "QOSMaxJobsPerUserLimit", "AssocGrpCpuLimit", "PartitionDown"]))
+
+
+def test_nodes_in_two_partitions_count_once():
+    site, _ = read_partitions(
+        "cpu*|2-00:00:00|128|256000|(null)|c[001-100]\n"
+        "long|infinite|128|256000|(null)|c[001-010]\n"
+        "gpu|4:00:00|64|512000|gpu:a100:4(S:0,1),shard:8|g[1-2]\n"
+        "gpu|4:00:00|64|512000|gpu:mi250x:8|g3\n"
+    )
+    assert (site.cpus, site.gpus) == (12992, {"nvidia.com/gpu": 8, "amd.com/gpu": 8})
+    assert [(each.default, each.max_time) for each in site.partitions] == [
+        (True, 172800),
+        (False, None),
+        (False, 14400),
+    ]
+
+
+def test_an_allocation():
+    text = (
+        "JobId=5 JobName=x\n   RunTime=00:00:02 TimeLimit=00:05:00 TimeMin=N/A\n   NumNodes=3 NumCPUs=7\n"
+        "     Nodes=n[1-2] CPU_IDs=0-1,8 Mem=512 GRES=gpu:a100:2(IDX:0,3),tmp:9\n"
+        "     Nodes=n3 CPU_IDs=0 Mem=0 GRES=\n"
+    )
+    found = read_allocation("5", text, 1000, 7)
+    assert found.nodes == (
+        Share("n1", 3000, 512 << 20, (0, 1)),
+        Share("n2", 3000, 512 << 20, (0, 1)),
+        Share("n3", 1000, 7),
+    )
+    assert (found.ends_at, found.warning_at(30)) == (1298, 1263)
+    assert found.has_time(30, 0, 1100) and not found.has_time(30, 0, 1200) and not found.has_time(30, 300, 1000)
+
+
+def test_output_paths_are_not_patterns():
+    assert [output_pattern(path) for path in ("/a %j/x", "/a\\b%j")] == ["/a %%j/x", "/a\\\\b%j"]
+
+
+def test_the_environment_cannot_change_a_job():
+    kept = {"PATH": "/bin", "SLURM_CONF": "/x", "MODULEPATH": "/m"}
+    dropped = ["SBATCH_PARTITION", "SQUEUE_FORMAT", "SLURM_JOB_ID", "SLURM_CLUSTERS", "APPTAINER_BIND", "TMPDIR"]
+    assert clean_environment(kept | dict.fromkeys(dropped, "x")) == kept
+
+
+async def test_commands_never_raise_or_hang():
+    assert (await run(["no-such-program"])).complaint == "no-such-program is not on PATH"
+    assert (await run(["sh", "-c", "sleep 900 & sleep 900"], timeout=0.1)).code is None
+    assert await run(["sh", "-c", "echo retrying >&2; sleep 900"], give_up_on="retry") == Result(None, err="retrying\n")
