@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import mmap
 import os
 import select
 import threading
@@ -41,6 +42,7 @@ class Forwarder:
         self._by_fd: dict[int, Port] = {}
         self._waiting: dict[bytes, list[bytearray]] = {}  # frames for hops whose ports are being opened
         self._waiting_bytes = 0
+        self._unflushed: set[Tunnel] = set()
         self._posted: collections.deque[Callable[[], object]] = collections.deque()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._poll = select.epoll()
@@ -88,7 +90,7 @@ class Forwarder:
         return bool(unsent) or time.monotonic() - self.tracker.now < QUIET
 
     def _run(self) -> None:
-        buffer = memoryview(bytearray(BUFFER))
+        buffer = memoryview(mmap.mmap(-1, BUFFER, mmap.MAP_PRIVATE))  # takes memory only as far as it is used
         while self._running:
             events = self._poll.poll()
             self.tracker.now = time.monotonic()
@@ -100,6 +102,14 @@ class Forwarder:
                         self._do_posted()
                 except Exception:
                     log.exception("forwarding a frame")
+                while self._unflushed:
+                    self._flush(self._unflushed.pop())
+
+    def _flush(self, tunnel: Tunnel) -> None:
+        stalled = bool(tunnel.backlog)
+        tunnel.flush()
+        if tunnel.backlog and not stalled:
+            self._poll.modify(tunnel.fd, select.EPOLLIN | select.EPOLLOUT)
 
     def _do_posted(self) -> None:
         while self._posted:
@@ -113,7 +123,7 @@ class Forwarder:
             if event != select.EPOLLOUT:
                 port.receive(buffer, self.tracker.deliver)
             if event & select.EPOLLOUT and isinstance(port, Tunnel):
-                port.flush()
+                port.catch_up()
                 if not port.backlog:
                     self._poll.modify(port.fd, select.EPOLLIN)
         except OSError as error:
@@ -127,10 +137,9 @@ class Forwarder:
 
     def _emit(self, frame: memoryview, hop: bytes) -> None:
         if port := self._by_hop.get(hop):
-            stalled = bool(port.backlog)
             port.send(frame)
-            if port.backlog and not stalled:
-                self._poll.modify(port.fd, select.EPOLLIN | select.EPOLLOUT)
+            if isinstance(port, Tunnel):
+                self._unflushed.add(port)
         elif self._waiting_bytes < HELD_BYTES:
             if hop not in self._waiting:
                 self._waiting[hop] = []

@@ -1,9 +1,10 @@
 """How two agents prove to each other that they hold the cluster's key, and agree on the keys of a tunnel.
 
-    caller -> MAGIC, its pod's address, the other pod's address, a nonce, a proof
-    callee -> a nonce, a proof
+    caller -> MAGIC, its pod's address, the other pod's address, an offer, a proof
+    callee -> an offer, a proof
     caller -> a proof
 
+An offer is a byte that says whether the agent has GMAC, and a nonce.
 Each proof covers all that came before. Only the last shows that the caller is not a recording.
 """
 
@@ -13,28 +14,30 @@ import os
 import socket
 from dataclasses import dataclass
 
+from hpk.network.seal import GmacSeal, HmacSeal, libcrypto
+
 MAGIC = b"hpk1"
-_NONCE = _PROOF = 16
-_HELLO = len(MAGIC) + 8 + _NONCE
+_PROOF, _OFFER = 16, 17
+_HELLO = len(MAGIC) + 8 + _OFFER
 
 
 @dataclass(frozen=True)
 class Session:
     peer: bytes  # the other pod's address
     network_id: bytes  # three bytes: the cluster's VXLAN id
-    send_key: bytes
-    receive_key: bytes
+    sending: GmacSeal | HmacSeal
+    receiving: GmacSeal | HmacSeal
 
 
 async def call(connection: socket.socket, key: bytes, own: bytes, peer: bytes) -> Session:
     """Raises OSError."""
     send = asyncio.get_running_loop().sock_sendall
-    story = MAGIC + own + peer + os.urandom(_NONCE)
+    story = MAGIC + own + peer + _offer()
     await send(connection, story + _derive(key, b"hello", story))
-    story += await _read(connection, _NONCE)
+    story += await _read(connection, _OFFER)
     await _check(connection, _derive(key, b"callee", story))
     await send(connection, _derive(key, b"caller", story))
-    return Session(peer, _network_id(key), _derive(key, b"forth", story), _derive(key, b"back", story))
+    return _session(key, story, peer, b"forth", b"back")
 
 
 async def answer(connection: socket.socket, key: bytes, own: bytes) -> Session:
@@ -43,14 +46,20 @@ async def answer(connection: socket.socket, key: bytes, own: bytes) -> Session:
     await _check(connection, _derive(key, b"hello", story))
     if story[:4] != MAGIC or story[8:12] != own or story[4:8] == own:
         raise ConnectionError("the call is for another pod")
-    story += (nonce := os.urandom(_NONCE))
-    await asyncio.get_running_loop().sock_sendall(connection, nonce + _derive(key, b"callee", story))
+    story += (offer := _offer())
+    await asyncio.get_running_loop().sock_sendall(connection, offer + _derive(key, b"callee", story))
     await _check(connection, _derive(key, b"caller", story))
-    return Session(story[4:8], _network_id(key), _derive(key, b"back", story), _derive(key, b"forth", story))
+    return _session(key, story, story[4:8], b"back", b"forth")
 
 
-def _network_id(key: bytes) -> bytes:
-    return _derive(key, b"network id", b"")[:3]
+def _offer() -> bytes:
+    return bytes([libcrypto() is not None]) + os.urandom(_OFFER - 1)
+
+
+def _session(key: bytes, story: bytes, peer: bytes, sending: bytes, receiving: bytes) -> Session:
+    seal = GmacSeal if story[-_OFFER] and story[-2 * _OFFER] else HmacSeal
+    network_id = _derive(key, b"network id", b"")[:3]
+    return Session(peer, network_id, seal(_derive(key, sending, story)), seal(_derive(key, receiving, story)))
 
 
 def _derive(key: bytes, purpose: bytes, story: bytes) -> bytes:

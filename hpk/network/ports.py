@@ -9,11 +9,11 @@ from collections.abc import Callable
 from hpk.network.device import Device
 from hpk.network.handshake import Session
 from hpk.network.packets import ETHERNET, MAX_FRAME, SOURCE
-from hpk.network.seal import TAG, Seal
+from hpk.network.seal import TAG
 
 Deliver = Callable[[memoryview, bytes], None]  # a frame, and the hop that it came from
 
-BURST = 16  # frames from one device before the other ports get their turn
+BURST = 64  # frames from one device before the other ports get their turn
 BACKLOG = 8 << 20  # more than a TCP connection keeps in flight by default, so that one alone loses nothing
 _HEADER = 12  # the frame's length, and a VXLAN header
 
@@ -38,6 +38,8 @@ class DevicePort:
             except BlockingIOError:
                 return
             deliver(buffer[:size], self._hop)
+            if len(buffer := buffer[size:]) < MAX_FRAME:
+                return
 
 
 class Tunnel:
@@ -48,22 +50,31 @@ class Tunnel:
         self.backlog = bytearray()
         self._connection = connection
         self._vxlan = b"\x08\0\0\0" + session.network_id + b"\0"
-        self._sealing, self._checking = Seal(session.send_key), Seal(session.receive_key)
+        self._sending, self._receiving = session.sending, session.receiving
+        self._batch: list[bytes | memoryview] = []
+        self._batch_size = 0
         self._partial = b""
 
     def send(self, frame: memoryview) -> None:
-        if len(self.backlog) > BACKLOG:
-            return
-        header = len(frame).to_bytes(4) + self._vxlan
-        parts = header, frame, self._sealing.tag(header, frame)
-        try:
-            sent = 0 if self.backlog else self._connection.sendmsg(parts)
-        except OSError:  # if it is broken, `receive` hears of it
-            sent = 0
-        if sent < _HEADER + len(frame) + TAG:
-            self.backlog += b"".join(parts)[sent:]
+        """The frame must stay as it is until `flush`."""
+        if len(self.backlog) < BACKLOG:
+            self._batch += len(frame).to_bytes(4) + self._vxlan, frame, self._sending.tag(frame)
+            self._batch_size += _HEADER + len(frame) + TAG
 
     def flush(self) -> None:
+        """Send the frames in one system call, and keep a copy of what does not fit."""
+        batch, size = self._batch, self._batch_size
+        self._batch, self._batch_size = [], 0
+        try:
+            sent = 0 if self.backlog else self._connection.sendmsg(batch)
+        except OSError:  # it is full, or the batch has too many parts, or it is broken and `receive` will say so
+            sent = 0
+        if sent < size:
+            for part in batch:
+                self.backlog += part[sent:]
+                sent = max(sent - len(part), 0)
+
+    def catch_up(self) -> None:
         with contextlib.suppress(BlockingIOError):
             del self.backlog[: self._connection.send(self.backlog)]
 
@@ -80,12 +91,12 @@ class Tunnel:
         at = 0
         while (start := at + _HEADER) <= end:
             stop = start + int.from_bytes(buffer[at : at + 4])
-            if stop - start > MAX_FRAME:
-                raise ConnectionError("a frame is too long")
+            if not start < stop <= start + MAX_FRAME or buffer[at + 4 : start] != self._vxlan:
+                raise ConnectionError("a frame has a wrong header")
             if stop + TAG > end:
                 break
             frame = buffer[start:stop]
-            if not hmac.compare_digest(self._checking.tag(buffer[at:start], frame), buffer[stop : stop + TAG]):
+            if not hmac.compare_digest(self._receiving.tag(frame), buffer[stop : stop + TAG]):
                 raise ConnectionError("a frame is forged or out of order")
             if frame[SOURCE : SOURCE + 4] == self.peer:
                 deliver(frame, self.peer)

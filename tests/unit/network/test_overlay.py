@@ -215,7 +215,9 @@ async def test_a_tunnel_needs_the_key_and_ends_at_a_repeated_frame(rig: Rig) -> 
         await call(os.urandom(32))
     connection, session = await call(rig.folder.key("network").read_bytes())
     near, far = socket.socketpair()
-    Tunnel(near, session).send(memoryview(bytearray(100)))
+    tunnel = Tunnel(near, session)
+    tunnel.send(memoryview(bytearray(100)))
+    tunnel.flush()
     connection.sendall(far.recv(1000) * 2)
     assert await loop.sock_recv(connection, 1) == b""
 
