@@ -27,6 +27,7 @@ class Component:
     inherit: bool = False  # it also gets the supervisor's environment
     after: str = ""  # a socket's path or a local port, which must listen before it starts
     grace: float = 10  # from SIGTERM to SIGKILL; 0 for one that has nothing to save
+    stays: bool = False  # it runs on while the jobs are ended, so that how they ended can be recorded
 
 
 class Child:

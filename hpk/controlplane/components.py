@@ -37,7 +37,7 @@ def control_plane(folder: ClusterFolder, info: ClusterInfo) -> tuple[Component, 
         _etcd(folder, info),
         _apiserver(folder, info),
         _controller_manager(folder, info),
-        _coredns(folder, info),
+        coredns(folder, info),
         Component("controllers", python("hpk.controllers", folder.root), inherit=True, after=api, grace=0),
         kubelet(folder, after=api),
     )
@@ -159,7 +159,7 @@ def _controller_manager(folder: ClusterFolder, info: ClusterInfo) -> Component:
     return _go("controller-manager", info, "kube-controller-manager", flags, extra, after=str(info.ports.apiserver))
 
 
-def _coredns(folder: ClusterFolder, info: ClusterInfo) -> Component:
+def coredns(folder: ClusterFolder, info: ClusterInfo) -> Component:
     """It serves only TLS with a client certificate; each pod's agent relays to it."""
     files = (folder.certificate("link-server"), folder.key("link-server"), folder.certificate("link-ca"))
     # Links give the files plain names: the Corefile's quoting cannot carry every path.
@@ -211,7 +211,8 @@ def _go(
     argv = (str(Tools(info.tools).program(program)), *(f"--{key}={value}" for key, value in flags.items()), *extra)
     # Login nodes have many cores and limit threads, and each core would cost Go a thread and memory.
     env = {"GOGC": "50", "GOMAXPROCS": str(min(len(os.sched_getaffinity(0)), 4)), **variables}
-    return Component(name, argv, {key: value for key, value in env.items() if value}, after=after, grace=grace)
+    present = {key: value for key, value in env.items() if value}
+    return Component(name, argv, present, after=after, grace=grace, stays=name in ("etcd", "apiserver"))
 
 
 def _write(folder: ClusterFolder, name: str, content: Json | str) -> Path:

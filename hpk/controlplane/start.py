@@ -120,7 +120,9 @@ def _prepare(claim: Claim, wish: Wish, ended: Stop, wanted: Components, job: str
         job=job,
         parent=os.getpid() if info.backend == "allocation" else 0,
     )
-    write_record(folder.contact, Contact(addresses, info.ports.link, info.ports.apiserver, info.ports.dns))
+    ports = info.ports
+    home_port = ports.webhook if info.joined else 0  # a joined cluster has no webhook
+    write_record(folder.contact, Contact(addresses, ports.link, ports.apiserver, ports.dns, home_port))
     write_record(duties_file(claim), duties)
     return info
 

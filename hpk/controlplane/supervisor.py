@@ -27,7 +27,6 @@ from hpk.state.volumes import remove_cluster
 log = logging.getLogger("supervisor")
 
 SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP}
-STORAGE = ("etcd", "apiserver")  # these stay up while the jobs end, to record how
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Supervisor:
         self._owner, self._recorded = dataclasses.replace(self._owner, stopping=True), False
         self._publish()
         for child in reversed(self._children):
-            if child.component.name not in STORAGE:
+            if not child.component.stays:
                 child.stop()
         if how == "drain" and not run_to_end(self._child(self._duties.drain)):
             how, reason = "keep", "it could not end all jobs"

@@ -1,0 +1,117 @@
+"""The part of `hpk doctor` that runs on a compute node. Like the agent, it has only the standard library there."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpk.network.switch.start import is_default
+from hpk.state.files import read_record, write_record
+from hpk.tools.paths import Tools
+
+QUESTION, ANSWER = "question.json", "answer.json"
+
+
+@dataclass(frozen=True)
+class Question:
+    tools: str
+    folders: tuple[str, ...]  # that the node must see, each with an entry named as the token
+    token: str
+    addresses: tuple[str, ...]
+    port: int
+    network_trial: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A field that is named after a facility holds why it does not work, or nothing if it does."""
+
+    node: str
+    system: str
+    unseen: tuple[str, ...]
+    parent: str
+    apptainer_version: str
+    apptainer: str
+    user_namespaces: str
+    network: str
+    tun: bool
+    fast_path: bool
+    fuse: str
+    overlay: str
+    scratch: str
+    scratch_type: str
+    scratch_free: int
+
+
+def filesystem_type(path: Path) -> str:
+    mounts = [line.split() for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines()]
+    above = [mount for mount in mounts if path.resolve().is_relative_to(mount[1].replace("\\040", " "))]
+    return max(reversed(above), key=lambda mount: len(mount[1]))[2] if above else ""
+
+
+def _run(argv: Sequence[str | Path], cwd: Path | None = None) -> tuple[bool, str]:
+    try:
+        done = subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=60, cwd=cwd)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return False, str(error)
+    lines = (done.stdout + done.stderr).strip().splitlines()
+    return not done.returncode, lines[-1][:300] if lines else f"exit status {done.returncode}"
+
+
+def _obstacle(argv: Sequence[str | Path], cwd: Path | None = None) -> str:
+    worked, said = _run(argv, cwd)
+    return "" if worked else said
+
+
+def _mounts(scratch: Path, tools: Tools) -> tuple[str, str]:
+    """The obstacles to FUSE and to the kernel's overlay. The mounts and their processes end with their namespaces."""
+    for name in ("lower", "upper", "work", "mounted"):
+        (scratch / name).mkdir()
+    inside = ("unshare", "-Ur", "--mount", "--pid", "--fork")
+    fuse = _obstacle([tools.program("mksquashfs"), "lower", "image", "-processors", "1", "-mem", "64M"], scratch)
+    fuse = fuse or _obstacle([*inside, tools.program("squashfuse_ll"), "image", "mounted"], scratch)
+    layers = "lowerdir=lower,upperdir=upper,workdir=work,userxattr"
+    return fuse, _obstacle([*inside, "mount", "-t", "overlay", "-o", layers, "overlay", "mounted"], scratch)
+
+
+def _call_back(question: Question) -> None:
+    for address in question.addresses:
+        with contextlib.suppress(OSError), socket.create_connection((address, question.port), 3) as connection:
+            connection.sendall(question.token.encode())
+
+
+def main() -> int:
+    folder, scratch, parent = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
+    question = read_record(folder / QUESTION, Question)
+    assert question
+    tools, system = Tools(Path(question.tools)), os.uname()
+    _call_back(question)
+    fuse, overlay = _mounts(scratch, tools)
+    found, version = _run([os.environ["HPK_APPTAINER"], "--version"])
+    answer = Answer(
+        node=os.environ["HPK_NODE"],
+        system=f"{system.machine}, Linux {system.release}",
+        unseen=(
+            *(path for path in question.folders if not Path(path, question.token).exists()),
+            *([] if tools.installed() else [question.tools]),
+        ),
+        parent=os.environ["HPK_PARENT"],
+        apptainer_version=version,
+        apptainer=_obstacle([*parent, "true"]) if found else version,
+        user_namespaces=_obstacle(["unshare", "-Urm", "true"]),
+        network=_obstacle(question.network_trial),
+        tun=os.access("/dev/net/tun", os.R_OK | os.W_OK),
+        fast_path=is_default(),
+        fuse=fuse,
+        overlay=overlay,
+        scratch=str(scratch.parent),
+        scratch_type=filesystem_type(scratch),
+        scratch_free=shutil.disk_usage(scratch).free,
+    )
+    write_record(folder / ANSWER, answer)
+    return 0
