@@ -92,6 +92,12 @@ class Lab:
         file.chmod(mode)
         return inside
 
+    def shared_folder(self, name: str) -> Path:
+        """A folder that all users can write, at the same path on every node and outside."""
+        (self.dir / name).mkdir(exist_ok=True)
+        (self.dir / name).chmod(0o777)
+        return self.dir / name
+
     def address(self, host: str) -> str:
         hosts = dict(line.split()[::-1] for line in (self.dir / "etc/hosts").read_text().splitlines())
         return hosts.get(host, host)

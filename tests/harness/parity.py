@@ -12,6 +12,7 @@ from tests.harness.lab import CHECKOUT, ROOT
 
 CASES = sorted(f"{path.parent.name}/{path.stem}" for path in (ROOT / "tests/parity/cases").glob("*/*.sh"))
 AT_ONCE = 4
+SPREAD = "SelectTypeParameters=CR_Core_Memory,CR_LLN"  # each job goes to the least loaded node
 
 
 def each_case(*groups: str, quick: tuple[str, ...] = ("",), without: tuple[str, ...] = ()) -> pytest.MarkDecorator:
@@ -27,7 +28,7 @@ def running_cases(request: pytest.FixtureRequest, cluster: Cluster) -> Iterator[
     """Starts the cases that were selected from the fixture's file, and gives a function that checks one."""
     items: list[Any] = [item for item in request.session.items if item.path == request.path]
     selected = [item.callspec.params["case"] for item in items if "case" in item.fixturenames]
-    host_dir = cluster.put("parity/.keep", "").parent
+    host_dir = cluster.lab.shared_folder("parity")
 
     def run(case: str) -> tuple[int, str]:
         env = {"PARITY_HOST_DIR": host_dir, "PARITY_WAIT": 150}
