@@ -1,0 +1,1 @@
+"""Joining an existing Kubernetes: the two ends of the tunnel between it and the site."""
