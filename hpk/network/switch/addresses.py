@@ -14,12 +14,13 @@ _FAMILY = struct.Struct("H")
 _FIRST_SWEEP = 1024
 
 
-def encode(family: int, address: Address, scope: int = 0) -> bytes:
+def encode(family: int, address: Address) -> bytes:
     ip, port = address
     head = _FAMILY.pack(family) + port.to_bytes(2)
     if family == socket.AF_INET:
         return head + socket.inet_aton(ip) + bytes(8)
-    return head + bytes(4) + socket.inet_pton(family, ip if ":" in ip else MAPPED + ip) + struct.pack("I", scope)
+    ip, _, scope = (ip if ":" in ip else MAPPED + ip).partition("%")
+    return head + bytes(4) + socket.inet_pton(family, ip) + struct.pack("I", int(scope or 0))
 
 
 def decode(raw: bytes) -> tuple[int, Address | None]:
@@ -33,6 +34,8 @@ def decode(raw: bytes) -> tuple[int, Address | None]:
 
 
 def plain(name: tuple[str, int] | tuple[str, int, int, int]) -> Address:
+    if len(name) == 4 and name[3]:  # link-local
+        return f"{name[0]}%{name[3]}", name[1]
     return name[0].removeprefix(MAPPED), name[1]
 
 

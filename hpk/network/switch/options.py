@@ -18,7 +18,7 @@ _SO_TIMESTAMPING, _SO_BUSY_POLL, _SO_MAX_PACING_RATE, _SO_ZEROCOPY, _SO_NETNS_CO
 )
 _SO_TIMESTAMP, _SO_TIMESTAMPNS, _SO_PEEK_OFF, _SO_BINDTOIFINDEX, _IP_RECVERR = 29, 35, 42, 62, 11
 _TCP_FASTOPEN_CONNECT, _TCP_ULP, _TCP_INQ = 30, 31, 36
-_TCP_CLOSE = 7
+_TCP_CLOSE, _IPPROTO_MPTCP = 7, 262
 
 _CARRIED = (
     *((SOL_SOCKET, name) for name in (socket.SO_KEEPALIVE, socket.SO_LINGER, socket.SO_OOBINLINE, socket.SO_RCVLOWAT)),
@@ -70,29 +70,34 @@ def namespace_of(sock: socket.socket) -> bytes:
 
 
 def is_tcp(sock: socket.socket) -> bool:
-    kind = sock.getsockopt(SOL_SOCKET, socket.SO_PROTOCOL), sock.getsockopt(SOL_SOCKET, socket.SO_TYPE)
-    return kind == (IPPROTO_TCP, socket.SOCK_STREAM) and family_of(sock) in (socket.AF_INET, socket.AF_INET6)
+    """Multipath TCP too: it takes plain connections, and Go listens with it."""
+    return (
+        sock.getsockopt(SOL_SOCKET, socket.SO_PROTOCOL) in (IPPROTO_TCP, _IPPROTO_MPTCP)
+        and sock.getsockopt(SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+        and family_of(sock) in (socket.AF_INET, socket.AF_INET6)
+    )
 
 
 def family_of(sock: socket.socket) -> int:
     return sock.getsockopt(SOL_SOCKET, socket.SO_DOMAIN)
 
 
-def is_idle(sock: socket.socket) -> bool:
-    return sock.getsockopt(IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_CLOSE
-
-
 def is_fresh(sock: socket.socket) -> bool:
     """Not connected, and with no earlier connection or failure that the next connect must report."""
-    return is_idle(sock) and events_of(sock.fileno(), READ) == select.POLLHUP
+    idle = sock.getsockopt(IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_CLOSE
+    return idle and events_of(sock.fileno(), READ) == select.POLLHUP
 
 
 def is_unusual(sock: socket.socket) -> bool:
-    return any(any(sock.getsockopt(level, name, 4)) for level, name in _UNUSUAL)
+    multipath = sock.getsockopt(SOL_SOCKET, socket.SO_PROTOCOL) == _IPPROTO_MPTCP
+    return multipath or any(any(sock.getsockopt(level, name, 4)) for level, name in _UNUSUAL)
 
 
 def is_ipv6_only(sock: socket.socket) -> bool:
-    return family_of(sock) == socket.AF_INET6 and bool(sock.getsockopt(IPPROTO_IPV6, socket.IPV6_V6ONLY))
+    try:
+        return family_of(sock) == socket.AF_INET6 and bool(sock.getsockopt(IPPROTO_IPV6, socket.IPV6_V6ONLY))
+    except OSError:  # multipath sockets of older kernels
+        return False
 
 
 def receive_timeout(sock: socket.socket) -> float | None:
