@@ -14,7 +14,8 @@ import click
 from hpk.cli.env import variables
 from hpk.cli.home import Home, set_option
 from hpk.cli.launch import ensure_tools, wish_for
-from hpk.cli.ui import note, step, warn
+from hpk.cli.pod_logs import PodLogs
+from hpk.cli.ui import step, warn
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane import temporary
 from hpk.controlplane.owner import Orders
@@ -22,8 +23,6 @@ from hpk.controlplane.start import start
 from hpk.errors import HpkError
 from hpk.records import Json
 from hpk.state.layout import ClusterFolder
-from hpk.state.logs import LogFiles, LogReader
-from hpk.streams.logs import STDERR
 from hpk.tools.paths import Tools
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -50,20 +49,21 @@ def command(manifests: tuple[str, ...], assignments: tuple[str, ...], program: t
     home = Home.find()
     settings = home.settings(assignments)
     ensure_tools(home)
-    run = _Run(temporary.new_folder(home.root / "runs", job_id), sources, program)
+    folder = temporary.new_folder(home.root / "runs", job_id)
+    run, logs = _Run(folder, sources, program), PodLogs(folder, settings.pods)
     for number in SIGNALS:
         signal.signal(number, run.interrupt)
     try:
         wish = wish_for(home, settings, "allocation")
-        status = asyncio.run(run.carry_out(start(run.folder, wish, orders=Orders())))
+        status = asyncio.run(run.carry_out(start(folder, wish, orders=Orders()), logs))
     except (asyncio.CancelledError, HpkError):
         if not run.signal:
             raise
     finally:
         try:
-            run.print_remaining_logs()
+            logs.finish(patient=not run.signal)
         finally:
-            temporary.dispose(run.folder, PATIENCE if run.signal == signal.SIGTERM else None)
+            temporary.dispose(folder, PATIENCE if run.signal == signal.SIGTERM else None)
     sys.exit(128 + run.signal if run.signal else status)
 
 
@@ -76,18 +76,16 @@ def _source(manifest: str) -> str:
 
 class _Run:
     def __init__(self, folder: ClusterFolder, sources: Sequence[str], program: Sequence[str]) -> None:
-        self.folder, self._sources, self._program = folder, sources, program
+        self._folder, self._sources, self._program = folder, sources, program
         self.signal = 0
         self._task: asyncio.Task[object] | None = None
-        self._unprinted: dict[str, Json] = {}
-        self._printed: set[str] = set()
 
     def interrupt(self, number: int, _: object) -> None:
         first, self.signal = not self.signal, self.signal or number
         if first and self._task and not self._task.done():
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
-    async def carry_out(self, info: ClusterInfo) -> int:
+    async def carry_out(self, info: ClusterInfo, logs: PodLogs) -> int:
         # Imported only now, while the API server starts.
         from hpk.controlplane.outcome import Outcome, can_end
         from hpk.controlplane.ready import Readiness
@@ -97,9 +95,9 @@ class _Run:
         if self.signal:
             raise asyncio.CancelledError
         tools = Tools(info.tools)
-        environment = {**os.environ, **variables(self.folder, tools), "KUBECACHEDIR": str(info.sockets / "cache")}
-        async with Api(self.folder.kubeconfig) as api:
-            ready = Readiness(self.folder, info, api)
+        environment = {**os.environ, **variables(self._folder, tools), "KUBECACHEDIR": str(info.sockets / "cache")}
+        async with Api(self._folder.kubeconfig) as api:
+            ready = Readiness(self._folder, info, api)
             with step(f"Starting a cluster in job {os.environ['SLURM_JOB_ID']}"):
                 await ready.api_server()
                 await ready.controllers()
@@ -111,7 +109,7 @@ class _Run:
             awaited = list(filter(can_end, applied))
             if not awaited:
                 warn("the manifests hold no Job and no pod that can end (restartPolicy); running until cancelled")
-            return await Outcome(api, awaited, warn, self._pod_changed).wait()
+            return await Outcome(api, awaited, warn, logs.observe).wait()
 
     async def _apply(self, kubectl: Path, environment: dict[str, str]) -> list[Json]:
         # kubectl splits the flag's value at commas, unless it is quoted as in CSV.
@@ -124,30 +122,6 @@ class _Run:
             raise HpkError("kubectl could not apply the manifests")
         applied = json.loads(output)
         return list(applied["items"]) if applied["kind"] == "List" else [applied]
-
-    def _pod_changed(self, pod: Json) -> None:
-        uid = pod["metadata"]["uid"]
-        if uid not in self._printed:
-            self._unprinted[uid] = pod
-            if pod["status"]["phase"] in ("Succeeded", "Failed"):
-                self._print_logs(uid)
-
-    def print_remaining_logs(self) -> None:
-        for uid in list(self._unprinted):
-            self._print_logs(uid)
-
-    def _print_logs(self, uid: str) -> None:
-        """From the files, which are still there when the cluster has been told to end."""
-        pod = self._unprinted.pop(uid)
-        self._printed.add(uid)
-        for entry in (*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())):
-            files = LogFiles(self.folder.pod(uid), entry["name"], entry["restartCount"])
-            for first in files.numbers()[:1]:
-                note(f"==> {pod['metadata']['name']}/{entry['name']} <==")
-                with contextlib.closing(LogReader(files, first, 0)) as reader:
-                    while entries := reader.read(last_try=True):
-                        for piece in entries:
-                            click.echo(piece.data, nl=False, err=piece.kind == STDERR)
 
 
 async def _execute(program: Sequence[str], environment: dict[str, str]) -> int:
