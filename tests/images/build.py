@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from hpk.config.images import architecture_name
+from hpk.images.names import parse
 from tests.harness.cluster import Cluster
 from tests.images.root import CONSTRAINTS, Root, run
 
@@ -38,7 +39,7 @@ class Recipe:
 
     def load(self, cluster: Cluster) -> str:
         """Imports the image, and returns its name."""
-        if f'"docker.io/library/{self.name}"' not in cluster.hpk("image", "list", "--json").stdout:
+        if f'"{parse(self.name)}"' not in cluster.hpk("image", "list", "--json").stdout:
             cluster.hpk("image", "import", self.archive(), timeout=600)
         return self.name
 
@@ -46,7 +47,7 @@ class Recipe:
         """Built again only when the file that holds the recipe, or one of its inputs, has changed."""
         sources = [Path(inspect.getfile(code)) for code in (self.fill, Root, Recipe)] + [CONSTRAINTS, *self.inputs]
         version = hashlib.sha256(b"".join(hashlib.sha256(path.read_bytes()).digest() for path in sources)).hexdigest()
-        stem = self.name.replace(":", "_")
+        stem = self.name.rpartition("/")[2].replace(":", "_")
         path = CACHE / f"{stem}.{version[:12]}.tar"
         CACHE.mkdir(parents=True, exist_ok=True)
         CACHE.chmod(0o755)

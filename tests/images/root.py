@@ -8,6 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
+from hpk.tools.install import install_packages
+from hpk.tools.lock import read_lock
+
 CONSTRAINTS = Path(__file__).with_name("constraints.txt")
 # Dependencies that only installation scripts or unused features need, and that are slow to unpack.
 _NEEDLESS = ("perl", "libperl", "libllvm", "libz3", "locales", "libc-l10n", "debconf", "dpkg", "libsystemd-shared")
@@ -79,15 +82,20 @@ class Root:
             unpack = 'dpkg-deb --fsys-tarfile "$1" | tar -x --keep-directory-symlink -C "$2"'
             run("bash", "-o", "pipefail", "-c", unpack, "-", self._debs / files[package], self.path)
 
+    def conda(self, *names: str) -> None:
+        """Programs that linux-64.toml pins, as /usr/local, which must not exist yet."""
+        packages = [package for package in read_lock(Path(__file__).parent) if package.name in names]
+        install_packages(packages, self / "usr/local", lambda text: None)
+
     def python(self, *requirements: str, warm: str = "") -> None:
         """Debian's Python with packages from PyPI. The statement `warm` is run to compile the modules that it uses."""
-        self.debian("python3")
+        self.debian("python3", "libstdc++6")  # which wheels take for granted
         self.link("/usr/local/bin/python", "/usr/bin/python3")
         site = self / f"usr/local/lib/python{sys.version_info.major}.{sys.version_info.minor}/dist-packages"
         run(sys.executable, "-m", "pip", "install", "--no-compile", "-c", CONSTRAINTS, "--target", site, *requirements)
         for script in site.glob("bin/*"):
-            body = script.read_text().partition("\n")[2]
-            self.write(f"/usr/local/bin/{script.name}", f"#!/usr/bin/python3\n{body}", 0o755)
+            text = script.read_text().replace(sys.executable, "/usr/bin/python3")
+            self.write(f"/usr/local/bin/{script.name}", text, 0o755)
         for data in ("share", "etc"):
             if (site / data).exists():
                 shutil.move(site / data, self / "usr/local" / data)
