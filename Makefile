@@ -3,7 +3,8 @@ ENV := .venv/installed
 PYTEST := $(BIN)/pytest -q --numprocesses=$(or $(WORKERS),3) --dist=loadfile
 IN_LAB := lab/lab on login alice
 
-.PHONY: help demo test test-unit test-slow lint format lab lab-down parity-kind bench soak docs packages
+.PHONY: help demo test test-unit test-slow lint format lab lab-down parity-kind bench soak docs
+.NOTPARALLEL:
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -11,13 +12,13 @@ help: ## list the targets
 demo: ## run a pod as a Slurm job, on the site's Slurm, in the lab or locally
 	@scripts/demo $(ARGS)
 
-test: packages lint ## lint, types, layers, unit tests and end-to-end tests (needs root)
+test: packages-test lint ## lint, types, layers, unit tests and end-to-end tests (needs root)
 	@$(PYTEST) -m 'not slow' $(ARGS)
 
 test-unit: $(ENV) ## the tests that need no lab
 	@$(PYTEST) tests/unit $(ARGS)
 
-test-slow: packages $(ENV) ## the tests that `test` leaves out (needs root)
+test-slow: packages-slow $(ENV) ## the tests that `test` leaves out (needs root)
 	@$(PYTEST) -m slow $(ARGS)
 
 lint: $(ENV) ## style, types and layers
@@ -30,7 +31,7 @@ format: $(ENV) ## mend what ruff can
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-lab: packages $(ENV) ## start a Slurm site in namespaces (needs root)
+lab: packages-lab $(ENV) ## start a Slurm site in namespaces (needs root)
 	@lab/lab up
 	@echo "The lab is up. For a shell in it: $(IN_LAB)"
 
@@ -40,8 +41,16 @@ lab-down: ## end the lab
 parity-kind: ## run the parity cases on kind, as the reference (needs Docker)
 	@scripts/parity-kind $(ARGS)
 
-packages:
-	@lab/packages test
+bench: packages-bench $(ENV) ## measure speed and memory in a new lab, into build/benchmarks (needs root)
+	@export HPK_LAB=bench; lab/lab down; trap 'lab/lab down' EXIT; lab/lab up && { \
+	    $(IN_LAB) env -C /opt/hpk/checkout python -m benchmarks $(ARGS); status=$$?; \
+	    mkdir -p build/benchmarks; cp -r "$$(lab/lab dir)"/home/alice/hpk-benchmarks/. build/benchmarks; exit $$status; }
+
+soak: packages-test $(ENV) ## 500 pods in a new lab, with random kills (needs root)
+	@$(BIN)/pytest -q -s tests/soak/soak.py $(ARGS)
+
+packages-%:
+	@lab/packages $*
 
 $(ENV): pyproject.toml requirements-dev.txt
 	@echo "Making the Python environment in .venv"
