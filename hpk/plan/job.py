@@ -11,8 +11,9 @@ from hpk.config.units import format_duration, parse_size
 from hpk.plan import resources
 from hpk.plan.annotations import read_annotations
 from hpk.plan.flags import FlagError, Flags, asks_for_gpus, merge_flags, parse_flags
+from hpk.plan.hostlist import expand_hosts
 from hpk.plan.model import Cause
-from hpk.plan.notation import expand_hosts, parse_time
+from hpk.plan.notation import parse_time
 from hpk.plan.refusal import RefusedError
 from hpk.plan.site import Site
 from hpk.records import Json

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from hpk.plan.hostlist import expand_hosts
 from hpk.plan.job import JobRequest, warning_lead
-from hpk.plan.notation import expand_hosts, parse_time
+from hpk.plan.notation import parse_time
 
 _NODES = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=([\d,-]+) Mem=(\d+)(?: GRES=(\S*))?", re.MULTILINE)
 _TIMES = re.compile(r"^\s+RunTime=(\S+) TimeLimit=(\S+)", re.MULTILINE)
@@ -61,6 +62,10 @@ class Allocation:
 
 def read_allocation(job_id: str, text: str, now: float, memory_per_cpu: int) -> Allocation | None:
     """From `scontrol --details show job`. `memory_per_cpu` is for sites where Slurm does not allot memory."""
+    # The id of an array's last task also names the whole array.
+    text = next(
+        (part for part in re.split(r"^(?=JobId=)", text, flags=re.MULTILINE) if part.startswith(f"JobId={job_id} ")), ""
+    )
     nodes: list[Share] = []
     for hosts, cpu_ids, megabytes, gres in _NODES.findall(text):
         cpus = len(expand_hosts(f"[{cpu_ids}]"))

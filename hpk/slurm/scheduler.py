@@ -99,9 +99,12 @@ class Slurm:
         await self.cancel(ids, "--batch", "--signal=USR1")
 
     async def steps(self) -> set[str] | None:
-        """The ids of the user's live steps. None if Slurm does not answer."""
+        """The ids of the user's live steps. None if Slurm does not answer.
+
+        A step of an array's task is not listed under the task's own job id, so it comes as *.STEP.
+        """
         result = await self.call(["squeue", "--me", "--all", "--steps", "--noheader", "--format=%i"])
-        return set(result.out.split()) if _listed(result) else None
+        return {re.sub(r"^\d+[_+]\d+", "*", step) for step in result.out.split()} if _listed(result) else None
 
     async def allocation(self, job_id: str, site: Site) -> Allocation | None:
         result = await self.call(["scontrol", "--details", "show", "job", job_id])

@@ -5,7 +5,8 @@ import platform
 import re
 from dataclasses import replace
 
-from hpk.plan.notation import expand_hosts, parse_time
+from hpk.plan.hostlist import expand_hosts
+from hpk.plan.notation import parse_time
 from hpk.plan.resources import GPU_RESOURCES
 from hpk.plan.site import Partition, Site
 from hpk.slurm.commands import Runner

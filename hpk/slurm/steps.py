@@ -163,8 +163,8 @@ class Steps:
         for entry in orphans:
             if live is None or not entry.record.alive or entry.key in self._children:
                 continue
-            if entry.record.job.id:
-                if entry.record.job.id not in live:
+            if step := entry.record.job.id:
+                if live.isdisjoint((step, f"*.{step.partition('.')[2]}")):
                     self.conclude(entry)
             elif began > entry.submitted + _SHOWS_WITHIN and not claimant(entry.folder):
                 self._take_back(entry)

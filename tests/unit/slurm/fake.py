@@ -177,7 +177,9 @@ class FakeSlurm:
         cpus, memory = int(job.flags.get("cpus-per-task", 1)), job.flags.get("mem", "4G")[:-1]
         gres = f"{job.flags['gres']}(IDX:0-1)" if "gres" in job.flags else ""
         detail = f"Nodes={job.node} CPU_IDs=0-{cpus - 1} Mem={int(memory) * 1024} GRES={gres}"
-        return Result(0, f"JobId={job.id}\n   RunTime=00:00:00 TimeLimit=UNLIMITED TimeMin=N/A\n     {detail}\n")
+        return Result(
+            0, f"JobId={job.id} JobName=x\n   RunTime=00:00:00 TimeLimit=UNLIMITED TimeMin=N/A\n     {detail}\n"
+        )
 
 
 def _now() -> float:

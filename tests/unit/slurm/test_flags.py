@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpk.plan.flags import FlagError, join_flags, merge_flags, parse_flags
-from hpk.plan.notation import expand_hosts, parse_time
+from hpk.plan.hostlist import expand_hosts
+from hpk.plan.notation import parse_time
 
 
 @pytest.mark.parametrize(

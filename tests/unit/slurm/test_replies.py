@@ -104,6 +104,7 @@ def test_an_allocation():
         "JobId=5 JobName=x\n   RunTime=00:00:02 TimeLimit=00:05:00 TimeMin=N/A\n   NumNodes=3 NumCPUs=7\n"
         "     Nodes=n[1-2] CPU_IDs=0-1,8 Mem=512 GRES=gpu:a100:2(IDX:0,3),tmp:9\n"
         "     Nodes=n3 CPU_IDs=0 Mem=0 GRES=\n"
+        "\nJobId=6 ArrayJobId=5\n     Nodes=n4 CPU_IDs=0 Mem=1 GRES=\n"
     )
     found = read_allocation("5", text, 1000, 7)
     assert found.nodes == (

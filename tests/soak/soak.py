@@ -1,0 +1,138 @@
+"""`make soak`: many pods in a lab of their own, with random kills. SOAK_PODS and SOAK_SEED change the run."""
+
+import contextlib
+import os
+import random
+import time
+from collections import Counter
+from typing import Any
+
+import pytest
+
+from tests.harness.cluster import Cluster, pod_manifest
+from tests.harness.factory import Factory
+from tests.harness.waiting import eventually
+
+PODS = int(os.environ.get("SOAK_PODS", "500"))
+SEED = int(os.environ.get("SOAK_SEED", "1"))
+AT_ONCE = 20
+URL = "/api/v1/namespaces/default/pods"
+# Loses one reply in ten, and one request in twenty.
+SBATCH = """#!/bin/bash
+case $((RANDOM % 20)) in
+0 | 1) /usr/bin/sbatch "$@" >/dev/null ;;
+2) ;;
+*) exec /usr/bin/sbatch "$@" ;;
+esac
+echo "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation" >&2
+exit 1
+"""
+
+
+def exit_code(name: str) -> int:
+    return 3 if name.endswith("7") else 0
+
+
+class Soak:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, self.lab, self.dice = cluster, cluster.lab, random.Random(SEED)
+        self.marks = cluster.put("marks/.keep", "").parent
+        self.created = 0
+        self.victims: set[str] = set()
+        self.deleted: set[str] = set()
+        self.faults = Counter[str]()
+
+    def top_up(self) -> list[Any]:
+        """Keeps some pods going, and returns those that are not over."""
+        going = [pod for pod in self.cluster.pods() if pod["status"]["phase"] not in ("Succeeded", "Failed")]
+        for _ in range(min(AT_ONCE - len(going), PODS - self.created)):
+            name = f"p{self.created}"
+            mark = f">>/marks/{name}"
+            script = f"echo start {mark}; sleep {self.dice.randint(0, 8)}; echo end {mark}; exit {exit_code(name)}"
+            volumes = [{"name": "marks", "hostPath": {"path": str(self.marks)}}]
+            pod = pod_manifest(
+                name, script, {"slurm-job.hpk.io/pool": "none" if self.created % 4 else ""}, volumes=volumes
+            )
+            pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "marks", "mountPath": "/marks"}]
+            going.append(self.cluster.pod(name) or self.cluster.api(URL, "POST", pod))
+            self.created += 1
+        return going
+
+    def strike(self, going: list[Any]) -> None:
+        pod = self.dice.choice(going)
+        kinds = {"kubelet": 6, "scancel": 3, "agent": 3, "delete": 3}
+        kinds |= dict.fromkeys(("etcd", "apiserver", "controllers", "supervisor", "slurmctld", "n1", "login"), 1)
+        (kind,) = self.dice.choices(list(kinds), list(kinds.values()))
+        self.faults[kind] += 1
+        print(time.strftime("%X"), kind, f"({self.created} pods so far)", flush=True)
+        if kind in ("scancel", "agent", "delete"):
+            self.strike_pod(kind, pod["metadata"])
+        elif kind == "slurmctld":
+            self.lab.sh("kill -KILL $(ps -C slurmctld -o pid=); sleep 3; slurmctld", user="root")
+        elif kind in ("n1", "login"):
+            self.lab.crash(kind)
+            if kind == "n1":
+                self.lab.run("scontrol", "update", "node=n1", "state=down", "reason=soak", user="root", check=False)
+            self.lab.boot(kind)
+        elif pid := self.cluster.status()["components"][kind]["pid"]:
+            self.cluster.run("kill", "-KILL", pid, check=False)
+        if kind in ("supervisor", "login"):
+            eventually(self.cluster.up, 300)
+
+    def strike_pod(self, kind: str, metadata: dict[str, Any]) -> None:
+        name = metadata["name"]
+        self.victims.add(name)
+        if kind == "scancel":
+            self.cluster.run("scancel", f"--name={name}", check=False)
+        elif kind == "delete":
+            self.deleted.add(name)
+            self.cluster.api(f"{URL}/{name}?gracePeriodSeconds={self.dice.randint(0, 1)}", "DELETE")
+        else:
+            for node in ("n1", "n2"):
+                listing = self.lab.out("ps", "-C", "python", "-ww", "-o", "pid=,args=", node=node, check=False)
+                for line in listing.splitlines():
+                    if metadata["uid"] in line:
+                        self.cluster.run("kill", "-KILL", line.split()[0], node=node, check=False)
+
+    def untruths(self) -> list[str]:
+        pods = {pod["metadata"]["name"]: pod["status"] for pod in self.cluster.pods()}
+        found = []
+        for name in (f"p{number}" for number in range(PODS)):
+            file = self.lab.outside(self.marks / name)
+            marks = file.read_text().split() if file.exists() else []
+            if marks.count("start") > 1 or not (name in self.deleted or self.is_true(name, pods[name], marks)):
+                found.append(f"{name} wrote {marks}, and its status is {pods.get(name)}")
+        print(Counter((status["phase"], status.get("reason")) for status in pods.values()), self.faults)
+        return found
+
+    def is_true(self, name: str, status: dict[str, Any], marks: list[str]) -> bool:
+        if reason := status.get("reason"):
+            return status["phase"] == "Failed" and bool(
+                name in self.victims or (reason == "NodeFailure" and self.faults["n1"])
+            )
+        code = status["containerStatuses"][0]["state"]["terminated"]["exitCode"]
+        as_written = marks == ["start", "end"] and code == exit_code(name)
+        return (status["phase"] == "Succeeded") == (code == 0) and (as_written or (name in self.victims and code != 0))
+
+
+@pytest.mark.timeout(600 + 10 * PODS)
+def test_each_pod_runs_at_most_once_and_ends_truly_and_no_job_is_left():
+    with Factory() as make:
+        lab = make.lab("KillWait=5")
+        lab.put("wrap/sbatch", SBATCH, mode=0o755)
+        settings = {"pods.file_lag": 5, "pools.idle": 20, "pools.auto": True, "pools.auto_flags": "-c1 --mem=1G -w n2"}
+        cluster = make.cluster(settings, lab=lab, env={"PATH": f"/home/alice/wrap:{lab.sh('echo $PATH')}"})
+        soak, next_strike = Soak(cluster), time.monotonic() + 10
+        while soak.created < PODS:
+            with contextlib.suppress(AssertionError):  # the API server is often away
+                going = soak.top_up()
+                if going and time.monotonic() > next_strike:
+                    soak.strike(going)
+                    next_strike = time.monotonic() + soak.dice.uniform(1, 8)
+            time.sleep(1)
+        try:
+            eventually(lambda: not soak.top_up(), 600, "all pods to end")
+            eventually(lambda: not lab.jobs(), 180, "all jobs to end")
+        except AssertionError as error:
+            pytest.fail(f"{error}\n{cluster.diagnostics()}")
+        assert not soak.untruths()
