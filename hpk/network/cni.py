@@ -1,0 +1,32 @@
+"""A pod whose parent container has joined a network that the site configured in Apptainer. See docs/cni.md."""
+
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+from hpk.errors import HpkError
+from hpk.network.base import PodNetwork, Send
+from hpk.network.host import HostNetwork
+from hpk.network.node import interface_address
+from hpk.plan.model import Plan
+from hpk.state.layout import PodFolder
+
+
+async def open_cni(plan: Plan, folder: PodFolder, scratch: Path, send: Send) -> PodNetwork:
+    if not os.environ.get("HPK_CNI"):
+        raise HpkError("network.mode cni needs user namespaces on the node, and a batch script that joins the network")
+    pod_ip = interface_address("eth0")  # Apptainer's name for the first network
+    if not pod_ip:
+        raise HpkError(f"the network {plan.network.cni} (network.cni) gave the pod no IPv4 address")
+    network = HostNetwork(plan, folder, scratch, send, pod_ip=pod_ip, host_ip=_node_address() or pod_ip)
+    await network.start()
+    return network
+
+
+def _node_address() -> str:
+    """By name, since the node's interfaces cannot be seen from here."""
+    with contextlib.suppress(OSError):
+        address = socket.gethostbyname(os.environ["HPK_NODE"])
+        return "" if address.startswith("127.") else address
+    return ""
