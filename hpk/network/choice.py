@@ -33,7 +33,7 @@ def choose(settings: Settings, folder: ClusterFolder) -> NetworkChoice:
     if network.mode == "cni" and not network.cni:
         raise HpkError("network.mode is cni, so network.cni must name the site's Apptainer network")
     mode, reason = _best(settings, folder) if network.mode == "auto" else (network.mode, "set by network.mode")
-    return NetworkChoice(mode=mode, reason=reason, headless=network.services == "headless" or mode != "overlay")
+    return NetworkChoice(mode=mode, reason=reason, headless=network.services == "headless" or mode == "host")
 
 
 def local_obstacle() -> str:

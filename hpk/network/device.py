@@ -28,8 +28,11 @@ class Device:
     no_tap: str  # why it is a veth pair and a packet socket instead, if it is
 
 
-def open_device(ip: str, cidr: str, gateway: str, sysctls: dict[str, str]) -> Device:
-    """Make a namespace whose eth0 has this address. Raises HpkError if the node does not allow it."""
+def open_device(ip: str, cidr: str, sysctls: dict[str, str], route: tuple[str, str]) -> Device:
+    """Make a namespace whose eth0 has this address, and a route: a range, and its gateway if any.
+
+    Raises HpkError if the node does not allow it.
+    """
     try:
         namespace = Namespace.create()
     except OSError as error:
@@ -47,8 +50,7 @@ def open_device(ip: str, cidr: str, gateway: str, sysctls: dict[str, str]) -> De
         netlink.set_link("lo", netlink.UP)
         netlink.set_link("eth0", netlink.UP | netlink.NO_ARP, mtu=MTU, mac=mac)
         netlink.add_address("eth0", ip, netlink.prefix_of(cidr))
-        if gateway:
-            netlink.add_route("eth0", "0.0.0.0/0", gateway)
+        netlink.add_route("eth0", *route)
         return Device(namespace, fd, mac, no_tap)
 
     try:

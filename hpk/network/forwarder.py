@@ -13,7 +13,6 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from hpk.errors import HpkError
-from hpk.network.device import Device
 from hpk.network.directory import UnknownError
 from hpk.network.flows import POD
 from hpk.network.packets import Key
@@ -33,7 +32,7 @@ class Forwarder:
     """`open_port` runs on the event loop. Other threads reach the forwarder's state only through `post`."""
 
     def __init__(
-        self, device: Device, router: Router, gateway_ip: str, open_port: Callable[[bytes], Awaitable[Port]]
+        self, pod: DevicePort, router: Router, gateway_ip: str, open_port: Callable[[bytes], Awaitable[Port]]
     ) -> None:
         self.tracker = Tracker(router, gateway_ip, self._emit, self._defer)
         self._router, self._open_port = router, open_port
@@ -49,7 +48,7 @@ class Forwarder:
         self._poll.register(self._bell, select.EPOLLIN)
         self._running = True
         self.tracker.now = time.monotonic()
-        self.attach(POD, DevicePort(device, POD))
+        self.attach(POD, pod)
         self._thread = threading.Thread(target=self._run, name="forwarder", daemon=True)
         self._thread.start()
 

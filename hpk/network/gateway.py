@@ -34,7 +34,7 @@ SLIRP_SYSCTLS = {"ipv4/neigh/tap0/proxy_delay": "0"}
 
 class Gateway:
     def __init__(self, plan: NetworkPlan, folder: ClusterFolder, directory: Directory, tracker: Tracker) -> None:
-        self.device = open_device(plan.gateway_ip, plan.pod_cidr, "", _SYSCTLS)
+        self.device = open_device(plan.gateway_ip, plan.pod_cidr, _SYSCTLS, route=(f"{plan.ip}/32", ""))
         self._plan, self._tracker = plan, tracker
         self._upstream = Upstream(folder)
         self._resolver = Resolver(self._upstream, directory)

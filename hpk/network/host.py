@@ -28,11 +28,11 @@ class HostNetwork:
         self._node_hosts = "" if plan.network.host_network else f"\n# The node's entries.\n{names.node_file('hosts')}"
 
     async def start(self) -> None:
-        node_conf = names.node_file("resolv.conf")
         names.rewrite(
-            self.resolv_conf, names.resolv_text(self._plan.network, self._plan.namespace, node_conf, cluster_dns=False)
+            self.resolv_conf, names.resolv_text(self._plan, names.node_file("resolv.conf"), cluster_dns=False)
         )
-        self._write_hosts(HOSTS, self._directory.read(HOSTS) or Entry())
+        stored = self._directory.read(HOSTS)  # the first pod to fall back to this mode finds none
+        self._write_hosts(HOSTS, stored if stored and stored.names else await self._directory.fetch(HOSTS))
         self._directory.on_change = self._write_hosts
         self._following = asyncio.create_task(self._directory.follow(HOSTS))
 

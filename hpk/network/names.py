@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from hpk.plan.model import Plan
-from hpk.plan.network import DOMAIN, NetworkPlan
+from hpk.plan.network import DOMAIN, NODE_DNS
 
 _STANDARD = """\
 # Kubernetes-managed hosts file.
@@ -60,14 +60,15 @@ def cluster_hosts_text(names: Mapping[str, tuple[str, ...]], namespace: str) -> 
     return "".join(lines)
 
 
-def resolv_text(network: NetworkPlan, namespace: str, node: str, *, cluster_dns: bool, loopback: str = "") -> str:
-    """`node` is the node's file. `loopback` stands in for its servers on loopback, where the pod cannot reach them."""
+def resolv_text(plan: Plan, node: str, *, cluster_dns: bool) -> str:
+    """`node` is the node's file."""
+    network = plan.network
     servers, searches, options = _parse(node) if network.dns.source != "none" else ([], [], [])
     if network.dns.source == "cluster" and cluster_dns:
         servers, options = [network.dns_ip], ["ndots:5"]
-        searches = [f"{namespace}.svc.{DOMAIN}", f"svc.{DOMAIN}", DOMAIN, *searches]
-    elif loopback:
-        servers = [loopback if server.startswith("127.") or server == "::1" else server for server in servers]
+        searches = [f"{plan.namespace}.svc.{DOMAIN}", f"svc.{DOMAIN}", DOMAIN, *searches]
+    elif cluster_dns and network.mode == "overlay":
+        servers = [NODE_DNS if server.startswith("127.") or server == "::1" else server for server in servers]
     searches = list(dict.fromkeys([*searches, *network.dns.searches]))[:MAX_SEARCHES]
     servers = list(dict.fromkeys([*servers, *network.dns.servers]))[:MAX_SERVERS]
     options = list({option.partition(":")[0]: option for option in (*options, *network.dns.options)}.values())

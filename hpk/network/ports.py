@@ -6,7 +6,6 @@ import os
 import socket
 from collections.abc import Callable
 
-from hpk.network.device import Device
 from hpk.network.handshake import Session
 from hpk.network.packets import ETHERNET, MAX_FRAME, SOURCE
 from hpk.network.seal import TAG
@@ -21,8 +20,8 @@ _HEADER = 12  # the frame's length, and a VXLAN header
 class DevicePort:
     backlog = b""
 
-    def __init__(self, device: Device, hop: bytes) -> None:
-        self.fd, self._mac, self._hop = device.fd, device.mac, hop
+    def __init__(self, fd: int, mac: bytes, hop: bytes) -> None:
+        self.fd, self._mac, self._hop = fd, mac, hop
 
     def send(self, frame: memoryview) -> None:
         frame[ETHERNET : ETHERNET + 6] = self._mac

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from hpk.network.directory import Directory, UnknownError
-from hpk.network.view import Peer, Service
+from hpk.network.view import NODE_PORTS, Peer, Service
 from hpk.plan.addresses import is_ip, number_of, span, within
 from hpk.plan.network import NetworkPlan
 from hpk.plan.policy import Identity
@@ -25,6 +25,7 @@ _DNS = Identity(
     {"kubernetes.io/metadata.name": "kube-system"},
     (("dns", "UDP", DNS_PORT), ("dns-tcp", "TCP", DNS_PORT)),
 )
+_NODE_PORTS = range(30000, 32768)
 _NEVER_OUTSIDE = "0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3"
 
 
@@ -44,12 +45,13 @@ DROP, REFUSE = Route("drop"), Route("refuse")
 class Router:
     """`route` and `admits` are for any thread. They raise UnknownError if an entry must be fetched first."""
 
-    def __init__(self, plan: NetworkPlan, directory: Directory, contact: Contact) -> None:
+    def __init__(self, plan: NetworkPlan, directory: Directory, contact: Contact, host_ip: str) -> None:
         self.ip = plan.ip
         self.policy = plan.policy
         self._plan, self._directory = plan, directory
         # As in Kubernetes, a policy may name the API server's own address and port.
         self._api = {(plan.api_ip, API_PORT), *((ip, contact.api_port) for ip in contact.addresses if is_ip(ip))}
+        self._nodes = {host_ip, *contact.addresses}  # the pod's hostIP, and the Node's address
         self._pods, self._services = span(plan.pod_cidr), span(plan.service_cidr)
         self._gateway_ip, self._dns_ip = plan.gateway_ip, plan.dns_ip
         self._sticky: dict[tuple[str, str, int], tuple[tuple[str, int], float]] = {}
@@ -62,6 +64,10 @@ class Router:
             allowed = any(self.policy.lets_out(protocol, port, ip, None) for ip, port in self._api)
             return Route("relay", self._gateway_ip, API_PORT) if allowed else DROP
         number = number_of(ip)
+        if port in _NODE_PORTS and ip in self._nodes:
+            node_ports = self._directory.get(NODE_PORTS).service
+            if node_ports and (endpoint := self._pick(node_ports, protocol, ip, port)):
+                return self._to_endpoint(protocol, *endpoint)
         if number in self._services or (self._plan.joined and number not in self._pods):
             if service := self._directory.get(ip).service:
                 endpoint = self._pick(service, protocol, ip, port)

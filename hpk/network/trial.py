@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from hpk.errors import HpkError
-from hpk.network.device import open_device
 from hpk.network.namespace import CLONE_NEWUSER, call
+from hpk.network.overlay import open_pod_device
 from hpk.plan.network import NetworkPlan
 
 
@@ -24,10 +24,9 @@ def enter_user_namespace(uid: int, gid: int) -> None:
 
 
 def main() -> int:
-    plan = NetworkPlan()
     try:
         enter_user_namespace(0, 0)
-        open_device(plan.gateway_ip, plan.pod_cidr, "", {})
+        open_pod_device(NetworkPlan(ip="10.244.0.2"))
     except HpkError as error:
         print(error)
         return 1

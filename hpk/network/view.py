@@ -17,6 +17,7 @@ SHELL = "shell-"  # begins the link id of `hpk shell`; that of a further node of
 # The keys that are not IP addresses.
 HOSTS = "hosts"  # every name, for pods that have no cluster DNS
 SHARES = "shares"  # the names of the nodes' shares of parallel jobs
+NODE_PORTS = "node-ports"  # one Service that has every NodePort
 
 
 @dataclass(frozen=True)

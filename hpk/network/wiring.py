@@ -1,13 +1,12 @@
-"""The overlay's moving parts. Many pods never send a packet, so these are imported and started with the first."""
+"""Connects a pod's forwarder to its tunnels, its gateway and its way out."""
 
 import asyncio
 import socket
 from pathlib import Path
 
 from hpk.network import tunnels
-from hpk.network.device import Device
 from hpk.network.directory import Directory
-from hpk.network.flows import GATEWAY, OUTSIDE, Way
+from hpk.network.flows import GATEWAY, OUTSIDE, POD, Way
 from hpk.network.forwarder import Forwarder
 from hpk.network.gateway import SLIRP_SYSCTLS, Gateway
 from hpk.network.namespace import tune
@@ -24,29 +23,28 @@ from hpk.tools.paths import Tools
 
 class Wiring:
     def __init__(
-        self,
-        plan: Plan,
-        folder: ClusterFolder,
-        device: Device,
-        router: Router,
-        directory: Directory,
-        listener: socket.socket,
-        key: bytes,
+        self, plan: Plan, folder: ClusterFolder, fd: int, mac: bytes, router: Router, directory: Directory
     ) -> None:
-        self._plan, self._folder, self._router, self._directory, self._key = plan, folder, router, directory, key
+        self._plan, self._folder, self._router, self._directory = plan, folder, router, directory
         self._gateway: Gateway | None = None
         self._slirp: Slirp | None = None
-        self._forwarder = Forwarder(device, router, plan.network.gateway_ip, self._open_port)
-        self._answering = asyncio.create_task(tunnels.answer_calls(listener, key, router.ip, self._adopt))
+        self._answering: asyncio.Task[None] | None = None
+        self._key = b""
+        self._forwarder = Forwarder(DevicePort(fd, mac, POD), router, plan.network.gateway_ip, self._open_port)
         directory.on_change = self._on_entry
+
+    def answer_calls(self, listener: socket.socket, key: bytes) -> None:
+        self._key = key
+        self._answering = asyncio.create_task(tunnels.answer_calls(listener, key, self._router.ip, self._adopt))
 
     def on_policy(self) -> None:
         self._forwarder.post(lambda: self._forwarder.tracker.flows.remove_datagrams(lambda way: True))
 
     async def close(self) -> None:
         await self._forwarder.close()
-        self._answering.cancel()
-        await asyncio.wait([self._answering])
+        if self._answering:
+            self._answering.cancel()
+            await asyncio.wait([self._answering])
         if self._slirp:
             await self._slirp.close()
         if self._gateway:
@@ -79,7 +77,7 @@ class Wiring:
             self._slirp = self._slirp or Slirp(program, device.namespace, self._on_slirp_exit)
             await self._slirp.start()
             device.namespace.run(lambda: tune(SLIRP_SYSCTLS))
-        return DevicePort(device, GATEWAY)
+        return DevicePort(device.fd, device.mac, GATEWAY)
 
     def _on_slirp_exit(self) -> None:
         self._forwarder.post(lambda: self._forwarder.forget(OUTSIDE))

@@ -8,6 +8,7 @@ from hpk.plan.policy import Policy
 
 DOMAIN = "cluster.local"
 API_NAME = "kubernetes.default.svc"
+CNI_GATEWAY = "169.254.76.0/24"  # stands in for the pod range where the site gives the addresses
 WAY_OUT = "169.254.77.0/24"  # between a pod's gateway and slirp4netns
 NODE_DNS = "169.254.77.3"  # there, this leads to the node's first DNS server, even one on loopback
 

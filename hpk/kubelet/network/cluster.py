@@ -105,6 +105,8 @@ class ClusterNetwork:
             name = f"{report.pod_ip.replace('.', '-')}.{known.pod['metadata']['namespace']}.pod"
             self._pod_names[uid] = {name: (report.pod_ip,)}
             self._hosts_stale.set()
+            if self._common.mode == "cni" and report.pod_ip != report.host_ip:  # this host may have no route there
+                self._members.adopt(uid, (report.pod_ip,))
         if contact.port or contact.no_overlay:
             self._note(Finding(report.node, contact.no_overlay))
 
@@ -178,7 +180,9 @@ class ClusterNetwork:
             self._publish_hosts()
 
     def _publish_hosts(self) -> None:
-        names = self._services.names(self._common.pod_cidr) | _merged(self._pod_names)
+        names = self._services.names(self._common.pod_cidr if self._common.mode == "overlay" else "") | _merged(
+            self._pod_names
+        )
         self._publisher.publish(HOSTS, Entry(names=names | {API_NAME: (self._info.address,)}))
 
     async def _keep_hosts(self) -> None:

@@ -51,8 +51,9 @@ class Members:
 
     def release(self, owner: str) -> None:
         for ip in self._members.pop(owner, _Member(())).ips:
-            self.owners.pop(ip, None)
-            self._publisher.publish(ip, NOTHING)
+            if self.owners.get(ip) == owner:  # a site's CNI may have given it to another pod already
+                del self.owners[ip]
+                self._publisher.publish(ip, NOTHING)
 
     def _free(self, count: int) -> tuple[str, ...]:
         """Go round the range, so that an address comes back as late as possible."""

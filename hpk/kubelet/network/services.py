@@ -1,10 +1,11 @@
 """Services and their EndpointSlices, turned into entries and names."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
 from hpk.kube.informer import Informer, Key
 from hpk.kubelet.network.publisher import NOTHING, Publisher
-from hpk.network.view import Entry, Service, ServicePort
+from hpk.network.view import NODE_PORTS, Entry, Service, ServicePort
 from hpk.plan.addresses import within
 from hpk.plan.network import DOMAIN
 from hpk.records import Json
@@ -16,6 +17,7 @@ class Services:
     def __init__(self, services: Informer, slices: Informer, publisher: Publisher, changed: Callable[[], None]) -> None:
         self._services, self._publisher, self._changed = services, publisher, changed
         self._slices: dict[Key, dict[str, Json]] = {}  # by Service, then by name
+        self._node_ports: dict[str, tuple[ServicePort, ...]] = {}  # by ClusterIP
         slices.listen(self._on_slice)
         services.listen(self._on_service)
 
@@ -23,8 +25,8 @@ class Services:
         service = self._services.get(namespace, name)
         return service_of(service, self._slices_of(service)) if service else None
 
-    def names(self, pod_cidr: str) -> Names:
-        """Every Service's names, for a pod that can reach endpoints but no ClusterIP."""
+    def names(self, unreachable: str) -> Names:
+        """Every Service's names, for a pod that can reach endpoints but no ClusterIP, nor the range `unreachable`."""
         names: Names = {}
         aliases = {}
         for (namespace, name), service in self._services.objects.items():
@@ -35,7 +37,7 @@ class Services:
             endpoints = [endpoint for item in self._slices_of(service) for endpoint in _usable(item, "ready")]
             addresses = sorted({endpoint["addresses"][0] for endpoint in endpoints})
             if cluster_ip := cluster_ip_of(service):
-                addresses = [address for address in addresses if not within(address, pod_cidr)] or [cluster_ip]
+                addresses = [ip for ip in addresses if not (unreachable and within(ip, unreachable))] or [cluster_ip]
             names[domain] = tuple(addresses)
             for endpoint in endpoints:
                 if "hostname" in endpoint:
@@ -48,9 +50,20 @@ class Services:
     def _on_service(self, old: Json | None, new: Json | None) -> None:
         if old and (ip := cluster_ip_of(old)) and not (new and cluster_ip_of(new) == ip):
             self._publisher.publish(ip, NOTHING)
+            self._set_node_ports(ip, ())
         if new and (ip := cluster_ip_of(new)):
-            self._publisher.publish(ip, Entry(service=service_of(new, self._slices_of(new))))
+            service = service_of(new, self._slices_of(new))
+            self._publisher.publish(ip, Entry(service=service))
+            numbers = (port.get("nodePort") for port in new["spec"].get("ports", ()))
+            pairs = zip(service.ports, numbers, strict=True)
+            self._set_node_ports(ip, tuple(dataclasses.replace(port, port=number) for port, number in pairs if number))
         self._changed()
+
+    def _set_node_ports(self, cluster_ip: str, ports: tuple[ServicePort, ...]) -> None:
+        if self._node_ports.pop(cluster_ip, ()) or ports:
+            self._node_ports |= {cluster_ip: ports} if ports else {}
+            every = tuple(port for _, ports in sorted(self._node_ports.items()) for port in ports)
+            self._publisher.publish(NODE_PORTS, Entry(service=Service(every)) if every else NOTHING)
 
     def _on_slice(self, old: Json | None, new: Json | None) -> None:
         if old:

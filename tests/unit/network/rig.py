@@ -38,7 +38,7 @@ class Pod:
         self.entry = Entry(peer=Peer(self.contact, identity))
 
     def socket(self, kind: int = socket.SOCK_STREAM, port: int = 0, protocol: int = 0) -> socket.socket:
-        made = cast(Any, self.network)._device.namespace.run(lambda: socket.socket(type=kind, proto=protocol))
+        made = cast(Any, self.network)._inside.run(lambda: socket.socket(type=kind, proto=protocol))
         made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         made.bind(("", port))
         made.setblocking(False)
@@ -91,7 +91,7 @@ class Rig:
 
     def send(self, uid: str, message: Json) -> None:
         """Stands in for the kubelet's end of the link."""
-        if self.linked:
+        if self.linked and uid in self.pods:
             asyncio.get_running_loop().call_soon(self.pods[uid].network.receive, message)
 
     async def pod(self, *, labels: dict[str, str] | None = None, published: bool = True, **fields: Any) -> Pod:
