@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -26,6 +26,7 @@ from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+MAX_PIPED = 64 << 20
 PATIENCE = 10  # for pods to end after SIGTERM; Slurm's SIGKILL follows after KillWait, which is 30 s by default
 
 
@@ -67,15 +68,22 @@ def command(manifests: tuple[str, ...], assignments: tuple[str, ...], program: t
     sys.exit(128 + run.signal if run.signal else status)
 
 
-def _source(manifest: str) -> str:
+def _source(manifest: str) -> str | bytes:
+    """A path or a URL for kubectl, or the content of a pipe, which can be read only once."""
     path = manifest if os.path.exists(manifest) else os.path.expanduser(manifest.strip())
-    if path != "-" and "://" not in path and not os.path.exists(path):
+    if "://" in path or os.path.isfile(path) or os.path.isdir(path):
+        return path
+    if path != "-" and not os.path.exists(path):
         raise HpkError(f"there is no manifest {path}")
-    return path
+    with click.open_file(path, "rb") as pipe:
+        content: bytes = pipe.read(MAX_PIPED + 1)
+    if len(content) > MAX_PIPED:
+        raise HpkError(f"the manifest {path} is larger than {MAX_PIPED >> 20} MiB")
+    return content
 
 
 class _Run:
-    def __init__(self, folder: ClusterFolder, sources: Sequence[str], program: Sequence[str]) -> None:
+    def __init__(self, folder: ClusterFolder, sources: Sequence[str | bytes], program: Sequence[str]) -> None:
         self._folder, self._sources, self._program = folder, sources, program
         self.signal = 0
         self._task: asyncio.Task[object] | None = None
@@ -103,25 +111,41 @@ class _Run:
                 await ready.controllers()
                 await ready.dns()
                 await ready.node()
-            applied = await self._apply(tools.program("kubectl"), environment) if self._sources else []
+            if self._program:
+                await ready.controller_manager()
+            applied = []
+            if self._sources:
+                argv = [str(tools.program("kubectl")), "apply", "--output=json", *self._file_flags(info.sockets)]
+                try:
+                    applied = await _apply(argv, environment)
+                except HpkError:  # pods in a new namespace need the controller manager, which is the last to start
+                    await ready.controller_manager()
+                    applied = await _apply(argv, environment)
             if self._program:
                 return await _execute(self._program, environment)
             awaited = list(filter(can_end, applied))
             if not awaited:
                 warn("the manifests hold no Job and no pod that can end (restartPolicy); running until cancelled")
-            return await Outcome(api, awaited, warn, logs.observe).wait()
+            return await Outcome(api, awaited, warn, logs.observe).wait(ready.check_components)
 
-    async def _apply(self, kubectl: Path, environment: dict[str, str]) -> list[Json]:
-        # kubectl splits the flag's value at commas, unless it is quoted as in CSV.
-        files = ['--filename="{}"'.format(source.replace('"', '""')) for source in self._sources]
-        process = await asyncio.create_subprocess_exec(
-            kubectl, "apply", "--output=json", *files, env=environment, stdout=asyncio.subprocess.PIPE
-        )
-        output, _ = await process.communicate()
-        if process.returncode:
-            raise HpkError("kubectl could not apply the manifests")
-        applied = json.loads(output)
-        return list(applied["items"]) if applied["kind"] == "List" else [applied]
+    def _file_flags(self, scratch: Path) -> Iterator[str]:
+        for number, source in enumerate(self._sources):
+            path = source if isinstance(source, str) else str(scratch / f"manifest-{number}.yaml")
+            if isinstance(source, bytes):
+                Path(path).write_bytes(source)
+            quoted = path.replace('"', '""')  # kubectl splits the value at commas, unless it is quoted as in CSV
+            yield f'--filename="{quoted}"'
+
+
+async def _apply(argv: Sequence[str], environment: dict[str, str]) -> list[Json]:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(*argv, env=environment, stdout=pipe, stderr=pipe)
+    output, errors = await process.communicate()
+    if process.returncode:
+        raise HpkError(f"cannot apply the manifests: {errors.decode(errors='replace').strip()}")
+    click.echo(errors, nl=False, err=True)
+    applied = json.loads(output)
+    return list(applied["items"]) if applied["kind"] == "List" else [applied]
 
 
 async def _execute(program: Sequence[str], environment: dict[str, str]) -> int:

@@ -63,7 +63,9 @@ def command(assignments: tuple[str, ...], local: bool, as_job: bool, flags: tupl
         _start_here(home, settings, local)
     info = home.running()
     asyncio.run(_wait(folder, info, previous, adopted))
-    _report(info, fresh=not running)
+    if running and (claim := newest_claim(folder)) and (orders := claim.orders()):
+        claim.order(dataclasses.replace(orders, deadline=orders_for(settings).deadline))
+    _report(info, settings.cluster.lifetime, fresh=not running)
 
 
 def _running(folder: ClusterFolder) -> Claim | None:
@@ -97,9 +99,7 @@ def _start_here(home: Home, settings: Settings, local: bool) -> None:
 
 def _keep_or_restart(home: Home, settings: Settings, claim: Claim) -> None:
     info, owner = previous_info(home.cluster), claim.owner()
-    if orders := claim.orders():
-        claim.order(dataclasses.replace(orders, deadline=orders_for(settings).deadline))
-    if info and info.settings.model_dump_json() == settings.model_dump_json():
+    if info and _same(info.settings, settings):
         return
     if owner and owner.job:
         warn("the new settings apply from the next hand-over, or at once with `hpk up --as-job`")
@@ -111,13 +111,18 @@ def _keep_or_restart(home: Home, settings: Settings, claim: Claim) -> None:
     _start_here(home, settings, local)
 
 
+def _same(running: Settings, wanted: Settings) -> bool:
+    """The lifetime does not count, since the supervisor gets it as an order."""
+    ignored = {"cluster": {"lifetime"}}
+    return running.model_dump(mode="json", exclude=ignored) == wanted.model_dump(mode="json", exclude=ignored)
+
+
 def _start_as_job(home: Home, settings: Settings, words: tuple[str, ...], running: Claim | None) -> None:
     require_slurm("Load its module.")
     folder, flags = home.cluster, asyncio.run(job.chain_flags(settings, words))
     chain, info = job.read_chain(folder), previous_info(folder)
     same = chain and (chain.flags == flags or not words)
-    if same and running and info and info.settings.model_dump_json() == settings.model_dump_json():
-        _keep_or_restart(home, settings, running)
+    if same and running and info and _same(info.settings, settings):
         return
     ensure_tools(home)
     create(folder)
@@ -176,6 +181,7 @@ async def _wait(
                 say(f"  {line}")
         with step("Controllers and DNS"):
             await ready.controllers()
+            await ready.controller_manager()
             await ready.dns()
         with step(f"Node {info.settings.node.name}"):
             await ready.node()
@@ -184,10 +190,10 @@ async def _wait(
                 await api.request("DELETE", path_of("nodes", name=previous.settings.node.name))
 
 
-def _report(info: ClusterInfo, *, fresh: bool) -> None:
+def _report(info: ClusterInfo, lifetime: int, *, fresh: bool) -> None:
     way = "plain processes (--local)" if info.backend == "local" else "Slurm jobs"
     state = "up" if fresh else "running"
     say(f"The cluster is {state} on {info.host}. Pods run as {way}, with the {info.network.mode} network.")
-    if lifetime := info.settings.cluster.lifetime:
+    if lifetime:
         say(f"It stops {format_duration(lifetime)} after the latest `hpk up` (cluster.lifetime).")
     say('Next: eval "$(hpk env)"')

@@ -21,7 +21,11 @@ DEFAULT = {"storageclass.kubernetes.io/is-default-class": "true"}
 async def install(api: Api, folder: ClusterFolder, info: ClusterInfo) -> None:
     """What a user has changed in a StorageClass stays."""
     webhooks = {"kind": "MutatingWebhookConfiguration", "webhooks": _webhooks(folder, info)}
+    authority = {"metadata": {"name": "kube-root-ca.crt"}, "data": {"ca.crt": folder.certificate("ca").read_text()}}
     await asyncio.gather(
+        # A first pod needs these two, and the controller manager would make them a second later.
+        _create(api, "serviceaccounts", "default", {"metadata": {"name": "default"}}),
+        _create(api, "configmaps", "default", authority),
         _apply(api, "admissionregistration.k8s.io/v1/mutatingwebhookconfigurations", "", "hpk", webhooks),
         _create(api, CLASSES, "", _storage_class("standard", "Delete", DEFAULT)),
         _create(api, CLASSES, "", _storage_class("openebs-hostpath", "Delete", {})),

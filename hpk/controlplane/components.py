@@ -52,6 +52,8 @@ def drain(folder: ClusterFolder) -> Component:
 
 
 def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:
+    # It serves once it has elected itself, after 5 to 10 ticks, but each tick costs idle CPU.
+    tick = 20 if info.backend == "allocation" else 100
     flags = {
         "name": "hpk",
         "data-dir": info.sockets / "etcd" if info.backend == "allocation" else folder.etcd,
@@ -60,8 +62,8 @@ def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "listen-peer-urls": f"unix://{ETCD_PEERS}",
         "initial-advertise-peer-urls": f"unix://{ETCD_PEERS}",
         "initial-cluster": f"hpk=unix://{ETCD_PEERS}",
-        "heartbeat-interval": 50,  # it serves only once it has elected itself, which takes up to one election time-out
-        "election-timeout": 250,
+        "heartbeat-interval": tick,
+        "election-timeout": 5 * tick,
         "snapshot-count": 2000,  # it keeps this many changes in memory
         "max-snapshots": 2,
         "max-wals": 2,
@@ -104,7 +106,10 @@ def _apiserver(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "admission-control-config-file": _write(folder, "admission.json", _admission(folder, info)),
         "disable-admission-plugins": "TaintNodesByCondition",
         "allow-privileged": "true",  # so that charts install; the kubelet says what it cannot grant
-        "feature-gates": "WatchList=false",  # etcd 3.4.16 lacks the progress reports that it needs
+        # etcd 3.4.16 lacks the progress reports that WatchList needs. The other polls etcd, to serve fairness.
+        "feature-gates": "WatchList=false,SizeBasedListCostEstimate=false",
+        "watch-cache": "false",  # with a handful of watchers it only costs: a copy of each pod, and twice the idle CPU
+        "etcd-count-metric-poll-period": "0",
         "enable-priority-and-fairness": "false",
         "max-requests-inflight": 2000,
         "max-mutating-requests-inflight": 2000,

@@ -1,6 +1,7 @@
 """Follows the pods and Jobs of `hpk run` to their end."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -61,7 +62,7 @@ class Outcome:
         self._stuck: dict[str, tuple[float, str]] = {}  # since when, and the message
         self._changed = asyncio.Event()
 
-    async def wait(self) -> int:
+    async def wait(self, check_cluster: Callable[[], None]) -> int:
         """The status of the first in the manifests that failed. With nothing to wait for, it waits for ever."""
         self._pods.listen(self._pod_changed)
         self._jobs.listen(self._job_changed)
@@ -71,12 +72,13 @@ class Outcome:
             await self._jobs.synced.wait()
             self._note_absent()
             while not self._results or None in self._results.values():
+                check_cluster()
                 for since, message in self._stuck.values():
                     if time.monotonic() - since > STUCK_SECONDS:
                         raise HpkError(f"giving up after {STUCK_SECONDS} s: {message}")
                 self._changed.clear()
-                await asyncio.wait([waiter := asyncio.create_task(self._changed.wait())], timeout=2)
-                waiter.cancel()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), 2)
             pods = await self._api.request("GET", path_of("pods"))  # a Job's watch can be ahead of its pods'
             for pod in pods["items"]:
                 self._pod_changed(None, pod)

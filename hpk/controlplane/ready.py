@@ -27,8 +27,14 @@ class Readiness:
         await self.wait("apiserver", lambda: self._exists(path_of("namespaces", name="default")))
 
     async def controllers(self) -> None:
-        await self.wait("controllers", lambda: self._announced("controllers"))
-        await self.wait("controller-manager", lambda: self._exists(path_of("serviceaccounts", "default", "default")))
+        await self.wait("controllers", self._announced)
+
+    async def controller_manager(self) -> None:
+        """It has no port to ask. It is at work once it replaces an account that nothing uses."""
+        unused = path_of("serviceaccounts", "kube-node-lease", "default")
+        with contextlib.suppress(ApiError):
+            await self._api.request("DELETE", unused)
+        await self.wait("controller-manager", lambda: self._exists(unused))
 
     async def node(self) -> None:
         await self.wait("kubelet", self._node_ready)
@@ -41,7 +47,7 @@ class Readiness:
             with contextlib.suppress(ApiError):
                 if await check():
                     return
-            self._check_components()
+            self.check_components()
             if time.monotonic() > self._deadline:
                 raise self._failure(component, "is not ready after cluster.start_timeout")
             await asyncio.sleep(0.05)
@@ -49,9 +55,9 @@ class Readiness:
     async def _exists(self, path: str) -> bool:
         return bool(await self._api.request("GET", path, timeout=10))
 
-    async def _announced(self, name: str) -> bool:
+    async def _announced(self) -> bool:
         """Objects outlive a start, so the controllers name the start that they are ready for."""
-        lease = await self._api.get(path_of("coordination.k8s.io/v1/leases", "kube-system", f"hpk-{name}"))
+        lease = await self._api.get(path_of("coordination.k8s.io/v1/leases", "kube-system", "hpk-controllers"))
         return lease is not None and lease["spec"].get("holderIdentity") == str(self._info.started)
 
     async def _node_ready(self) -> bool:
@@ -73,7 +79,7 @@ class Readiness:
         writer.close()
         return True
 
-    def _check_components(self) -> None:
+    def check_components(self) -> None:
         claim = newest_claim(self._folder)
         owner = claim.owner() if claim else None
         if not claim or not owner or owner.stopping or (is_local(owner) and not claim.alive()):
