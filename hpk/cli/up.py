@@ -119,7 +119,7 @@ def _same(running: Settings, wanted: Settings) -> bool:
 
 def _start_as_job(home: Home, settings: Settings, words: tuple[str, ...], running: Claim | None) -> None:
     require_slurm("Load its module.")
-    folder, flags = home.cluster, asyncio.run(job.chain_flags(settings, words))
+    folder, flags = home.cluster, job.chain_flags(settings, words)
     chain, info = job.read_chain(folder), previous_info(folder)
     same = chain and (chain.flags == flags or not words)
     if same and running and info and _same(info.settings, settings):

@@ -16,7 +16,7 @@ from hpk.plan.flags import Flags, flag_words, merge_flags, read_words
 from hpk.plan.job import default_flags
 from hpk.records import BadRecordError
 from hpk.slurm import commands
-from hpk.slurm.site import learn_site
+from hpk.slurm.site import SITE_FORMAT, read_site
 from hpk.state.files import read_record, write_atomically, write_record
 from hpk.state.layout import ClusterFolder
 
@@ -56,11 +56,11 @@ def queued(folder: ClusterFolder) -> dict[str, str] | None:
     return dict(line.split("|", 1) for line in listing.out.splitlines() if "|" in line) if listing.ok else None
 
 
-async def chain_flags(settings: Settings, words: Sequence[str]) -> Flags:
+def chain_flags(settings: Settings, words: Sequence[str]) -> Flags:
     flags = merge_flags(SIZE, default_flags(settings.slurm), read_words(words))
     if "time" not in flags:
-        site = await learn_site(commands.run, flags.get("partition"))
-        limits = [each.max_time for each in site.chosen(flags.get("partition")) if each.max_time] if site else []
+        site = read_site(commands.run_now(["sinfo", "--noheader", "--all", f"--format={SITE_FORMAT}"]).out)
+        limits = [each.max_time for each in site.chosen(flags.get("partition")) if each.max_time]
         flags["time"] = str(min([DEFAULT_TIME, *limits]) // 60)
     return flags
 
