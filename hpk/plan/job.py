@@ -36,7 +36,6 @@ class JobRequest:
     nodes: int = 1  # the most that it may get
     gpus: dict[str, int] = field(default_factory=dict)  # the pod's limits by resource name, for each node
     gpu_count: int = 0  # by limits or by flags
-    architecture: str = ""  # of its partition, if that is known
     millicores: int = 0  # this and the next are what a pool books, for each task
     pool_memory: int = 0
     own_flags: Flags = field(default_factory=dict)  # those from annotations
@@ -68,7 +67,6 @@ def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: S
     derived |= {"mem-per-cpu": f"{math.ceil(megabytes / cpus)}M"} if tasks > 1 else {"mem": f"{megabytes}M"}
     derived |= _gpu_flags(sum(gpus.values()), settings.slurm, spread=tasks > 1)
     flags = merge_flags(derived, chosen)
-    partitions = site.chosen(flags.get("partition"))
     warnings = list(given.warnings)
     longest = _max_time(flags, site)
     if deadline and longest and deadline > longest and "time" not in chosen:
@@ -85,7 +83,6 @@ def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: S
         nodes=nodes,
         gpus=gpus,
         gpu_count=_gpu_count(flags),
-        architecture=partitions[0].architecture if partitions else "",
         millicores=1000 * cpus if "cpus-per-task" in given.flags else millicores,
         pool_memory=_flag_memory(given.flags, cpus) // (math.ceil(tasks / nodes) if "mem" in given.flags else 1)
         or resources.memory(spec, settings.pools.memory),

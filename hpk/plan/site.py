@@ -8,7 +8,6 @@ class Partition:
     name: str
     default: bool = False
     max_time: int | None = None  # seconds
-    architecture: str = ""
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,7 @@ class Site:
     cpus: int = 1  # this, the memory and the GPUs are sums over all nodes
     memory: int = 1 << 30  # bytes
     gpus: dict[str, int] = field(default_factory=dict)  # by resource name, such as nvidia.com/gpu
-    architecture: str = "amd64"  # of the partition that jobs go to by default, as Kubernetes spells it
+    architecture: str = "amd64"  # as Kubernetes spells it
     partitions: tuple[Partition, ...] = ()  # empty until Slurm has answered, and without Slurm
 
     def chosen(self, names: str | None) -> list[Partition]:

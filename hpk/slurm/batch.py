@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from hpk.config.slurm import SlurmSettings
 from hpk.errors import HpkError
-from hpk.plan.job import JobRequest, default_flags, timed_flags
+from hpk.plan.job import JobRequest, timed_flags
 from hpk.plan.model import Cause
 from hpk.slurm.alarm import Alarm, now, until_ended
 from hpk.slurm.follow import REFUSED
@@ -166,7 +166,7 @@ class Batch:
                 self._end(entry, replace(entry.record, job=replace(entry.record.job, cause=cause), ending="overruled"))
 
     async def _learn_site(self) -> None:
-        if site := await self._scheduler.site(default_flags(self._settings).get("partition")):
+        if site := await self._scheduler.site():
             self.site, self._knows_site = site, True
 
     async def _submit_all(self) -> None:

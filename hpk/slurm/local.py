@@ -26,7 +26,7 @@ class Local:
         self._node = socket.gethostname().partition(".")[0]
         self._cancelled: dict[str, float] = {}
 
-    async def site(self, partition: str | None) -> Site:
+    async def site(self) -> Site:
         return this_machine()
 
     async def submit(self, folder: PodFolder, name: str, flags: Flags) -> Reply:

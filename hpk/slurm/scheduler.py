@@ -24,7 +24,7 @@ _IDS_IN_A_CALL = 1000
 class Scheduler(Protocol):
     """No call raises, and each returns in bounded time."""
 
-    async def site(self, partition: str | None) -> Site | None: ...
+    async def site(self) -> Site | None: ...
 
     async def submit(self, folder: PodFolder, name: str, flags: Flags) -> Reply:
         """Run the folder's script. The folder's name is the job's key."""
@@ -56,8 +56,8 @@ class Slurm:
             log.info("%s: %s", argv[0], result.complaint)
         return result
 
-    async def site(self, partition: str | None) -> Site | None:
-        return await learn_site(self.call, partition)
+    async def site(self) -> Site | None:
+        return await learn_site(self.call)
 
     async def submit(self, folder: PodFolder, name: str, flags: Flags) -> Reply:
         ours: Flags = {

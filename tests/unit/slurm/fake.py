@@ -171,8 +171,6 @@ class FakeSlurm:
         return Result(0, "main*|4:00:00|32|16000|gpu:test:2|n[1-2]\ndebug|5:00|32|16000|gpu:test:2|n[1-2]\n")
 
     def _scontrol(self, flags: dict[str, str], words: list[str]) -> Result:
-        if words[1] == "node":
-            return Result(0, "NodeName=n1 Arch=x86_64 CoresPerSocket=1\n")
         job = self.jobs[words[2]]
         cpus, memory = int(job.flags.get("cpus-per-task", 1)), job.flags.get("mem", "4G")[:-1]
         gres = f"{job.flags['gres']}(IDX:0-1)" if "gres" in job.flags else ""

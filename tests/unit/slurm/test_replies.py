@@ -6,7 +6,7 @@ from hpk.slurm.allocation import Share, read_allocation
 from hpk.slurm.commands import Result, clean_environment, run
 from hpk.slurm.replies import Row, read_history, read_queue, read_submission
 from hpk.slurm.scheduler import output_pattern
-from hpk.slurm.site import read_partitions
+from hpk.slurm.site import read_site
 from hpk.slurm.verdicts import never_starts, verdict
 
 FAILED = "sbatch: error: Batch job submission failed: "
@@ -85,7 +85,7 @@ def test_reasons_that_never_clear():
 
 
 def test_nodes_in_two_partitions_count_once():
-    site, _ = read_partitions(
+    site = read_site(
         "cpu*|2-00:00:00|128|256000|(null)|c[001-100]\n"
         "long|infinite|128|256000|(null)|c[001-010]\n"
         "gpu|4:00:00|64|512000|gpu:a100:4(S:0,1),shard:8|g[1-2]\n"

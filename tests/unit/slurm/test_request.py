@@ -6,7 +6,7 @@ from hpk.plan.job import job_request, timed_flags
 from hpk.plan.refusal import RefusedError
 from hpk.plan.site import Partition, Site
 
-SITE = Site(partitions=(Partition("main", True, 4 * 3600), Partition("debug", False, 300, "arm64")))
+SITE = Site(partitions=(Partition("main", True, 4 * 3600), Partition("debug", False, 300)))
 OURS = "slurm-job.hpk.io/"
 
 
@@ -91,7 +91,7 @@ def test_gpus(settings, text, expected):
 @pytest.mark.parametrize("prefix", [OURS, "slurm.hpk.io/", "slurm-job.knoc.io/", "slurm-job.vk.io/"])
 def test_each_spelling_of_flags(prefix):
     found = request({prefix + "flags": "-p debug"})
-    assert (found.flags["partition"], found.architecture, found.warnings) == ("debug", "arm64", ())
+    assert (found.flags["partition"], found.warnings) == ("debug", ())
 
 
 def test_pod_over_namespace_over_settings():
