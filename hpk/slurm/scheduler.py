@@ -13,7 +13,7 @@ from hpk.slurm import replies
 from hpk.slurm.allocation import Allocation, read_allocation
 from hpk.slurm.commands import NOT_FOUND, Result, Runner
 from hpk.slurm.replies import Reply, Row, Unreachable
-from hpk.slurm.site import Site, learn_site
+from hpk.slurm.site import SITE_FORMAT, Site, read_site
 from hpk.state.layout import ClusterFolder, PodFolder
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,9 @@ class Slurm:
         return result
 
     async def site(self) -> Site | None:
-        return await learn_site(self.call)
+        result = await self.call(["sinfo", "--noheader", "--exact", "--all", f"--format={SITE_FORMAT}"])
+        site = read_site(result.out)
+        return site if result.ok and site.partitions else None
 
     async def submit(self, folder: PodFolder, name: str, flags: Flags) -> Reply:
         ours: Flags = {

@@ -8,10 +8,10 @@ from hpk.plan.hostlist import expand_hosts
 from hpk.plan.notation import parse_time
 from hpk.plan.resources import GPU_RESOURCES
 from hpk.plan.site import Partition, Site
-from hpk.slurm.commands import Runner
 
-__all__ = ["Site", "learn_site", "read_site", "this_machine"]
+__all__ = ["SITE_FORMAT", "Site", "read_site", "this_machine"]
 
+SITE_FORMAT = "%P|%l|%c|%m|%G|%N"
 _LINE = re.compile(r"([^|*]+)(\*?)\|([^|]*)\|(\d+)\+?\|(\d+)\+?\|([^|]*)\|(.+)")
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:,(]+))?(?::no_consume)?:(\d+)")
 _AMD = re.compile(r"amd|radeon|instinct|gfx|mi\d\d", re.IGNORECASE)
@@ -24,16 +24,8 @@ def this_machine() -> Site:
     return Site(len(os.sched_getaffinity(0)), memory, architecture=_ARCHITECTURES.get(machine, machine))
 
 
-async def learn_site(run: Runner, partition: str | None = None) -> Site | None:
-    """The whole site, or with `partition` that part of it. None if Slurm does not answer."""
-    only = f"--partition={partition}" if partition else "--all"
-    result = await run(["sinfo", "--noheader", "--exact", "--format=%P|%l|%c|%m|%G|%N", only])
-    site = read_site(result.out)
-    return site if result.ok and site.partitions else None
-
-
 def read_site(text: str) -> Site:
-    """The architecture is this machine's, since hpk's programs run on no other."""
+    """From sinfo's lines in SITE_FORMAT. The architecture is this machine's, since hpk's programs run on no other."""
     partitions: dict[str, Partition] = {}
     seen: set[str] = set()
     cpus, megabytes, gpus = 0, 0, dict[str, int]()
