@@ -82,7 +82,8 @@ async def _assembled(folder: ClusterFolder) -> AsyncIterator[tuple[Context, Work
                 await workers.adopt()
                 for work in (backend.run(), events.run(), pods.run()):
                     context.spawn(work)
-                yield context, workers, supplies
+                with contextlib.closing(workers):
+                    yield context, workers, supplies
                 raise _StoppedError
         except* _StoppedError:
             pass
@@ -116,10 +117,12 @@ async def _drain(folder: ClusterFolder) -> None:
         grace = context.info.settings.pods.shutdown_grace
         workers.shut_down(grace)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(context.pods.synced.wait(), DRAIN_API_WAIT)
+            async with asyncio.timeout(DRAIN_API_WAIT):
+                await context.pods.synced.wait()
             workers.follow(context.pods)
         with contextlib.suppress(OSError, HpkError):  # without the link, signals and the state folder serve
             await context.links.start(context.info.ports.link)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(workers.drained(), grace + DRAIN_WAIT)
+            async with asyncio.timeout(grace + DRAIN_WAIT):
+                await workers.drained()
         await context.backend.shut_down()

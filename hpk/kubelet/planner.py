@@ -19,9 +19,9 @@ from hpk.plan.job import JobRequest, job_request
 from hpk.plan.model import Cause, Plan
 from hpk.plan.network import NetworkPlan
 from hpk.plan.parallel import Parallel, parallel_for
-from hpk.plan.pod import can_begin, plan_pod
+from hpk.plan.pod import can_begin, plan_pod, with_gpus
 from hpk.plan.refusal import RefusedError
-from hpk.plan.sources import BlockedError, Sources, claim_name, mounted_volumes, references
+from hpk.plan.sources import BlockedError, Sources, claim_name, main_container, mounted_volumes, references
 from hpk.plan.support import check_supported, support_warnings
 from hpk.records import Json
 from hpk.status.report import Report
@@ -94,6 +94,8 @@ class Planner:
             log_files=logs.log_files,
             tools=str(info.tools),
         )
+        if request.gpu_count and not request.gpus:
+            plan = with_gpus(plan, main_container(pod), request.gpu_count)
         pulling = any(container.blocked == PULLING for container in plan.containers)
         retry_at = min(self._pulls.retry_at or math.inf, self._tokens.renew_at or math.inf)
         return Planned(plan, request, warnings, ready=can_begin(plan) and not pulling, retry_at=retry_at)

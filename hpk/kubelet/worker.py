@@ -14,7 +14,7 @@ from hpk.status.pod import Facts, pod_status
 
 POLL_LINKED, POLL_UNLINKED, POLL_QUEUED, POLL_ENDED = 60, 2, 15, 1
 LAST_READERS = 3  # a deleted pod's logs stay for those who follow them
-_ORDINARY_WAITS = ("SlurmPending", "JobCap", "SubmissionPaced", "PoolFull")
+_ORDINARY_WAITS = ("SlurmPending", "JobCap", "SubmissionPaced", "PoolFull", "PoolStarting")
 
 
 async def step(state: PodState) -> float | None:

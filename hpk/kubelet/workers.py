@@ -74,6 +74,9 @@ class Workers:
             self._stepped.clear()
             await self._stepped.wait()
 
+    def close(self) -> None:
+        self._started = False
+
     def plans(self) -> dict[str, Plan]:
         return {uid: plan for uid, slot in self._slots.items() if (plan := slot.state.record.plan)}
 

@@ -6,12 +6,12 @@ from typing import cast
 from hpk.plan.env import expand, pod_variables, without_nul
 from hpk.plan.model import Cause, Container, Handler, Image, Mount, Probe, Restart, Role, Security
 from hpk.plan.quantity import parse_quantity
+from hpk.plan.resources import GPU_RESOURCES
 from hpk.plan.sources import BlockedError, Sources
 from hpk.plan.volumes import FILE_KINDS, kind_of
 from hpk.records import Json
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 
 
 def plan_container(pod: Json, role: Role, spec: Json, sources: Sources) -> Container:

@@ -4,6 +4,7 @@ import dataclasses
 
 from hpk.plan.containers import plan_container
 from hpk.plan.model import Container, Plan, Volume
+from hpk.plan.resources import GPU_RESOURCES
 from hpk.plan.sources import BlockedError, Sources, containers_of, mounted_volumes
 from hpk.plan.volumes import plan_volume
 from hpk.records import Json
@@ -35,6 +36,13 @@ def can_begin(plan: Plan) -> bool:
     if first.role != "main":
         return first.blocked is None
     return any(container.role == "main" and container.blocked is None for container in plan.containers)
+
+
+def with_gpus(plan: Plan, name: str, count: int) -> Plan:
+    """Give a container the GPUs that flags, and no limit, asked for. The agent finds out who made them."""
+    gpus = {GPU_RESOURCES[0]: count}
+    containers = (dataclasses.replace(each, gpus=gpus) if each.name == name else each for each in plan.containers)
+    return dataclasses.replace(plan, containers=tuple(containers))
 
 
 def _hostname(pod: Json) -> str:

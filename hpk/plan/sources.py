@@ -53,6 +53,13 @@ def containers_of(pod: Json) -> Iterator[tuple[Role, Json]]:
         yield "ephemeral", container
 
 
+def main_container(pod: Json) -> str:
+    """The one that kubectl picks by annotation, else the one called main, else the first."""
+    names: list[str] = [container["name"] for container in pod["spec"]["containers"]]
+    default = pod["metadata"].get("annotations", {}).get("kubectl.kubernetes.io/default-container", "").strip()
+    return next((name for name in (default, "main") if name in names), names[0])
+
+
 def mounted_volumes(pod: Json) -> list[Json]:
     """A volume that no container mounts is never set up, so it cannot hold up the pod."""
     used = {mount["name"] for _, container in containers_of(pod) for mount in container.get("volumeMounts", ())}

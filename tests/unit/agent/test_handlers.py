@@ -87,6 +87,6 @@ async def test_grpc_against_the_reference_server():
     try:
         assert await probe("grpc", port) == await probe("grpc", port, service=LONG_NAME) == ""
         assert "NOT_SERVING" in await probe("grpc", port, service="sick")
-        assert "no health status" in await probe("grpc", port, service="absent")
+        assert "UNKNOWN" in await probe("grpc", port, service="absent")
     finally:
         server.stop(0).wait()

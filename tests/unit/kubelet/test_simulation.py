@@ -1,0 +1,179 @@
+"""The kubelet's real workers and Slurm back end, under seeded crashes, lost replies and late files."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+from hpk.config.settings import Settings
+from hpk.kube.informer import Informer
+from hpk.kubelet.events import Events
+from hpk.kubelet.state import Kit, Planned
+from hpk.kubelet.workers import Workers
+from hpk.plan.job import JobRequest
+from hpk.slurm.pooled import Pooled
+from hpk.slurm.scheduler import Slurm
+from hpk.state.layout import ClusterFolder
+from tests.unit.kubelet.world import Agent, FakeApi, FakeLinks
+from tests.unit.pods import plan_of
+from tests.unit.slurm.fake import FakeSlurm, simulate
+
+PODS = 12
+SEEDS = int(os.environ.get("HPK_SEEDS", 20))
+
+
+class Planner:
+    def __init__(self, uid):
+        self._request = JobRequest(uid, time=600)
+
+    async def plan(self, pod, previous, submitted):
+        await asyncio.sleep(0.01)
+        return Planned(plan_of(pod, previous=previous), self._request, ready=True)
+
+    def observe(self, report):
+        pass
+
+    def release(self):
+        pass
+
+
+class Simulation:
+    def __init__(self, root, seed):
+        self.random, self.folder = Random(seed), ClusterFolder(root)
+        self.api, self.slurm, self.links = FakeApi(self.random), FakeSlurm(), FakeLinks()
+        self.truths, self.agents, self.deleted = {}, {}, set()
+        self.slurm.on_signal, self.slurm.kill_wait = self._signal, 2
+        self.own_job = self.slurm.add()
+        self.kubelet = None
+
+    async def run(self):
+        scheduling = asyncio.create_task(self._schedule())
+        await self._restart()
+        waiting = [f"p{number}" for number in range(PODS)]
+        while waiting or self.random.random() < 0.95:
+            if waiting and self.random.random() < 0.3:
+                self.api.create(waiting.pop())
+            await self._mischief()
+            await asyncio.sleep(self.random.choice([0.005, 0.015, 0.03, 0.3, 2, 8]))
+        self.api.down = self.api.flaky = self.slurm.down = False
+        self.slurm.submit_limit = None
+        await self._restart()
+        await asyncio.wait([self.kubelet, scheduling], timeout=900, return_when=asyncio.FIRST_COMPLETED)
+        assert not self.kubelet.done() and not scheduling.done()
+
+    async def _kubelet(self):
+        settings = Settings()
+        async with asyncio.TaskGroup() as tasks:
+            scripts = (lambda folder, request: "",) * 2
+            slurm = Slurm(self.folder, "c1", self.slurm)
+            backend = Pooled(self.folder, settings, slurm, scripts, lambda uid: workers.wake(uid))
+            info, events = SimpleNamespace(settings=settings, address="login"), Events(self.api, "node")
+            workers = Workers(Kit(info, self.api, self.links, backend, events, tasks.create_task, Planner), self.folder)
+            pods = Informer(self.api, "/api/v1/pods")
+            await workers.adopt()
+            for work in (backend.run(), events.run(), pods.run()):
+                tasks.create_task(work)
+            await pods.synced.wait()
+            workers.follow(pods)
+            try:
+                await asyncio.Future()
+            finally:
+                workers.close()
+
+    async def _crash(self):
+        self.links.subscribe(None)
+        while self.kubelet and self.kubelet.cancel():  # Python 3.11's wait_for can swallow one cancellation
+            await asyncio.wait([self.kubelet], timeout=0.001)
+        if self.kubelet and not self.kubelet.cancelled():
+            self.kubelet.result()
+
+    async def _restart(self):
+        await self._crash()
+        self.kubelet = asyncio.create_task(self._kubelet())
+
+    async def _mischief(self):
+        random, slurm = self.random, self.slurm
+        running = [job for job in slurm.live() if job.state == "RUNNING" and job.id in self.agents]
+        match random.randrange(16):
+            case 0:
+                await self._crash()
+            case 1 | 2 | 3:
+                await self._restart()
+            case 4:
+                slurm.lose_replies += 1
+            case 5:
+                slurm.lose_requests += 1
+            case 6:
+                slurm.down = random.random() < 0.3
+                slurm.submit_limit = random.choice([None, None, 2])
+            case 7:
+                self.api.down, self.api.flaky = random.random() < 0.3, random.random() < 0.5
+            case 8 if self.api.pods:
+                name = random.choice(sorted(self.api.pods))
+                self.deleted.add(name)
+                self.api.delete(name, random.choice([0, 3]))
+            case 9 if running:  # the node fails, or the agent is killed
+                job = random.choice(running)
+                self.agents[job.id][1].cancel()
+                job.end(random.choice(["NODE_FAIL", "FAILED"]))
+            case 10 if running:
+                self._signal(job := random.choice(running), "TERM")
+                job.state = "COMPLETING"
+                asyncio.get_running_loop().call_later(2, job.end, random.choice(["CANCELLED", "TIMEOUT", "PREEMPTED"]))
+            case 11:
+                for job in slurm.jobs.values():
+                    job.forgotten = not job.alive
+
+    def _signal(self, job, name):
+        if name == "TERM" and job.id in self.agents:
+            self.agents[job.id][0].terminated = True
+
+    async def _schedule(self):
+        while True:
+            await asyncio.sleep(1)
+            for job in self.slurm.live():
+                if job.state == "PENDING" and job is not self.own_job and self.random.random() < 0.3:
+                    job.start()
+                    agent = Agent(job, self.folder.pod(job.uid), self.links, self.random, self.truths)
+                    self.agents[job.id] = agent, asyncio.create_task(agent.run())
+
+
+@pytest.fixture
+def simulated_clock(monkeypatch):
+    async def at_once(function, *arguments):
+        return function(*arguments)
+
+    def now():
+        with contextlib.suppress(RuntimeError):
+            return 1e9 + asyncio.get_running_loop().time()
+        return real()
+
+    real = time.time
+    monkeypatch.setattr(time, "time", now)
+    monkeypatch.setattr(asyncio, "to_thread", at_once)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_each_pod_runs_at_most_once_ends_truly_and_leaves_no_job(tmp_path, seed, simulated_clock, caplog):
+    world = Simulation(tmp_path, seed)
+    simulate(world.run())
+
+    assert not [record.exc_text for record in caplog.records if record.levelno >= logging.ERROR]
+    assert world.slurm.live() == [world.own_job] and not world.own_job.signals
+    assert sorted(world.api.pods) == sorted({f"p{number}" for number in range(PODS)} - world.deleted)
+    assert sorted(path.name for path in world.folder.pods.iterdir()) == sorted(world.api.pods)
+    for name, phases in world.api.phases.items():
+        assert not {"Succeeded", "Failed"} & set(phases[:-1]), "a final phase was changed"
+        assert phases[-1] != "Succeeded" or world.truths[name] == 0
+    for name, pod in world.api.pods.items():
+        status, truth = pod["status"], world.truths.get(name, "not run")
+        assert status["phase"] == ("Succeeded" if truth == 0 else "Failed"), (name, truth, status)
+        if truth == 3:
+            assert status["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 3
+        elif truth != 0:
+            assert status["reason"], (name, status)
