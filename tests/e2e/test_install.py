@@ -1,0 +1,90 @@
+"""hpk installed outside the checkout runs pods. Installs run on this machine's own network, since the lab has none."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness.cluster import MIRROR, Cluster, pod_manifest, set_flags
+from tests.harness.factory import Factory
+from tests.harness.lab import ROOT, Lab
+
+PATH = "/usr/local/bin:/usr/bin:/bin"
+PACKAGED = ("hpk", "templates", "launch", "pyproject.toml", "README.md", "LICENSE")
+
+
+def as_alice(folder: Path, script: str, *, as_root_first: str = ":", **variables: str | Path) -> str:
+    """Runs in a mount namespace of its own, with `folder` as her home."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("HPK_", "XDG_"))}
+    env |= {"HOME": str(folder), "PATH": PATH, "PIP_CONSTRAINT": str(folder / "requirements-dev.txt")}
+    become = f'{as_root_first}; exec setpriv --reuid alice --regid alice --clear-groups sh -ec "$0"'
+    command = ["unshare", "--mount", "sh", "-ec", become, script]
+    result = subprocess.run(command, cwd=folder, env=env | variables, capture_output=True, text=True, timeout=550)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def folder(module_make: Factory, lab: Lab) -> Path:
+    """Has a git repository of the working tree in source/."""
+    folder = lab.shared_folder(f"install-{os.getpid()}")
+    module_make.callback(shutil.rmtree, folder)
+    (folder / "source").mkdir()
+    subprocess.run(["cp", "-a", *PACKAGED, ".gitignore", folder / "source"], cwd=ROOT, check=True)
+    pins = (ROOT / "requirements-dev.txt").read_text().splitlines(keepends=True)
+    # The launcher needs an older zstandard for Python 3.6.
+    (folder / "requirements-dev.txt").write_text("".join(pin for pin in pins if not pin.startswith("zstandard")))
+    subprocess.run(["chown", "-R", "alice:", folder], check=True)
+    as_alice(folder, "cd source; git init -q; git add .; git -c user.name=a -c user.email=a@example.org commit -qm a")
+    return folder
+
+
+def run_a_pod(cluster: Cluster) -> None:
+    cluster.apply(pod_manifest("hello", "echo hello"))
+    cluster.wait_phase("hello", "Succeeded")
+    assert cluster.logs("hello") == "hello\n"
+
+
+def test_the_launcher_brings_a_python_and_installs_from_a_git_url(folder: Path, lab: Lab, make: Factory) -> None:
+    old = (lab.dir.parents[1] / "programs/bin/python3.6").resolve()
+    (folder / "old-python").write_text(f'#!/bin/sh\nexec {old} "$@"\n')
+    (folder / "old-python").chmod(0o755)
+    home = folder / "hpk home"
+    output = as_alice(
+        folder,
+        "python3 --version; source/launch --install",
+        as_root_first='for python in /usr/bin/python3.[0-9][0-9]; do mount --bind old-python "$python"; done',
+        HPK_HOME=home,
+        HPK_SOURCE=f"git+file://{folder}/source",
+        SSL_CERT_FILE=os.environ.get("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt"),
+    )
+    assert "Python 3.6." in output
+    assert (home / "venv/bin/python").resolve().is_relative_to(home)
+
+    # What a module for another Python leaves behind.
+    for name in ("json.py", "asyncio.py", "sitecustomize.py", "libssl.so.3", "libz.so.1"):
+        lab.put(f"module/{name}", "raise SystemExit('this is the module')")
+    module = {"PYTHONPATH": "/home/alice/module", "PYTHONHOME": "/home/alice/module"}
+    module["LD_LIBRARY_PATH"] = "/home/alice/module"
+    prologue = "export " + " ".join(f"{name}={value}" for name, value in module.items())
+    cluster = make.cluster(home=home, start=False)
+    cluster.run(home / "bin/hpk", "up", *set_flags({**MIRROR, "runtime.prologue": prologue}), env=module)
+    run_a_pod(cluster)
+
+
+def test_a_wheel_runs_pods(folder: Path, make: Factory) -> None:
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={folder}"]
+    subprocess.run(build, cwd=folder / "source", check=True, capture_output=True)
+    next(folder.glob("*.whl")).chmod(0o644)
+    # The test above installs the dependencies. This one borrows the lab's.
+    install = "python3 -m venv env; env/bin/pip install -q --no-deps --no-compile *.whl"
+    as_alice(folder, f"{install}; cd env/lib/*/site-packages; echo /opt/hpk/packages >borrowed.pth")
+    cluster = make.cluster(start=False)
+    assert cluster.run(folder / "env/bin/python", "-c", "import hpk; print(hpk.__file__)").stdout.startswith(
+        str(folder)
+    )
+    cluster.run(folder / "env/bin/hpk", "up", *set_flags(MIRROR))
+    run_a_pod(cluster)
