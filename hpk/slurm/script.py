@@ -11,7 +11,9 @@ import jinja2
 from hpk.config.cluster import ClusterInfo
 from hpk.errors import HpkError
 from hpk.plan.job import JobRequest
+from hpk.plan.model import Plan
 from hpk.plan.parallel import is_parallel
+from hpk.state.files import read_record
 from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
 from hpk.tools.python import PACKAGE, python_command
@@ -26,10 +28,12 @@ class Shell(str):
 def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: bool) -> str:
     """`step` is for a pod in a pool or an allocation. Raises HpkError if the site's template is faulty."""
     settings, tools = info.settings.runtime, Tools(info.tools)
-    parent = settings.parent
+    cni = _cni_network(folder) if info.settings.network.cni else ""
+    parent = "apptainer" if cni else settings.parent
     if parent == "auto":
         parent = "unshare" if step else "apptainer"
-    if settings.apptainer:
+    site_apptainer = settings.apptainer or ("apptainer" if cni else "")  # only a setuid one can join a network
+    if site_apptainer:
         environment = Shell('LD_LIBRARY_PATH="$HPK_LIBRARY_PATH"')
     else:
         environment = Shell(f'PATH={shlex.quote(str(tools.runtime_bin))}:"$PATH"')
@@ -41,7 +45,9 @@ def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: b
         "prologue": settings.prologue,
         "scratch": _expanding(settings.scratch),
         "parent": parent,
-        "apptainer": settings.apptainer or tools.program("apptainer"),
+        "apptainer": site_apptainer or tools.program("apptainer"),
+        "cni": cni,
+        "site_apptainer": site_apptainer,
         "apptainer_environment": environment,
         "library_path": _python_library_path(),
         "launcher": python_command("hpk.agent.runtime.mpi.launcher") if is_parallel(request) else [],
@@ -53,6 +59,11 @@ def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: b
     except (jinja2.TemplateError, OSError, TypeError, ValueError) as error:
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise HpkError(f"cannot use runtime.template ({settings.template}{line}): {error}") from error
+
+
+def _cni_network(folder: PodFolder) -> str:
+    plan = read_record(folder.plan, Plan)
+    return plan.network.cni if plan and plan.network.mode == "cni" else ""
 
 
 def _template(path: Path | None) -> jinja2.Template:

@@ -15,7 +15,7 @@ from hpk.agent.runtime.memory import Watchdog
 from hpk.agent.runtime.rootfs import Root, Roots, runnable_image
 from hpk.agent.runtime.running import Parts, Run, storage_eviction
 from hpk.agent.runtime.sandbox import Sandbox, mount_proc
-from hpk.agent.runtime.users import environment, find_user
+from hpk.agent.runtime.users import TERMINAL, environment, find_user
 from hpk.agent.runtime.volumes import Volumes
 from hpk.network.base import PodNetwork
 from hpk.plan.model import Container, Mount, Plan
@@ -123,6 +123,11 @@ class NestedRuntime:
         if self._network.namespace:
             namespaces["network"] = self._network.namespace
         env = environment(container, user, hostname, tty=container.tty)
+        if container.gpus:
+            from hpk.agent.runtime.gpus import gpu_access
+
+            access = gpu_access(self._plan, container, root)
+            binds, env = binds + list(access.binds), access.environment(env)
         if user.uid == 0:
             binds += stock.adapt(root, env)
         configuration = oci.configuration(
@@ -131,7 +136,7 @@ class NestedRuntime:
         pid, child = await self._crun.run(bundle.name, bundle.folder, configuration, stdin=container.stdin)
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
-            process = oci.process(container, user, argv, environment(container, user, hostname, tty=tty), tty=tty)
+            process = oci.process(container, user, argv, TERMINAL | env if tty else env, tty=tty)
             return await self._crun.exec(bundle.name, process, stdin=stdin)
 
         return Parts(child, _members(root), execute, bundle.remove, bundle.message, bundle.root.changes, pid)

@@ -7,6 +7,7 @@ from hpk.agent.runtime.base import NotReadyError
 from hpk.agent.runtime.paths import in_root
 from hpk.plan.model import Container, Security
 
+TERMINAL = {"TERM": "xterm"}
 _MAX_TABLE = 10 << 20
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -34,7 +35,7 @@ def find_user(root: Path, security: Security, image_user: str) -> User:
 
 def environment(container: Container, user: User, hostname: str, *, tty: bool) -> dict[str, str]:
     defaults = {"PATH": _DEFAULT_PATH, "HOSTNAME": hostname, "HOME": user.home}
-    return defaults | ({"TERM": "xterm"} if tty else {}) | container.env
+    return defaults | (TERMINAL if tty else {}) | container.env
 
 
 def _entry(root: Path, table: str, key: str, *, columns: int) -> list[str] | None:

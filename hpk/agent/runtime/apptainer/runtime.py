@@ -21,7 +21,7 @@ from hpk.agent.runtime.memory import APPTAINER_PEAK, Watchdog
 from hpk.agent.runtime.process import Child, Stdio, signal_writer
 from hpk.agent.runtime.rootfs import runnable_image, unpack
 from hpk.agent.runtime.running import Parts, Run, signal_for_init, storage_eviction
-from hpk.agent.runtime.users import environment, find_user
+from hpk.agent.runtime.users import TERMINAL, environment, find_user
 from hpk.agent.runtime.volumes import Volumes
 from hpk.network.base import PodNetwork
 from hpk.plan.model import Container, Plan
@@ -76,7 +76,7 @@ class ApptainerRuntime:
             if number := signal_for_init(argv):
                 child.signal(number)
                 return await Child.succeeded()
-            env = {"TERM": "xterm"} | launch.env if tty else launch.env
+            env = TERMINAL | launch.env if tty else launch.env
             flags = tuple(flag for flag in launch.flags if flag != "--no-init")  # so that signals end it
             beside = dataclasses.replace(launch, argv=tuple(argv), env=env, flags=flags)
             process = (await self._launch(beside, stdin=stdin, tty=tty))[1]
@@ -117,11 +117,12 @@ class ApptainerRuntime:
         user = find_user(root, container.security, container.image.user)
         flags = ["--pid", "--no-init", "--hostname", hostname]
         flags += [] if container.security.read_only_root else ["--writable"]
+        env = environment(container, user, hostname, tty=container.tty)
         if container.gpus:
-            from hpk.agent.runtime.gpus import apptainer_flags
+            from hpk.agent.runtime.gpus import apptainer_flags, visible_devices
 
             flags += apptainer_flags(container)
-        env = environment(container, user, hostname, tty=container.tty)
+            env = visible_devices(self._plan, container).environment(env)
         return Launch(self._apptainer, str(root), container.argv, env, working_dir, tuple(binds), tuple(flags))
 
     async def _launch(self, launch: Launch, *, stdin: bool, tty: bool) -> tuple[int, Child]:

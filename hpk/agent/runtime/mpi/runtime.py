@@ -182,9 +182,11 @@ class ParallelRuntime:
     async def _result(self, command: Command, record: Path) -> Exit:
         code = await command.ended
         if code:
-            sweep = steps.on_each_node(os.environ) + steps.task(sweeper.__name__, self._base, record.stem)
+            task = steps.task(sweeper.__name__, self._base, record.stem)
             with contextlib.suppress(StartError):
-                await self._outside.output([*sweep[:1], "--immediate=5", *sweep[1:]], steps.STEP_SECONDS)
+                await self._outside.output(
+                    [*steps.on_each_node(os.environ), "--immediate=5", *task], steps.STEP_SECONDS
+                )
         try:
             failure = os.readlink(record.with_suffix(".failure"))
         except OSError:

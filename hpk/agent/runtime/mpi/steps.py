@@ -20,7 +20,10 @@ def task(module: str, *arguments: str) -> list[str]:
 def on_each_node(env: Mapping[str, str]) -> list[str]:
     nodes = env.get("SLURM_JOB_NUM_NODES", "1")
     shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1", "--cpu-bind=none"]
-    return ["srun", "--job-name=hpk", "--export=ALL", "--overlap", "--mpi=none", "--quiet", "--wait=0", *shape]
+    if names := env.get("SLURM_JOB_NODELIST"):
+        shape.append(f"--nodelist={names}")
+    srun = ["env", "-u", "SLURM_HOSTFILE", "-u", "SLURM_DISTRIBUTION", "srun"]  # those two place the ranks
+    return [*srun, "--job-name=hpk", "--export=ALL", "--overlap", "--mpi=none", "--quiet", "--wait=0", *shape]
 
 
 def launcher_words(parallel: Parallel, mpi: str, env: Mapping[str, str]) -> list[str]:
