@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import time
 from collections.abc import Iterable
@@ -102,7 +103,8 @@ class Streams:
                 async with asyncio.timeout(CONNECT_SECONDS):
                     connection = await self._network.connect(host, request["port"])
             except OSError as error:
-                problems.append(f"{host} port {request['port']}: {error.strerror or 'timed out'}")
+                reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error) or "timed out"
+                problems.append(f"{host} port {request['port']}: {reason}")
                 continue
             reader, writer = await asyncio.open_connection(sock=connection)
             with contextlib.closing(writer):

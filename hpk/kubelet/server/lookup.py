@@ -1,6 +1,7 @@
 """From a request's path to its pod and that pod's agent, with a real kubelet's words where there is none."""
 
 import asyncio
+import json
 
 from aiohttp import web
 
@@ -8,6 +9,12 @@ from hpk.kubelet.context import Context, KnownPod
 from hpk.link.client import LAST_DELAY
 
 REDIAL_SECONDS = LAST_DELAY + 2  # after a restart of the kubelet, an agent that can reach it is back by then
+
+
+def failure(kind: type[web.HTTPError], reason: str, message: str) -> web.HTTPError:
+    """An error as a Status object. Go clients read a refused upgrade as YAML, and so lose text with a colon."""
+    status = {"kind": "Status", "apiVersion": "v1", "status": "Failure", "reason": reason, "message": message}
+    return kind(text=json.dumps({**status, "code": kind.status_code}), content_type="application/json")
 
 
 def find_pod(context: Context, request: web.Request) -> KnownPod:
@@ -25,9 +32,11 @@ async def wait_for_link(context: Context, known: KnownPod, purpose: str) -> None
         if known.over or known.report is None:
             raise web.HTTPBadRequest(text=f'pod "{name}" is not running')
         if asyncio.get_running_loop().time() > deadline:
-            raise web.HTTPServiceUnavailable(
-                text=f'{purpose} needs a link from pod "{name}" to the kubelet, and there is none: '
+            raise failure(
+                web.HTTPServiceUnavailable,
+                "ServiceUnavailable",
+                f'{purpose} needs a link from pod "{name}" to the kubelet, and there is none: '
                 f"node {known.report.node} cannot reach {context.info.address} port {context.info.ports.link}. "
-                "Status and logs still arrive through the state folder. `hpk doctor` tests the way back"
+                "Status and logs still arrive through the state folder. `hpk doctor` tests the way back",
             )
         await asyncio.sleep(0.1)

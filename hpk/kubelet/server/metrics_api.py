@@ -1,6 +1,5 @@
 """metrics.k8s.io, for `kubectl top` and the HorizontalPodAutoscaler. The API server passes these requests on."""
 
-import json
 import time
 
 from aiohttp import web
@@ -8,6 +7,7 @@ from aiohttp import web
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.context import Context
 from hpk.kubelet.server.api_service import GROUP, VERSION
+from hpk.kubelet.server.lookup import failure
 from hpk.kubelet.server.usage import LEAST_WINDOW, Meter, Reading, Used
 from hpk.records import Json
 
@@ -56,7 +56,7 @@ class MetricsApi:
     async def _selected(self, request: web.Request, resource: str) -> list[Json]:
         """The API server applies the selectors, so they mean here just what they mean there."""
         if request.query.get("watch", "false") not in ("false", "0"):
-            raise _failure(web.HTTPBadRequest, "BadRequest", f"{resource}.{GROUP} cannot be watched")
+            raise failure(web.HTTPBadRequest, "BadRequest", f"{resource}.{GROUP} cannot be watched")
         namespace, name = request.match_info.get("namespace", ""), request.match_info.get("name")
         selectors = {key: request.query[key] for key in ("labelSelector", "fieldSelector") if request.query.get(key)}
         if resource == "pods" and not selectors:
@@ -68,8 +68,8 @@ class MetricsApi:
                 ]
             except ApiError as error:
                 if error.status == 400:
-                    raise _failure(web.HTTPBadRequest, "BadRequest", str(error)) from error
-                raise _failure(web.HTTPServiceUnavailable, "ServiceUnavailable", str(error)) from error
+                    raise failure(web.HTTPBadRequest, "BadRequest", str(error)) from error
+                raise failure(web.HTTPServiceUnavailable, "ServiceUnavailable", str(error)) from error
         return [item for item in items if name in (None, item["metadata"]["name"])]
 
 
@@ -96,10 +96,5 @@ def _answer(request: web.Request, kind: str, items: list[Json]) -> web.Response:
     if "name" not in request.match_info:
         return web.json_response({"kind": f"{kind}List", "apiVersion": _API, "metadata": {}, "items": items})
     if not items:
-        raise _failure(web.HTTPNotFound, "NotFound", f'{kind.lower()}.{GROUP} "{request.match_info["name"]}" not found')
+        raise failure(web.HTTPNotFound, "NotFound", f'{kind.lower()}.{GROUP} "{request.match_info["name"]}" not found')
     return web.json_response({"kind": kind, "apiVersion": _API, **items[0]})
-
-
-def _failure(kind: type[web.HTTPError], reason: str, message: str) -> web.HTTPError:
-    status = {"kind": "Status", "apiVersion": "v1", "status": "Failure", "reason": reason, "message": message}
-    return kind(text=json.dumps({**status, "code": kind.status_code}), content_type="application/json")

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from aiohttp import WSMsgType, web
 
+from hpk.kubelet.server.lookup import failure
 from hpk.link.wire import Wire
 from hpk.streams import channels, spdy
 from hpk.streams.errors import ProtocolError
@@ -30,7 +31,7 @@ def _negotiate(request: web.Request, header: str, supported: Collection[str]) ->
         if name in supported:
             return name
     problem = f"client supports {offered}, server accepts {list(filter(None, supported))}"
-    raise web.HTTPForbidden(text=f"unable to upgrade: unable to negotiate protocol: {problem}")
+    raise failure(web.HTTPForbidden, "Forbidden", f"unable to negotiate protocol: {problem}")
 
 
 class WebSocket:
@@ -123,7 +124,7 @@ class Spdy:
 class SpdyUpgrade:
     def __init__(self, request: web.Request, supported: Collection[str]) -> None:
         if "spdy/3.1" not in request.headers.get("Upgrade", "").lower():
-            raise web.HTTPBadRequest(text="unable to upgrade: the request asks for neither SPDY/3.1 nor WebSocket")
+            raise web.HTTPBadRequest(text="the request asks for neither SPDY/3.1 nor WebSocket")
         self.protocol = _negotiate(request, _VERSION_HEADER, supported)
         self._request = request
         headers = {"Connection": "Upgrade", "Upgrade": "SPDY/3.1", _VERSION_HEADER: self.protocol}
