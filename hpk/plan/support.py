@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from hpk.plan.model import Cause
 from hpk.plan.refusal import RefusedError
+from hpk.plan.resources import GPU_RESOURCES
 from hpk.plan.sources import claim_name, containers_of, mounted_volumes
 from hpk.plan.volumes import KINDS, kind_of
 from hpk.records import Json
 
 TAINT = "virtual-kubelet.io/provider"  # of the Node, in someone else's cluster
+_RESOURCES = {"cpu", "memory", "ephemeral-storage", *GPU_RESOURCES}
 _NODE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
@@ -62,6 +64,8 @@ def _ignored(pod: Json) -> Iterator[str]:
     for _, container in containers_of(pod):
         field = f"containers[{container['name']}]"
         yield from _ignored_security(f"{field}.securityContext", container.get("securityContext", {}))
+        for name in sorted(container.get("resources", {}).get("limits", {}).keys() - _RESOURCES):
+            yield f"{field}.resources.limits.{name} is ignored: ask Slurm for it with the flags annotation"
         if not spec.get("hostNetwork") and any(port.get("hostPort") for port in container.get("ports", ())):
             yield f"{field}.ports.hostPort is ignored: use a Service, or hostNetwork"
         if any(mount.get("mountPropagation") == "Bidirectional" for mount in container.get("volumeMounts", ())):
