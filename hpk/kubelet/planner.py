@@ -16,9 +16,10 @@ from hpk.kubelet.pulls import PULLING, Pulls
 from hpk.kubelet.state import Planned
 from hpk.kubelet.tokens import Tokens
 from hpk.plan.job import JobRequest, job_request
+from hpk.plan.launch import Parallel
 from hpk.plan.model import Cause, Plan
 from hpk.plan.network import NetworkPlan
-from hpk.plan.parallel import Parallel, parallel_for
+from hpk.plan.parallel import parallel_for
 from hpk.plan.pod import can_begin, plan_pod, with_gpus
 from hpk.plan.refusal import RefusedError
 from hpk.plan.sources import BlockedError, Sources, claim_name, main_container, mounted_volumes, references

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from hpk.plan.launch import Parallel
 from hpk.plan.network import NetworkPlan
-from hpk.plan.parallel import Parallel
 
 # Addresses that only the agent knows. It replaces these marks in arguments, variables and sub-paths.
 # No value from a user can hold one, since a NUL cannot pass through exec.
