@@ -2,25 +2,16 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from hpk.errors import HpkError
+from hpk.plan.launch import Parallel as Parallel
 from hpk.records import Json
 
 _PREFIX = "slurm-job.hpk.io/"
 _MAX_FLAGS = 16 << 10
 # These would take the ranks' output away from the log, or start them somewhere else.
 _RESERVED = {"--output", "-o", "--error", "-e", "--input", "-i", "--pty", "--multi-prog", "--jobid", "--test-only", ":"}
-
-
-@dataclass(frozen=True)
-class Parallel:
-    container: str
-    launcher: Literal["srun", "mpiexec", "once"] = "srun"
-    flags: tuple[str, ...] = ()  # the launcher's
-    nodes: int = 1  # the most that the job may get
-    pod_network: bool = False  # else the whole pod uses the nodes' own network
 
 
 class Request(Protocol):

@@ -1,6 +1,7 @@
 """Chooses what starts a pod's containers. Each kind is imported only if it is used."""
 
 import asyncio
+import dataclasses
 import os
 import threading
 from pathlib import Path
@@ -12,6 +13,7 @@ from hpk.agent.runtime.volumes import Volumes
 from hpk.network.base import PodNetwork
 from hpk.plan.model import Plan
 from hpk.state.layout import PodFolder
+from hpk.tools.paths import Tools
 
 _SWEEP_AFTER = 30  # so that short pods do not pay for it
 
@@ -19,7 +21,10 @@ _SWEEP_AFTER = 30  # so that short pods do not pay for it
 async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: PodNetwork) -> Runtime:
     children = Children()
     has_parent = os.environ["HPK_PARENT"] != "none"
-    if plan.parallel and plan.parallel.launcher != "once":
+    parallel = plan.parallel
+    if parallel and parallel.launcher == "once":  # its mpirun must find itself in Slurm's list of nodes
+        plan = dataclasses.replace(plan, hostname=os.uname().nodename)
+    if parallel:
         folder.shared.mkdir(0o700, exist_ok=True)
         volumes = Volumes(folder.shared / "volumes", folder.shared / "volumes", mounts=False)
     else:
@@ -35,8 +40,10 @@ async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: Po
         runtime = ApptainerRuntime(plan, scratch, network, children, volumes)
     sweeping = threading.Thread(target=sweep, args=(scratch.parent,), daemon=True)
     asyncio.get_running_loop().call_later(_SWEEP_AFTER, sweeping.start)
-    if not plan.parallel:
+    if not parallel:
         return runtime
-    from hpk.agent.runtime.mpi.runtime import FirstNode, ParallelRuntime
+    from hpk.agent.runtime.mpi.describe import FirstNode
+    from hpk.agent.runtime.mpi.runtime import ParallelRuntime
 
-    return ParallelRuntime(plan, FirstNode(runtime, folder, scratch, network, children, volumes))
+    tools = Tools(Path(plan.tools))
+    return ParallelRuntime(parallel, FirstNode(runtime, folder, scratch, network, children, volumes, tools))

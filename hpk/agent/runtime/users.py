@@ -9,7 +9,7 @@ from hpk.plan.model import Container, Security
 
 TERMINAL = {"TERM": "xterm"}
 _MAX_TABLE = 10 << 20
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def find_user(root: Path, security: Security, image_user: str) -> User:
 
 
 def environment(container: Container, user: User, hostname: str, *, tty: bool) -> dict[str, str]:
-    defaults = {"PATH": _DEFAULT_PATH, "HOSTNAME": hostname, "HOME": user.home}
+    defaults = {"PATH": DEFAULT_PATH, "HOSTNAME": hostname, "HOME": user.home}
     return defaults | (TERMINAL if tty else {}) | container.env
 
 

@@ -12,6 +12,7 @@ from hpk.agent.runtime.base import StartError
 from hpk.agent.runtime.mpi import launcher
 
 _START_SECONDS = 120
+_OUTPUT_SECONDS = 60
 _LOST = 255
 
 
@@ -51,12 +52,12 @@ class Outside:
             raise StartError(f"cannot run {argv[0]}: {answer['error']}")
         return Command(connection)
 
-    async def output(self, argv: Sequence[str], seconds: float) -> tuple[int, str]:
+    async def output(self, argv: Sequence[str]) -> tuple[int, str]:
         """The exit code, and all that the command printed."""
         with open(os.devnull, "rb") as null, open(os.memfd_create("output"), "r+b") as printed:
             command = await self.start(argv, (null.fileno(), printed.fileno(), printed.fileno()))
             try:
-                code = await asyncio.wait_for(command.ended, seconds)  # hanging up ends it
+                code = await asyncio.wait_for(command.ended, _OUTPUT_SECONDS)  # hanging up ends it
             except TimeoutError:
                 code = _LOST
             printed.seek(0)

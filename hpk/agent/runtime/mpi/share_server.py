@@ -6,13 +6,12 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any
 
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.mpi.share import MAX_MESSAGE, is_own
 from hpk.agent.runtime.scratch import base_on_this_node, scratch_folder
+from hpk.agent.runtime.tasks import Tasks
 from hpk.errors import HpkError
 from hpk.network.base import PodNetwork
 from hpk.network.share import open_share
@@ -29,23 +28,18 @@ class ShareServer:
     def __init__(self, name: str, network: PodNetwork) -> None:
         self._network = network
         self._relays: dict[int, asyncio.Task[asyncio.Server]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         listener.bind(f"\0{name}")
         listener.listen(1024)
         listener.setblocking(False)
-        self._spawn(self._accept(listener))
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.spawn(self._accept(listener))
 
     async def _accept(self, listener: socket.socket) -> None:
         while True:
             connection, _ = await asyncio.get_running_loop().sock_accept(listener)
             if is_own(connection):
-                self._spawn(self._admit(connection))
+                self._tasks.spawn(self._admit(connection))
             else:
                 connection.close()
 

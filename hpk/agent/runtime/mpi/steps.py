@@ -5,11 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from hpk.agent.runtime.mpi.outside import Outside
-from hpk.plan.parallel import Parallel
+from hpk.plan.launch import Parallel
 from hpk.tools.python import python_command
 
 _PREFERRED = ("pmix", "cray_shasta", "pmi2")
-STEP_SECONDS = 60
 
 
 def task(module: str, *arguments: str) -> list[str]:
@@ -19,14 +18,14 @@ def task(module: str, *arguments: str) -> list[str]:
 
 def on_each_node(env: Mapping[str, str]) -> list[str]:
     nodes = env.get("SLURM_JOB_NUM_NODES", "1")
-    shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1", "--cpu-bind=none"]
+    shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1"]
     if names := env.get("SLURM_JOB_NODELIST"):
         shape.append(f"--nodelist={names}")
     srun = ["env", "-u", "SLURM_HOSTFILE", "-u", "SLURM_DISTRIBUTION", "srun"]  # those two place the ranks
     return [*srun, "--job-name=hpk", "--export=ALL", "--overlap", "--mpi=none", "--quiet", "--wait=0", *shape]
 
 
-def launcher_words(parallel: Parallel, mpi: str, env: Mapping[str, str]) -> list[str]:
+def launcher_words(parallel: Parallel, mpi: str | None, env: Mapping[str, str]) -> list[str]:
     """The pod's own flags come last, so they win."""
     if parallel.launcher == "mpiexec":
         count = env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES", "1")
@@ -48,9 +47,9 @@ async def default_mpi(flags: Sequence[str], outside: Outside) -> str:
         return ""
     if chosen := os.environ.get("HPK_MPI"):
         return chosen
-    for kind in offered((await outside.output(["srun", "--mpi=list"], STEP_SECONDS))[1]):
+    for kind in offered((await outside.output(["srun", "--mpi=list"]))[1]):
         # Slurm lists its pmix plugin even where the library that it needs is missing.
         trial = [*on_each_node({}), f"--mpi={kind}", "true"]
-        if kind != "pmix" or (await outside.output(trial, STEP_SECONDS))[0] == 0:
+        if kind != "pmix" or (await outside.output(trial))[0] == 0:
             return kind
     return ""

@@ -1,0 +1,13 @@
+"""How the main container of a parallel pod is started."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Parallel:
+    container: str
+    launcher: Literal["srun", "mpiexec", "once"] = "srun"
+    flags: tuple[str, ...] = ()  # the launcher's
+    nodes: int = 1  # the most that the job may get
+    pod_network: bool = False  # else the whole pod uses the nodes' own network
