@@ -87,6 +87,10 @@ class ContainerRunner:
         self._observe(replaced=True)
         self.stop(grace, f"Container {self.name} definition changed, will be restarted")
 
+    def clear_backoff(self) -> None:
+        self.backoff = None
+        self._observe(not_before=0)
+
     def _observe(self, **changes: Any) -> None:
         self.observed = dataclasses.replace(self.observed, **changes)
         self._pod.changed()
@@ -160,7 +164,8 @@ class ContainerRunner:
 
         def unhealthy(kind: str, probe: Probe) -> None:
             suffix = ", will be restarted" if spec.restart != "Never" else ""
-            self.stop(probe.grace or plan.grace, f"Container {self.name} failed {kind} probe{suffix}")
+            if not self._stop_asked.is_set():
+                self.stop(probe.grace or plan.grace, f"Container {self.name} failed {kind} probe{suffix}")
 
         problem = await attempt(spec.post_start, None) if spec.post_start else ""
         self._observe(starting=False)

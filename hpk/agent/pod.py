@@ -136,6 +136,9 @@ class Pod:
         for container in plan.containers:
             if container.name not in self._runners:
                 self._runners[container.name] = ContainerRunner(container.name, parts)
+            runner = self._runners[container.name]
+            if runner.observed.run and runner.observed.run.image_name != container.image_name:
+                runner.clear_backoff()  # it was the old image that crashed
         if plan.stop:
             self.stop(plan.stop.cause, plan.stop.grace)
         parts.network.update(plan)

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 
+from hpk.kube.api import ApiError
 from hpk.kubelet import starting, stopping
 from hpk.kubelet.publisher import Publisher
 from hpk.kubelet.record import PodRecord
@@ -101,7 +102,11 @@ async def _publish(state: PodState, publisher: Publisher) -> None:
         resumes = stopping.resumes(state)
         outcome = None if resumes else progress.outcome
         facts = Facts(state.kit.info.address, report, progress.blocked, waiting, outcome, resumes)
-        await publisher.write(pod_status(state.pod, facts, time.time()), job_id)
+        try:
+            await publisher.write(pod_status(state.pod, facts, time.time()), job_id)
+        except ApiError as error:
+            if not (state.deleted and error.status in (400, 413, 422)):  # a refused status must not block a deletion
+                raise
     if state.over and state.deleted and state.pod["metadata"].get("deletionGracePeriodSeconds") != 0:
         await publisher.delete()
 
