@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hpk.errors import HpkError
 from hpk.network import netlink
 from hpk.network.namespace import Namespace, tune
+from hpk.plan.network import NetworkPlan
 
 # Frames ride TCP, so no real link limits their size, and the cost of forwarding is mostly for each frame.
 MTU = 65520
@@ -18,6 +19,8 @@ _TAP, _NO_PACKET_INFO, _VNET_HEADER = 0x2, 0x1000, 0x4000
 _CHECKSUM_AND_TSO = 0x3
 _SOL_PACKET, _PACKET_VNET_HDR, _ETH_P_IP = 263, 15, 0x0800
 _FAR_END = "hpk0"
+# A container that runs as another user than root has no capability in this namespace.
+_POD_SYSCTLS = {"ipv4/ip_unprivileged_port_start": "0", "ipv4/ping_group_range": "0 0"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Device:
     fd: int
     mac: bytes
     no_tap: str  # why it is a veth pair and a packet socket instead, if it is
+
+
+def open_pod_device(network: NetworkPlan) -> Device:
+    return open_device(network.ip, network.pod_cidr, _POD_SYSCTLS, route=("0.0.0.0/0", network.gateway_ip))
 
 
 def open_device(ip: str, cidr: str, sysctls: dict[str, str], route: tuple[str, str]) -> Device:
@@ -44,7 +51,7 @@ def open_device(ip: str, cidr: str, sysctls: dict[str, str], route: tuple[str, s
         # With IPv6 on, the interface would send frames by itself and wake a forwarder that many pods never need.
         tune({"ipv6/conf/default/disable_ipv6": "1", **sysctls})
         try:
-            fd, no_tap = _open_tap(), ""
+            fd, no_tap = open_tap("eth0"), ""
         except OSError as error:
             fd, no_tap = _open_veth(), f"/dev/net/tun: {error.strerror}"
         netlink.set_link("lo", netlink.UP)
@@ -60,10 +67,10 @@ def open_device(ip: str, cidr: str, sysctls: dict[str, str], route: tuple[str, s
         raise HpkError(f"cannot make an interface in a network namespace: {error.strerror}") from error
 
 
-def _open_tap() -> int:
+def open_tap(name: str) -> int:
     fd = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     try:
-        fcntl.ioctl(fd, _TUNSETIFF, struct.pack("16sH22x", b"eth0", _TAP | _NO_PACKET_INFO | _VNET_HEADER))
+        fcntl.ioctl(fd, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP | _NO_PACKET_INFO | _VNET_HEADER))
         fcntl.ioctl(fd, _TUNSETOFFLOAD, _CHECKSUM_AND_TSO)
     except OSError:
         os.close(fd)

@@ -9,23 +9,15 @@ from hpk import records
 from hpk.errors import HpkError
 from hpk.network import node
 from hpk.network.base import Send, T
-from hpk.network.device import Device, open_device
+from hpk.network.device import Device
 from hpk.network.forwarded import ForwardedNetwork
 from hpk.network.view import AgentContact
 from hpk.plan.model import Plan
-from hpk.plan.network import NetworkPlan
 from hpk.state.layout import ClusterFolder
 
 if TYPE_CHECKING:
     from hpk.network.switch.start import Switch
     from hpk.network.wiring import Wiring
-
-# A container that runs as another user than root has no capability in this namespace.
-_SYSCTLS = {"ipv4/ip_unprivileged_port_start": "0", "ipv4/ping_group_range": "0 0"}
-
-
-def open_pod_device(network: NetworkPlan) -> Device:
-    return open_device(network.ip, network.pod_cidr, _SYSCTLS, route=("0.0.0.0/0", network.gateway_ip))
 
 
 class OverlayNetwork(ForwardedNetwork):

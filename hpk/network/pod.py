@@ -28,7 +28,8 @@ async def open_network(plan: Plan, folder: PodFolder, scratch: Path, send: Send)
 
 
 async def _open_overlay(plan: Plan, folder: PodFolder, scratch: Path, send: Send, host_ip: str) -> PodNetwork:
-    from hpk.network.overlay import OverlayNetwork, open_pod_device
+    from hpk.network.device import open_pod_device
+    from hpk.network.overlay import OverlayNetwork
 
     try:
         device = open_pod_device(plan.network)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from hpk.network import packets
 from hpk.network.directory import UnknownError
-from hpk.network.flows import GATEWAY, OPEN, OUTSIDE, POD, Flows, Way
+from hpk.network.flows import CLOSED, GATEWAY, OPEN, OUTSIDE, POD, Flows, Way
 from hpk.network.packets import ACK, FIN, HEAD, ICMP, MIN_LENGTH, PLAIN_IPV4, RST, SYN, TCP, TCP_FLAGS, Key
 from hpk.network.router import Route, Router
 
@@ -116,6 +116,8 @@ class Tracker:
             way.flow.sequence = _sequence(frame)
             if not frame[TCP_FLAGS] & (SYN | FIN | RST):  # a connection that the table had no room for
                 way.flow.life = OPEN
+        elif hop is GATEWAY:  # a DNS query
+            way.flow.life = CLOSED
         return way
 
     def _inward(self, key: Key) -> Verdict:

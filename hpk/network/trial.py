@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from hpk.errors import HpkError
+from hpk.network.device import open_pod_device
 from hpk.network.namespace import CLONE_NEWUSER, call
-from hpk.network.overlay import open_pod_device
 from hpk.plan.network import NetworkPlan
 
 

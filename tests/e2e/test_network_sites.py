@@ -110,7 +110,7 @@ def test_without_tun_a_pod_loses_only_the_way_out(alice: Cluster) -> None:
 def test_connections_go_on_while_the_kubelet_is_down(alice: Cluster) -> None:
     folder = alice.lab.shared_folder("signals")
     script = f"""
-        (echo before; until [ -e /s/stopped ]; do sleep 0.1; done; echo during) | nc {ip_of(alice, "one")} 7 >/s/echoed &
+        (echo before; until [ -e /s/stopped ]; do sleep 0.1; done; echo during) | nc {ip_of(alice, "one")} 7 >/s/echo &
         until [ -e /s/stopped ]; do sleep 0.1; done
         wget -qO /s/fetched two; wait"""
     pod = pod_manifest("lonely", script, volumes=[{"name": "s", "hostPath": {"path": str(folder)}}])
@@ -118,12 +118,12 @@ def test_connections_go_on_while_the_kubelet_is_down(alice: Cluster) -> None:
     alice.exec("one", "nc -ll -p 7 -e cat </dev/null >/dev/null 2>&1 & until netstat -ltn | grep :7; do :; done")
     eventually(lambda: fetch(alice, "one", "two") == "alice-two")
     alice.apply(pod)
-    eventually(lambda: (folder / "echoed").exists() and (folder / "echoed").read_text())
+    eventually(lambda: (folder / "echo").exists() and (folder / "echo").read_text())
     kubelet = alice.status()["components"]["kubelet"]["pid"]
     alice.run("kill", f"-{signal.SIGSTOP.value}", kubelet)
     try:
         (folder / "stopped").touch()
-        eventually(lambda: (folder / "echoed").read_text() == "before\nduring\n")
+        eventually(lambda: (folder / "echo").read_text() == "before\nduring\n")
         eventually(lambda: (folder / "fetched").exists() and (folder / "fetched").read_text() == "alice-two\n")
     finally:
         alice.run("kill", "-KILL", kubelet)

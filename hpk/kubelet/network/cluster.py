@@ -64,12 +64,12 @@ class ClusterNetwork:
     def plan_for(self, pod: Json, previous: NetworkPlan | None, nodes: int = 1) -> NetworkPlan:
         """`nodes` is how many of the job's nodes join the pod network. Raises RefusedError."""
         spec, uid = pod["spec"], pod["metadata"]["uid"]
-        host_network = bool(spec.get("hostNetwork"))
+        host_network, namespace = bool(spec.get("hostNetwork")), self._namespace(pod["metadata"]["namespace"])
         plan = dataclasses.replace(
             self._common,
             mode=previous.mode if previous else "host" if host_network else self._common.mode,
             host_network=host_network,
-            fast_path=previous.fast_path if previous else planning.fast_path_of(pod, self._common.fast_path),
+            fast_path=previous.fast_path if previous else planning.fast_path_of(pod, namespace, self._common.fast_path),
             subdomain=spec.get("subdomain", ""),
             aliases=planning.aliases_of(spec),
             dns=planning.dns_of(spec),
@@ -80,7 +80,7 @@ class ClusterNetwork:
         if previous:
             self.adopt(uid, previous)
         ips = self._members.assign(uid, nodes)
-        identity = identity_of(pod, self._labels_of(pod["metadata"]["namespace"]))
+        identity = identity_of(pod, namespace["labels"])
         self._members.identify(uid, identity)
         if len(ips) > 1:
             self._name_shares(pod, ips)
@@ -117,9 +117,10 @@ class ClusterNetwork:
         if self._share_names.pop(uid, None):
             self._publisher.publish(SHARES, Entry(names=_merged(self._share_names)))
 
-    def _labels_of(self, namespace: str) -> dict[str, str]:
-        known = self._namespaces.get("", namespace)
-        return dict(known["metadata"].get("labels", {})) if known else {"kubernetes.io/metadata.name": namespace}
+    def _namespace(self, name: str) -> Json:
+        """Its metadata. Word of a new namespace may come after word of its first pod."""
+        known: Json = (self._namespaces.get("", name) or {}).get("metadata", {})
+        return {"labels": {"kubernetes.io/metadata.name": name}} | known
 
     def _name_shares(self, pod: Json, ips: tuple[str, ...]) -> None:
         domain = f"{pod['metadata']['name']}.{pod['metadata']['namespace']}.svc"
@@ -166,7 +167,9 @@ class ClusterNetwork:
             if message.get("ip") and message["ip"] not in self._members.owners:
                 self._members.adopt(owner, (message["ip"],))
             (ip,) = self._members.assign(owner, 1)
-            self._members.identify(owner, Identity(message["namespace"], {}, self._labels_of(message["namespace"])))
+            self._members.identify(
+                owner, Identity(message["namespace"], {}, self._namespace(message["namespace"])["labels"])
+            )
             plan = dataclasses.replace(self._common, ip=ip, fast_path=False, may_fall_back=False)
             if plan.mode != "overlay":
                 plan = dataclasses.replace(plan, mode="host", host_network=True)

@@ -28,8 +28,9 @@ def cluster_plan(info: ClusterInfo, api_ip: str) -> NetworkPlan:
     )
 
 
-def fast_path_of(pod: Json, default: bool | None) -> bool | None:
-    value = pod["metadata"].get("annotations", {}).get(FAST_PATH)
+def fast_path_of(pod: Json, namespace: Json, default: bool | None) -> bool | None:
+    """`namespace` is the metadata of the pod's namespace."""
+    value = (namespace.get("annotations", {}) | pod["metadata"].get("annotations", {})).get(FAST_PATH)
     if value is None:
         return False if _administers_network(pod["spec"]) else default
     if value.strip().lower() not in _SWITCH:

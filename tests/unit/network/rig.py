@@ -113,10 +113,10 @@ class Rig:
 
 
 def without_tun() -> None:
-    def missing() -> int:
+    def missing(name: str) -> int:
         raise FileNotFoundError(2, "No such file or directory")
 
-    device._open_tap = missing
+    device.open_tap = missing
 
 
 @contextlib.asynccontextmanager
