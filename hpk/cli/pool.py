@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import click
 
 from hpk.cli.home import Home
-from hpk.cli.ui import note, say, step, table, warn
+from hpk.cli.ui import note, say, step, table
 from hpk.config.units import format_duration, format_size
 from hpk.errors import HpkError
 from hpk.plan.flags import read_words
@@ -111,7 +111,7 @@ def _wait_until_ready(home: Home, folder: PoolFolder) -> PoolState:
             return state
         if state.job.cause and state.job.cause != said:
             said = state.job.cause
-            warn(said.message)
+            note(said.message)
     cause = folder.read_state().job.cause
     raise HpkError(cause.message if cause else f"the pool's job ended before it was ready; see {folder.output}")
 

@@ -19,6 +19,7 @@ from hpk.slurm.record import JobRecord, keep_job, read_job, unwritable
 from hpk.slurm.replies import Reply, Row, Unreachable
 from hpk.slurm.scheduler import Scheduler
 from hpk.slurm.site import Site, this_machine
+from hpk.slurm.verdicts import with_advice
 from hpk.slurm.watcher import Watcher
 from hpk.state.files import write_atomically, write_record
 from hpk.state.layout import ClusterFolder, PodFolder
@@ -216,12 +217,11 @@ class Batch:
             self._room.accepted(entry.key)
             return replace(entry.record, job=Job("queued", reply.text, "PENDING"))
         if reply.kind == "refused":
-            return self._refuse(entry, Cause(REFUSED, f"Slurm refused the job: {reply.text}"))
+            return self._refuse(entry, Cause(REFUSED, f"Slurm refused the job: {with_advice(reply.text)}"))
         if reply.kind == "doubt":
             record = self._hold(entry, "all", Cause(_AWAY, f"Slurm did not answer: {reply.text}"))
             return replace(record, job=replace(record.job, phase="queued"))
-        hint = "; a missing or wrong slurm.account can cause this too" if "policy" in reply.text else ""
-        return self._hold(entry, "limit", Cause(_FULL, f"waiting for room in Slurm's queue: {reply.text}{hint}"))
+        return self._hold(entry, "limit", Cause(_FULL, f"waiting for room in Slurm's queue: {with_advice(reply.text)}"))
 
     def _refuse(self, entry: Entry, cause: Cause) -> JobRecord:
         if entry.record.persist:

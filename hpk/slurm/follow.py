@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from hpk.plan.model import Cause
 from hpk.slurm.record import JobRecord
 from hpk.slurm.replies import Row
-from hpk.slurm.verdicts import never_starts, verdict
+from hpk.slurm.verdicts import never_starts, verdict, with_advice
 from hpk.status.job import Job
 
 REFUSED = "SlurmRefused"
@@ -49,7 +49,7 @@ def _with_job(record: JobRecord, row: Row, *, claimed: bool) -> JobRecord:
     if not never_starts(row.reason):
         message = f"Slurm job {row.id} is waiting: {row.reason}"
         return replace(record, job=replace(job, cause=Cause("SlurmPending", message) if row.reason else None))
-    cause = Cause(REFUSED, f"Slurm job {row.id} can never start: {row.reason}")
+    cause = Cause(REFUSED, f"Slurm job {row.id} can never start: {with_advice(row.reason)}")
     # Reasons can be stale, so it takes two looks. A pod that must persist keeps its job: that costs no calls at all.
     certain = old.cause == cause and waits and not record.persist
     return replace(record, job=replace(job, cause=cause), ending="refused" if certain else "")

@@ -160,9 +160,8 @@ class Pooled(Stepper):
 
     def _pool_changed(self, pool: Pool) -> None:
         if pool.over:
-            stopped = Cause("Cancelled", f"pool {pool.name} has ended")
             for uid in list(self._booked.get(pool.key, ())):
-                self._steps.conclude(self._ledger.entries[uid], pool.job.cause or stopped)
+                self._steps.conclude(self._ledger.entries[uid])
             self._booked.pop(pool.key, None)
         self._alarm.ring()
 

@@ -37,8 +37,12 @@ def read_job(folder: PodFolder) -> JobRecord | None:
         record = read_record(folder.job, JobRecord)
     except (BadRecordError, OSError) as error:
         log.warning("%s", error)
-        return JobRecord(Job("queued"))
-    return record or (JobRecord(Job("queued")) if claimant(folder) else None)
+        return _from_claim(claimant(folder))
+    return record or (_from_claim(claim) if (claim := claimant(folder)) else None)
+
+
+def _from_claim(claim: str) -> JobRecord:
+    return JobRecord(Job("running", claim), pool="unknown") if "." in claim else JobRecord(Job("queued"))
 
 
 def keep_job(folder: PodFolder, record: JobRecord) -> None:

@@ -175,7 +175,10 @@ class Stepper(ABC):
             pool.paused_until, pool.trouble = now() + 20, message
 
     def _ending(self, key: str) -> Cause | None:
-        return self._known[key].job.cause if key in self._known else None
+        pool = self._known.get(key)
+        if not pool or pool.open:
+            return None
+        return pool.job.cause or Cause("Cancelled", f"pool {pool.name} was stopped")
 
     def _hold(self, entry: Entry, cause: Cause) -> None:
         self._ledger.update(entry, replace(entry.record, job=Job("held", cause=cause)))

@@ -12,6 +12,7 @@ from pathlib import Path
 import hpk
 from hpk.plan.job import JobRequest
 from hpk.plan.model import Cause
+from hpk.records import BadRecordError
 from hpk.slurm.alarm import Alarm, now
 from hpk.slurm.allocation import Allocation, Share
 from hpk.slurm.commands import clean_environment
@@ -21,9 +22,10 @@ from hpk.slurm.processes import script_runners, spawn
 from hpk.slurm.record import claimant, tail
 from hpk.slurm.scheduler import Slurm
 from hpk.slurm.verdicts import verdict
-from hpk.state.files import write_atomically, write_record
-from hpk.state.layout import ClusterFolder
+from hpk.state.files import read_record, write_atomically, write_record
+from hpk.state.layout import ClusterFolder, PodFolder
 from hpk.status.job import Job
+from hpk.status.report import TERMINATED, Report
 
 log = logging.getLogger(__name__)
 _STARTER = Path(hpk.__file__).parent / "templates/step.sh"
@@ -79,15 +81,15 @@ class Steps:
             self._polling.hurry(now())
         self._alarm.ring()
 
-    def conclude(self, entry: Entry, pool_ended: Cause | None = None) -> None:
-        """The step is over. If its script had finished, the end of its pool came later and is no verdict on it."""
+    def conclude(self, entry: Entry) -> None:
+        """The step is over. The end of its pool is no verdict on a step that had finished by itself."""
         record = entry.record
         step = record.job.id or claimant(entry.folder)
-        cause = verdict(step, "", tail(entry.folder.output))
+        cause, ending = verdict(step, "", tail(entry.folder.output)), self._ending(record.pool)
         if cause and cause.reason == "Cancelled":
-            cause = None if record.ending else self._ending(record.pool) or cause
-        elif not cause and pool_ended and not entry.folder.exit.exists():
-            cause = pool_ended
+            cause = None if record.ending else ending or cause
+        elif not cause and ending and _cut_short(entry.folder):
+            cause = ending
         self._terminated.pop(entry.key, None)
         self._ledger.update(entry, replace(record, job=Job("ended", step, "", record.job.node, cause)))
 
@@ -168,6 +170,16 @@ class Steps:
                     self.conclude(entry)
             elif began > entry.submitted + _SHOWS_WITHIN and not claimant(entry.folder):
                 self._take_back(entry)
+
+
+def _cut_short(folder: PodFolder) -> bool:
+    try:
+        report = read_record(folder.report, Report)
+    except (BadRecordError, OSError):
+        return True
+    if not report or not report.finished:
+        return not folder.exit.exists()
+    return report.doubtful or bool(report.failure and report.failure.reason == TERMINATED)
 
 
 def srun_command(request: JobRequest, allocation: Allocation, share: Share) -> list[str]:

@@ -39,6 +39,8 @@ _NEVER = re.compile(
 def verdict(job_id: str, state: str, output: str) -> Cause | None:
     """None if the job ended by itself. `state` is empty if Slurm no longer knows it."""
     reason = _BY_STATE.get(state)
+    if job_id:  # a twin writes to the same output
+        output = re.sub(rf"\*\*\* (?:JOB|STEP) (?!{re.escape(job_id)} ).*", "", output)
     if state in ("", "CANCELLED", "FAILED") and _OVER_MEMORY.search(output):
         reason = "OutOfMemory"  # without cgroups, Slurm enforces the limit by cancelling the job
     elif not state:
@@ -49,3 +51,12 @@ def verdict(job_id: str, state: str, output: str) -> Cause | None:
 def never_starts(reason: str) -> bool:
     """Whether a job that waits for this reason would wait for ever."""
     return bool(_NEVER.fullmatch(reason))
+
+
+def with_advice(message: str) -> str:
+    """Slurm's words, and the setting that most often lies behind them."""
+    if "MaxWall" in message:
+        return f"{message}; ask for less time, with slurm.time or the pod's annotations"
+    if "Invalid account" in message or ("accounting/QOS policy" in message and "QOSM" not in message):
+        return f"{message}; a missing or wrong slurm.account can cause this"
+    return message

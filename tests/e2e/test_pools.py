@@ -12,7 +12,9 @@ POLITE = "trap 'echo got TERM; exit 0' TERM; sleep 3600 & wait"
 
 @pytest.fixture(scope="module")
 def site(module_make: Factory) -> Cluster:
-    cluster = module_make.cluster({"network.mode": "host", "pools.wait": "1h"}, lab=module_make.lab())
+    cluster = module_make.cluster(
+        {"network.mode": "host", "pools.wait": "1h", "pods.file_lag": 5}, lab=module_make.lab()
+    )
     cluster.apply(pod_manifest("timed", POLITE, {POOL: "short"}, terminationGracePeriodSeconds=20))
     cluster.wait_for("timed", lambda pod: "hpk pool start --name short" in pod["status"]["message"])
     # It has memory for that pod alone, which waits for the limit while the other tests run.

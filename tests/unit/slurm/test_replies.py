@@ -65,6 +65,7 @@ def test_the_queue():
     [
         ("COMPLETED", "*** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", None),
         ("FAILED", "", None),
+        ("", "*** JOB 77 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", None),
         ("NODE_FAIL", "", "NodeFailure"),
         ("OUT_OF_MEMORY", "", "OutOfMemory"),
         ("CANCELLED", "error: StepId=7.batch exceeded memory limit (9 > 8), being killed", "OutOfMemory"),
