@@ -1,0 +1,3 @@
+resources: [server.yaml]
+configMapGenerator:
+  - {name: model-server, files: [train.py, serve.py]}

@@ -1,0 +1,1 @@
+image: kopf:example # any image with Python and kopf

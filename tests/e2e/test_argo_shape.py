@@ -1,0 +1,136 @@
+"""Pods of the shape that Argo Workflows makes, with a shell script in the part of argoexec, so that CI needs no Argo."""
+
+import hashlib
+import json
+
+import pytest
+
+from hpk.records import Json
+from tests.harness.cluster import BUSYBOX, Cluster, pod_manifest
+from tests.harness.waiting import eventually
+
+# As long as Argo lets a template be, with what a shell or Kubernetes might mangle.
+TEMPLATE = json.dumps({"source": "'\"\\ `id` $HOME ${x} $(UNSET) é\n" * 3000}, ensure_ascii=False).encode()
+TEMPLATE = TEMPLATE.ljust(128 * 1024 - len("ARGO_TEMPLATE=") - 1).decode()
+
+ARGOEXEC = """\
+#!/bin/sh
+argo=/var/run/argo
+case $1 in
+init)
+    cp -L "$0" $argo/argoexec && chmod 555 $argo/argoexec
+    printf %s "$ARGO_TEMPLATE" >$argo/template
+    echo input >/argo/inputs/artifacts/file
+    mkdir /argo/inputs/artifacts/folder && echo nested >/argo/inputs/artifacts/folder/file
+    echo "$ARGO_POD_UID" >/tmp/private ;;
+emissary)
+    shift 3
+    echo started >>$argo/emissaries
+    "$@" >>$argo/stdout &
+    trap 'kill $!' TERM
+    wait $!; code=$?
+    echo $code >$argo/exitcode
+    exit $code ;;
+wait)
+    trap 'exit 143' TERM
+    until [ -e $argo/exitcode ]; do sleep 0.3; done
+    [ -s /var/run/secrets/kubernetes.io/serviceaccount/token ] && [ ! -e /tmp/private ] || exit 1
+    md5sum <$argo/template | cut -d' ' -f1
+    cat $argo/emissaries $argo/stdout /mainctrfs/in/file /mainctrfs/in/folder/file ;;
+kill) kill "-$2" "$3" ;;
+esac
+"""
+
+
+def argo_pod(name: str, script: str, ranks: int = 1) -> Json:
+    def mount(volume: str, path: str, sub_path: str = "") -> Json:
+        return {"name": volume, "mountPath": path, "subPath": sub_path}
+
+    def container(role: str, command: list[str], *mounts: Json) -> Json:
+        return {
+            "name": role,
+            "image": BUSYBOX,
+            "command": command,
+            "env": [{"name": "ARGO_POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}],
+            "volumeMounts": [mount("var-run-argo", "/var/run/argo"), *mounts],
+        }
+
+    def executor(role: str, index: str, *mounts: Json) -> Json:
+        own = mount("program", "/usr/local/bin"), mount("tmp-dir-argo", "/tmp", index)
+        hardened = {
+            "runAsUser": 8737,
+            "runAsNonRoot": True,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        return container(role, ["argoexec", role], *own, *mounts) | {"securityContext": hardened}
+
+    def inputs(prefix: str) -> list[Json]:
+        return [mount("input-artifacts", f"{prefix}/in/{artifact}", artifact) for artifact in ("file", "folder")]
+
+    init = executor("init", "1", mount("input-artifacts", "/argo/inputs/artifacts"))
+    init["env"].append({"name": "ARGO_TEMPLATE", "value": TEMPLATE})
+    emissary = ["/var/run/argo/argoexec", "emissary", "--loglevel=info", "--"]
+    return pod_manifest(
+        name,
+        annotations={
+            "kubectl.kubernetes.io/default-container": "main",
+            "slurm-job.hpk.io/flags": f"--ntasks={ranks}",
+        },
+        initContainers=[init],
+        containers=[
+            executor("wait", "0", *inputs("/mainctrfs")),
+            container("main", [*emissary, "sh", "-ec", script], *inputs("")),
+        ],
+        volumes=[
+            {"name": "program", "configMap": {"name": "argoexec", "defaultMode": 0o555}},
+            *({"name": volume, "emptyDir": {}} for volume in ("var-run-argo", "tmp-dir-argo", "input-artifacts")),
+        ],
+    )
+
+
+@pytest.fixture(scope="module")
+def replay(module_cluster: Cluster) -> Cluster:
+    """Starts all the pods at once."""
+    objects = f"/api/v1/namespaces/{module_cluster.namespace}"
+    program = {"metadata": {"name": "argoexec"}, "data": {"argoexec": ARGOEXEC}}
+    module_cluster.api(f"{objects}/configmaps", "POST", program)
+    for pod in (
+        argo_pod("step-1", "cat /in/file /in/folder/file"),
+        argo_pod("step-3", "cat /in/file /in/folder/file", ranks=3),
+        argo_pod("failing", "echo why >/dev/termination-log; exit 7"),
+        argo_pod("stopped-1", "echo working >&2; exec sleep 3600"),
+        argo_pod("stopped-2", "echo working >&2; exec sleep 3600", ranks=2),
+    ):
+        module_cluster.api(f"{objects}/pods", "POST", pod)
+    return module_cluster
+
+
+def ends(pod: Json) -> dict[str, Json]:
+    return {status["name"]: status["state"]["terminated"] for status in pod["status"]["containerStatuses"]}
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_step_gives_one_result(replay: Cluster, ranks: int) -> None:
+    replay.wait_phase(f"step-{ranks}", "Succeeded")
+    collected = replay.logs(f"step-{ranks}", "-c", "wait").split()
+    assert collected == [hashlib.md5(TEMPLATE.encode()).hexdigest(), "started", *["input", "nested"] * 2]
+    assert replay.logs(f"step-{ranks}").count("nested") == ranks - 1  # the other ranks ran, without an emissary
+
+
+def test_a_failed_step_leaves_the_verdict_to_its_containers(replay: Cluster) -> None:
+    pod = replay.wait_phase("failing", "Failed")
+    assert not pod["status"].get("message")
+    assert (ends(pod)["main"]["exitCode"], ends(pod)["main"]["message"]) == (7, "why\n")
+    assert ends(pod)["wait"]["exitCode"] == 0
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_step_is_stopped_through_exec(replay: Cluster, ranks: int) -> None:
+    name, spdy = f"stopped-{ranks}", {"KUBECTL_REMOTE_COMMAND_WEBSOCKETS": "false"}
+    replay.wait_phase(name, "Running")
+    eventually(lambda: replay.logs(name).count("working") == ranks)
+    replay.kubectl("exec", name, "--", "/var/run/argo/argoexec", "kill", "15", "1", env=spdy, check=False)
+    pod = replay.wait_phase(name, "Failed")
+    assert not pod["status"].get("message") and ends(pod)["main"]["exitCode"] == 143
