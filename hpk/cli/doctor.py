@@ -1,7 +1,9 @@
 """`hpk doctor`."""
 
+import fcntl
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 
 import click
@@ -82,6 +84,12 @@ def _examine(home: Home, settings: Settings, flags: Flags, timeout: int) -> Iter
 def _home(home: Home) -> Finding:
     free = shutil.disk_usage(home.root).free
     text = f"{home.root} ({filesystem_type(home.root)}, {format_size(free)} free)"
+    try:
+        with tempfile.TemporaryFile(dir=home.root) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        advice = "etcd needs flock, if only within one host (Lustre's localflock will do). Move HPK_HOME."
+        return Finding("Home", "fault", f"cannot lock a file in {text}: {error.strerror}", advice)
     if free < 1 << 30:
         return Finding(
             "Home", "limit", text, "Tools, etcd and a few images need over 1Gi. Make room, or move HPK_HOME."

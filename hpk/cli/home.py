@@ -98,4 +98,6 @@ def _changes(assignments: Sequence[str]) -> list[Change]:
 
 def _folder(variable: str) -> Path | None:
     value = os.environ.get(variable, "").strip()
+    if ":" in value:
+        raise HpkError(f"{variable} cannot hold a colon, since KUBECONFIG and PATH are split there")
     return Path(os.path.abspath(os.path.expanduser(value))) if value else None

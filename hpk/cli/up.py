@@ -18,7 +18,7 @@ from hpk.controlplane import job
 from hpk.controlplane.components import python
 from hpk.controlplane.folder import check_format, create, previous_info
 from hpk.controlplane.owner import Claim, OwnedError, is_local, newest_claim
-from hpk.controlplane.start import check_change, orders_for, start
+from hpk.controlplane.start import Wish, check_change, orders_for, start
 from hpk.controlplane.stop import stop
 from hpk.errors import HpkError
 from hpk.slurm.record import read_job
@@ -60,7 +60,7 @@ def command(assignments: tuple[str, ...], local: bool, as_job: bool, flags: tupl
     elif job.read_chain(folder) and job.queued(folder) != {}:
         _await_job(folder)
     else:
-        _start_here(home, settings, local)
+        _start_here(home, _checked_wish(home, settings, local))
     info = home.running()
     asyncio.run(_wait(folder, info, previous, adopted))
     if running and (claim := newest_claim(folder)) and (orders := claim.orders()):
@@ -82,16 +82,20 @@ def _running(folder: ClusterFolder) -> Claim | None:
     return None
 
 
-def _start_here(home: Home, settings: Settings, local: bool) -> None:
+def _checked_wish(home: Home, settings: Settings, local: bool) -> Wish:
     if not local:
         require_slurm("Load its module, or run pods on this machine with `hpk up --local`.")
+    ensure_tools(home)
+    return wish_for(home, settings, "local" if local else "slurm")
+
+
+def _start_here(home: Home, wish: Wish) -> None:
     if "SLURM_JOB_ID" in os.environ:
         warn(f"the control plane will end with job {os.environ['SLURM_JOB_ID']}; see `hpk up --as-job` and `hpk run`")
-    ensure_tools(home)
     job.abandon(home.cluster)
     with step("Certificates and ports"):
         try:
-            start(home.cluster, wish_for(home, settings, "local" if local else "slurm"))
+            start(home.cluster, wish)
         except OwnedError:  # by another `hpk up`, at the same moment
             if not _running(home.cluster):
                 raise
@@ -104,11 +108,10 @@ def _keep_or_restart(home: Home, settings: Settings, claim: Claim) -> None:
     if owner and owner.job:
         warn("the new settings apply from the next hand-over, or at once with `hpk up --as-job`")
         return
-    local = bool(info and info.backend == "local")
-    wish_for(home, settings, "slurm")  # if the settings cannot work, say so while the cluster still runs
+    wish = _checked_wish(home, settings, local=bool(info and info.backend == "local"))
     with step("Stopping the control plane, to apply the new settings"):
         stop(home.cluster, "keep")
-    _start_here(home, settings, local)
+    _start_here(home, wish)
 
 
 def _same(running: Settings, wanted: Settings) -> bool:

@@ -22,17 +22,24 @@ class _TextLoader(yaml.SafeLoader):
     """Scalars stay text, for their fields to read. YAML 1.1 would turn 1:30:00, 010, 1.10 and no into other things."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Aliases can make a loop, or a small file that expands without end. Only those of plain values are taken."""
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        if is_alias and isinstance(node, yaml.CollectionNode):
+            raise yaml.MarkedYAMLError(problem="aliases of maps and lists are not supported")
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        names = [str(key.value) for key, _ in node.value]
-        for index, name in enumerate(names):
-            if name in names[:index]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{name} is given twice", problem_mark=node.value[index][0].start_mark
-                )
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
 

@@ -76,7 +76,8 @@ def _selects(selector: Json | None, node: Json) -> bool:
 
 
 def _holds(requirement: Json, labels: dict[str, str]) -> bool:
-    value, values, operator = labels.get(requirement["key"]), requirement.get("values", ()), requirement["operator"]
+    value, values = labels.get(requirement["key"]), requirement.get("values", ())
+    operator: str = requirement["operator"]
     if operator in ("In", "NotIn"):
         return (value in values) == (operator == "In")
     if operator in ("Exists", "DoesNotExist"):

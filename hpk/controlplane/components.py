@@ -167,17 +167,14 @@ def _controller_manager(folder: ClusterFolder, info: ClusterInfo) -> Component:
 def coredns(folder: ClusterFolder, info: ClusterInfo) -> Component:
     """It serves only TLS with a client certificate; each pod's agent relays to it."""
     files = (folder.certificate("link-server"), folder.key("link-server"), folder.certificate("link-ca"))
-    # Links give the files plain names: the Corefile's quoting cannot carry every path.
-    for file in (*files, folder.service_kubeconfig):
-        (info.sockets / file.name).symlink_to(file)
     corefile = f"""\
 tls://.:{info.ports.dns} {{
-    tls {" ".join(file.name for file in files)} {{
+    tls {" ".join(map(_quoted, files))} {{
         client_auth require_and_verify
     }}
     errors
     kubernetes cluster.local in-addr.arpa ip6.arpa {{
-        kubeconfig {folder.service_kubeconfig.name} hpk
+        kubeconfig {_quoted(folder.service_kubeconfig)} hpk
         pods insecure
         ttl 5
         fallthrough in-addr.arpa ip6.arpa
@@ -192,6 +189,10 @@ tls://.:{info.ports.dns} {{
 """
     flags = {"conf": _write(folder, "Corefile", corefile)}
     return _go("coredns", info, "coredns", flags, after=str(info.ports.apiserver))
+
+
+def _quoted(path: Path) -> str:
+    return '"{}"'.format(str(path).replace('"', r"\""))
 
 
 def _has_resolvers() -> bool:

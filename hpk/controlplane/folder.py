@@ -1,6 +1,7 @@
 """Making a state folder, and reading what the last start left in it."""
 
 import os
+import shutil
 
 from pydantic import ValidationError
 
@@ -40,6 +41,29 @@ def cluster_id(folder: ClusterFolder) -> str:
         previous = previous_info(folder)
         write_atomically(path, (previous.id if previous else os.urandom(4).hex()).encode(), durable=True)
     return path.read_text().strip()
+
+
+def settle_etcd(folder: ClusterFolder, *, copy: bool) -> None:
+    """With `copy`, etcd gets new files, on which a host that crashed or was cut off holds no lock and no descriptor."""
+    new, old = folder.etcd.with_suffix(".new"), folder.etcd.with_suffix(".old")
+    if new.exists() and not folder.etcd.exists():  # the last start died between the two renames
+        new.rename(folder.etcd)
+    for leftover in (new, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    if copy and folder.etcd.exists():
+        try:
+            shutil.copytree(folder.etcd, new, ignore=shutil.ignore_patterns("*.tmp"), copy_function=_copy_durably)
+        except OSError:  # no room; the old files serve too, once the filesystem has dropped the locks
+            shutil.rmtree(new, ignore_errors=True)
+            return
+        folder.etcd.rename(old)
+        new.rename(folder.etcd)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def _copy_durably(source: str, target: str) -> None:
+    with open(shutil.copy(source, target), "rb") as file:
+        os.fsync(file.fileno())
 
 
 def read_info(folder: ClusterFolder) -> ClusterInfo | None:

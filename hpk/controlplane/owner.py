@@ -122,6 +122,8 @@ class Claim:
         end = time.monotonic() + (0 if age > CLOCK_SKEW else LEASE if sure else min(LEASE, LEASE - age))
         while time.monotonic() < end:
             time.sleep(0.2)
+            if (owner := self.owner()) and owner.ended:
+                return False
             if self.heartbeat() != first:
                 return self.root.exists()
         return False

@@ -15,7 +15,7 @@ from hpk.config.cluster import ClusterInfo, NetworkChoice
 from hpk.config.settings import Settings
 from hpk.controlplane import components, credentials, host
 from hpk.controlplane.child import Component
-from hpk.controlplane.folder import cluster_id, create, previous_info
+from hpk.controlplane.folder import cluster_id, create, previous_info, settle_etcd
 from hpk.controlplane.owner import Claim, Orders, Stop, newest_claim, take
 from hpk.controlplane.supervisor import Duties, duties_file
 from hpk.errors import HpkError
@@ -57,7 +57,10 @@ def start(
     job: str = "",
 ) -> ClusterInfo:
     """Returns once the supervisor runs in the background. Raises OwnedError if another has the folder."""
-    with claimed(folder, orders or orders_for(wish.settings), job) as (claim, ended):
+    last = newest_claim(folder)
+    before = last.owner() if last else None
+    with claimed(folder, orders or orders_for(wish.settings), job) as (claim, ended), claim.beating():
+        settle_etcd(folder, copy=bool(before and not before.ended and before.host != socket.gethostname()))
         info = _prepare(claim, wish, ended, wanted, job)
         with (folder.logs / "supervisor.log").open("ab") as log:
             process = subprocess.Popen(

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import hpk
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane.ready import last_lines
@@ -18,9 +18,10 @@ from hpk.errors import HpkError
 from hpk.plan.flags import Flags, flag_words, merge_flags
 from hpk.plan.job import JobRequest, default_flags
 from hpk.slurm import commands
-from hpk.slurm.script import python_command, render
+from hpk.slurm.script import render
 from hpk.state.files import read_record, remove_tree, write_record
 from hpk.state.layout import PodFolder
+from hpk.tools.python import PACKAGE, python_command
 
 SIZE: Flags = {"nodes": "1", "ntasks": "1", "mem": "512M", "time": "5"}
 FILE_LAG = 15  # how long the answer may take to appear here once the job has ended
@@ -64,13 +65,11 @@ class Visit:
             return _answer(folder), _reached(listener, token)
 
     def _script(self, folder: PodFolder) -> str:
-        template = Path(hpk.__file__).parent / "templates/doctor.sh.j2"
+        template = PACKAGE / "templates/doctor.sh.j2"
         runtime = self.settings.runtime.model_copy(update={"template": template})
         settings = self.settings.model_copy(update={"runtime": runtime})
-        info = ClusterInfo.model_construct(
-            settings=settings, tools=self.tools
-        )  # no cluster runs; a script needs no more
-        return render(folder, info, JobRequest("hpk-doctor"), step=False)
+        needed: dict[str, Any] = {"settings": settings, "tools": self.tools}  # no cluster runs; a script needs no more
+        return render(folder, ClusterInfo.model_construct(**needed), JobRequest("hpk-doctor"), step=False)
 
     def _run_job(self, folder: PodFolder, flags: Flags) -> None:
         ours: Flags = {"job-name": "hpk-doctor", "output": "/dev/null", "chdir": "/", "parsable": None}

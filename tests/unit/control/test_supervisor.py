@@ -1,0 +1,161 @@
+"""A real supervisor with stand-ins for components, and the ownership of a state folder."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from hpk.controlplane import owner
+from hpk.controlplane.child import Component
+from hpk.controlplane.components import python
+from hpk.controlplane.folder import create, settle_etcd
+from hpk.controlplane.owner import Claim, Orders, OwnedError, take
+from hpk.controlplane.supervisor import Duties, duties_file
+from hpk.errors import HpkError
+from hpk.state.files import write_record
+from hpk.state.layout import ClusterFolder
+from tests.harness.waiting import eventually
+
+
+@pytest.fixture
+def folder(tmp_path: Path) -> ClusterFolder:
+    folder = ClusterFolder(tmp_path / "cluster")
+    create(folder)
+    return folder
+
+
+@contextlib.contextmanager
+def supervised(folder: ClusterFolder, **changes: Any) -> Iterator[tuple[Claim, subprocess.Popen[bytes]]]:
+    claim, sockets = take(folder, Orders()), folder.root.parent / "sockets"
+    sockets.mkdir()
+    components = tuple(Component(name, ("/bin/sleep", "600"), grace=0) for name in ("etcd", "kubelet"))
+    drain = Component("kubelet", ("/bin/touch", str(folder.root / "drained")), grace=60)
+    duties = Duties(components, str(sockets), drain, ("/bin/echo", "1e12"), renew_at=1e12)
+    write_record(duties_file(claim), dataclasses.replace(duties, **changes))
+    with subprocess.Popen(python("hpk.controlplane.supervisor", folder.root, claim.number)) as process:
+        try:
+            yield claim, process
+        finally:
+            process.kill()
+
+
+def pid(claim: Claim, name: str) -> int:
+    return eventually(lambda: (record := claim.owner()) and record.components[name].pid)
+
+
+def state(process: int) -> str:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{process}/stat").read_text().split()[2]
+    return "Z"
+
+
+def elsewhere(claim: Claim) -> None:
+    claim.record(dataclasses.replace(owner.this_process(), host="another"))
+
+
+def test_it_restarts_what_dies_and_drains_at_the_deadline(folder: ClusterFolder) -> None:
+    with supervised(folder) as (claim, process):
+        first = pid(claim, "kubelet")
+        os.kill(first, signal.SIGKILL)
+        eventually(lambda: pid(claim, "kubelet") != first)
+        claim.order(Orders(deadline=time.time()))
+        process.send_signal(signal.SIGUSR1)
+        assert process.wait(60) == 0
+    record = claim.owner()
+    assert record and record.ended == "drain" and "lifetime" in record.reason
+    assert (folder.root / "drained").exists()
+    assert not claim.alive()
+
+
+def test_a_failed_drain_is_not_recorded_as_one(folder: ClusterFolder) -> None:
+    with supervised(folder, drain=Component("kubelet", ("/bin/false",), grace=60)) as (claim, process):
+        claim.order(Orders(stop="drain"))
+        process.wait(60)
+    record = claim.owner()
+    assert record and record.ended == "keep"
+
+
+def test_renewal_restarts_all_but_etcd(folder: ClusterFolder) -> None:
+    gate = folder.root / "gate"  # renewal goes on being due until this exists
+    renew = ("/bin/sh", "-c", 'test -e "$0" && echo 1e12 || echo 0', str(gate))
+    with supervised(folder, renew=renew, renew_at=0) as (claim, _):
+        etcd, kubelet = pid(claim, "etcd"), pid(claim, "kubelet")
+        eventually(lambda: pid(claim, "kubelet") != kubelet)
+        gate.touch()
+        assert pid(claim, "etcd") == etcd
+
+
+def test_a_replaced_supervisor_kills_its_components(folder: ClusterFolder) -> None:
+    with supervised(folder) as (claim, process):
+        etcd = pid(claim, "etcd")
+        claim.root.rename(claim.root.with_name("replaced"))
+        assert process.wait(60) == 1
+        eventually(lambda: state(etcd) == "Z")
+
+
+def test_a_supervisor_that_is_cut_off_freezes_its_components(folder: ClusterFolder) -> None:
+    with supervised(folder) as (claim, _):
+        etcd, hanging = pid(claim, "etcd"), claim.root / "hanging"
+        os.mkfifo(hanging)  # opening it blocks, as a lost file server does
+        hanging.rename(claim.root / "heartbeat")
+        eventually(lambda: state(etcd) == "T")
+        with open(os.open(claim.root / "heartbeat", os.O_RDWR), "rb"):
+            eventually(lambda: state(etcd) == "S")
+
+
+def test_a_temporary_cluster_removes_itself_without_its_parent(folder: ClusterFolder) -> None:
+    with supervised(folder, parent=os.getppid()) as (_, process):
+        process.wait(60)
+    assert not folder.root.exists()
+
+
+def test_of_many_claimants_one_wins(folder: ClusterFolder) -> None:
+    def attempt(_: int) -> Claim | None:
+        with contextlib.suppress(OwnedError):
+            return take(folder, Orders())
+        return None
+
+    for _ in range(20):
+        with ThreadPoolExecutor(8) as threads:
+            (winner,) = filter(None, threads.map(attempt, range(8)))
+        winner.release("keep")
+
+
+def test_an_owner_on_another_host_is_replaced_only_once_it_is_silent(
+    folder: ClusterFolder, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    claim = take(folder, Orders())
+    elsewhere(claim)
+    monkeypatch.setattr(owner, "BEAT", 0.05)
+    with claim.beating(), pytest.raises(OwnedError):
+        take(folder, Orders())
+    monkeypatch.setattr(owner, "LEASE", 0.3)
+    assert eventually(lambda: not claim.alive(sure=True))
+    assert take(folder, Orders()).number == claim.number + 1
+    with pytest.raises(FileNotFoundError):
+        claim.beat()
+
+
+def test_etcds_files_are_replaced_by_copies_even_across_a_crash(folder: ClusterFolder) -> None:
+    folder.etcd.mkdir()
+    with (folder.etcd / "db").open("w", buffering=1) as zombie:
+        zombie.write("before\n")
+        settle_etcd(folder, copy=True)
+        zombie.write("after\n")
+    folder.etcd.rename(folder.etcd.with_suffix(".new"))
+    settle_etcd(folder, copy=False)
+    assert (folder.etcd / "db").read_text() == "before\n"
+
+
+def test_a_newer_format_is_refused(folder: ClusterFolder) -> None:
+    folder.format.write_text("99\n")
+    with pytest.raises(HpkError, match="newer hpk"):
+        create(folder)
