@@ -21,7 +21,8 @@ def _compile(root: Root, flavour: str, library: str) -> None:
         archive.unlink()
 
 
-@image("openmpi:debian", SUM, Cmd=["mpi-sum"])
+# Even for one rank, Open MPI insists on finding a remote shell, and the image has no ssh.
+@image("openmpi:debian", SUM, Cmd=["mpi-sum"], Env=["OMPI_MCA_plm_rsh_agent=false"])
 def openmpi(root: Root) -> None:
     root.debian("openmpi-bin", without=_NEEDLESS)
     root.debian_alone("libopenmpi-dev")
