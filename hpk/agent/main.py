@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import signal
 import sys
 import time
@@ -25,6 +26,8 @@ SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGCONT)
 
 def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # held until the loop can take them
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each peer on the pod network
     folder, scratch = PodFolder(Path(sys.argv[1])), Path(sys.argv[2])
     job_id = os.environ["HPK_JOB_ID"]
     try:
