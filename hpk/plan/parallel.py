@@ -2,10 +2,11 @@
 
 import shlex
 from collections.abc import Mapping
-from typing import Protocol
 
-from hpk.errors import HpkError
-from hpk.plan.launch import Parallel as Parallel
+from hpk.plan.job import JobRequest
+from hpk.plan.launch import Parallel
+from hpk.plan.refusal import RefusedError
+from hpk.plan.sources import main_container
 from hpk.records import Json
 
 _PREFIX = "slurm-job.hpk.io/"
@@ -14,28 +15,19 @@ _MAX_FLAGS = 16 << 10
 _RESERVED = {"--output", "-o", "--error", "-e", "--input", "-i", "--pty", "--multi-prog", "--jobid", "--test-only", ":"}
 
 
-class Request(Protocol):
-    @property
-    def tasks(self) -> int: ...
-    @property
-    def nodes(self) -> int: ...
-    @property
-    def annotations(self) -> Mapping[str, str]: ...
-
-
-def is_parallel(request: Request) -> bool:
+def is_parallel(request: JobRequest) -> bool:
     has_flags = "mpi-flags" in request.annotations or "mpiexec-flags" in request.annotations
     return has_flags or request.tasks > 1 or request.nodes > 1
 
 
-def parallel_for(pod: Json, request: Request) -> Parallel | None:
+def parallel_for(pod: Json, request: JobRequest) -> Parallel | None:
     """None for an ordinary pod. Raises RefusedError."""
     given = request.annotations
     once = _choice(given, "launch", "ranks", "once") == "once"
     pod_network = _choice(given, "network", "host", "pod") == "pod"
     if not is_parallel(request):
         return None
-    main = _main_container(pod)
+    main = main_container(pod)
     borrowed = None if "mpi-flags" in given else given.get("mpiexec-flags")
     if once or (borrowed or "").lower() == "true":  # which other bridges take to mean no launcher
         return Parallel(main, "once", (), request.nodes, pod_network)
@@ -51,12 +43,6 @@ def parallel_for(pod: Json, request: Request) -> Parallel | None:
         if (name := word.partition("=")[0] if word.startswith("--") else word[:2]) in _RESERVED:
             raise _refusal(f"mpi-flags cannot hold {name}, since hpk starts the ranks and collects their output")
     return Parallel(main, "srun", flags, request.nodes, pod_network)
-
-
-def _main_container(pod: Json) -> str:
-    names: list[str] = [container["name"] for container in pod["spec"]["containers"]]
-    default = (pod["metadata"].get("annotations") or {}).get("kubectl.kubernetes.io/default-container", "").strip()
-    return next((name for name in (default, "main") if name in names), names[0])
 
 
 def _choice(given: Mapping[str, str], name: str, default: str, other: str) -> str:
@@ -75,7 +61,5 @@ def _words(text: str) -> tuple[str, ...]:
         raise _refusal(f"mpi-flags cannot be split into words: {error}") from None
 
 
-def _refusal(message: str) -> HpkError:
-    from hpk.plan.refusal import RefusedError  # which imports the plan, which imports this module
-
+def _refusal(message: str) -> RefusedError:
     return RefusedError("InvalidFlags", f"annotation {_PREFIX}{message}")

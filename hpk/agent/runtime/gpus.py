@@ -11,6 +11,7 @@ from pathlib import Path
 from hpk.agent.runtime.base import NotReadyError
 from hpk.agent.runtime.binds import Bind
 from hpk.agent.runtime.paths import in_root
+from hpk.plan.hostlist import expand_hosts
 from hpk.plan.model import Container, Plan
 
 LIBRARY_CACHE = "/etc/ld.so.cache"
@@ -155,28 +156,15 @@ def _cached(cache: Path) -> list[str]:
 
 
 def _gres_files() -> list[str]:
-    """The device files that gres.conf gives this node's GPUs, in Slurm's order. None if Slurm finds them itself."""
+    """The device files that gres.conf gives this node's GPUs, in Slurm's order. Empty if Slurm finds them itself."""
     conf = Path(os.environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf").with_name("gres.conf")
     files = []
     for line in _read(conf).decode(errors="replace").splitlines():
         fields = {key.lower(): value for key, value in re.findall(r'(\w+)="?([^\s"]+)', line.partition("#")[0])}
-        here = "nodename" not in fields or os.environ.get("SLURMD_NODENAME") in _expand(fields["nodename"])
+        here = "nodename" not in fields or os.environ.get("SLURMD_NODENAME") in expand_hosts(fields["nodename"])
         if here and fields.get("name") == "gpu":
-            files += _expand(fields.get("file", ""))
+            files += expand_hosts(fields.get("file", ""))
     return files
-
-
-def _expand(listing: str) -> list[str]:
-    """Slurm's lists, such as n[01-03,7],gpu1."""
-    names = []
-    for item in re.findall(r"(?:\[[^\]]*\]|[^,])+", listing):
-        if not (match := re.fullmatch(r"(.*?)\[([\d,-]+)\](.*)", item)):
-            names.append(item)
-            continue
-        for first, last in re.findall(r"(\d+)(?:-(\d+))?", match[2]):
-            for number in range(int(first), int(last or first) + 1):
-                names += _expand(f"{match[1]}{number:0{len(first)}}{match[3]}")
-    return names
 
 
 def _read(path: Path, size: int = -1) -> bytes:

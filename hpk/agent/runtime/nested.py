@@ -1,5 +1,6 @@
 """The usual runtime: crun, inside the parent's user namespace."""
 
+import asyncio
 import contextlib
 import os
 import stat
@@ -15,12 +16,15 @@ from hpk.agent.runtime.memory import Watchdog
 from hpk.agent.runtime.rootfs import Root, Roots, runnable_image
 from hpk.agent.runtime.running import Parts, Run, storage_eviction
 from hpk.agent.runtime.sandbox import Sandbox, mount_proc
+from hpk.agent.runtime.tasks import Tasks
 from hpk.agent.runtime.users import TERMINAL, environment, find_user
 from hpk.agent.runtime.volumes import Volumes
 from hpk.network.base import PodNetwork
 from hpk.plan.model import Container, Mount, Plan
 from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
+
+_REMOVE_AFTER = 0.5
 
 
 class Bundle:
@@ -63,7 +67,7 @@ class NestedRuntime:
         linux.mount_tmpfs(self._memory, 0o700)
         tools = Tools(Path(plan.tools))
         self._volumes = volumes
-        self._scratch = scratch
+        self._tasks = Tasks()
         self._sandbox = Sandbox(plan, self._memory, network)
         self._roots = Roots(scratch, tools, children)
         self._crun = Crun(tools.program("crun"), self._memory, children, network.spawn)
@@ -139,7 +143,11 @@ class NestedRuntime:
             process = oci.process(container, user, argv, TERMINAL | env if tty else env, tty=tty)
             return await self._crun.exec(bundle.name, process, stdin=stdin)
 
-        return Parts(child, _members(root), execute, bundle.remove, bundle.message, bundle.root.changes, pid)
+        async def remove() -> None:
+            # Later, so that a pod that has just finished reports it first, and then leaves this to the batch script.
+            asyncio.get_running_loop().call_later(_REMOVE_AFTER, lambda: self._tasks.spawn(bundle.remove()))
+
+        return Parts(child, _members(root), execute, remove, bundle.message, bundle.root.changes, pid)
 
     def _bind(self, mount: Mount, bundle: Bundle) -> Bind:
         return Bind(str(bundle.pin(self._volumes.open(mount))), mount.path, mount.read_only)

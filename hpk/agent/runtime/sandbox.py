@@ -70,8 +70,7 @@ class Sandbox:
 def _start_pause() -> "subprocess.Popen[bytes]":
     linux.unshare(linux.CLONE_NEWPID)
     return subprocess.Popen(
-        ["pause", "infinity"],
-        executable="sleep",
+        ["sleep", "infinity"],
         env={"PATH": os.defpath},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,

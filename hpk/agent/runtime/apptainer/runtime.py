@@ -21,7 +21,7 @@ from hpk.agent.runtime.memory import APPTAINER_PEAK, Watchdog
 from hpk.agent.runtime.process import Child, Stdio, signal_writer
 from hpk.agent.runtime.rootfs import runnable_image, unpack
 from hpk.agent.runtime.running import Parts, Run, signal_for_init, storage_eviction
-from hpk.agent.runtime.users import TERMINAL, environment, find_user
+from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import Volumes
 from hpk.network.base import PodNetwork
 from hpk.plan.model import Container, Plan
@@ -76,9 +76,12 @@ class ApptainerRuntime:
             if number := signal_for_init(argv):
                 child.signal(number)
                 return await Child.succeeded()
-            env = TERMINAL | launch.env if tty else launch.env
-            flags = tuple(flag for flag in launch.flags if flag != "--no-init")  # so that signals end it
-            beside = dataclasses.replace(launch, argv=tuple(argv), env=env, flags=flags)
+            try:  # afresh, since the path of a subPath changes when its ConfigMap does
+                beside = self._describe(dataclasses.replace(container, argv=tuple(argv), tty=tty), folder)
+            except (NotReadyError, OSError) as error:
+                raise StartError(str(error)) from error
+            # Under Apptainer's own PID 1, so that signals end it.
+            beside = dataclasses.replace(beside, flags=tuple(flag for flag in beside.flags if flag != "--no-init"))
             process = (await self._launch(beside, stdin=stdin, tty=tty))[1]
             child.ended.add_done_callback(lambda _: process.signal(signal.SIGKILL))
             return process

@@ -8,7 +8,7 @@ from hpk.agent.runtime.mpi.outside import Outside
 from hpk.plan.launch import Parallel
 from hpk.tools.python import python_command
 
-_PREFERRED = ("pmix", "cray_shasta", "pmi2")
+_PREFERRED = ("pmix", "pmi2")
 
 
 def task(module: str, *arguments: str) -> list[str]:
