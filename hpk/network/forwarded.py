@@ -3,57 +3,36 @@
 import asyncio
 import dataclasses
 import select
-import socket
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpk.network import names, node
-from hpk.network.base import Send, T
-from hpk.network.directory import Directory
+from hpk.network.base import Send
+from hpk.network.common import CommonNetwork
 from hpk.network.router import Router
 from hpk.plan.model import Plan
 from hpk.plan.network import CNI_GATEWAY
 from hpk.plan.policy import Policy
-from hpk.records import Json
 from hpk.state.layout import ClusterFolder, PodFolder
 
 if TYPE_CHECKING:
     from hpk.network.wiring import Wiring
 
 
-class ForwardedNetwork:
+class ForwardedNetwork(CommonNetwork):
     """Many pods never send a packet, so the moving parts are imported and started with the first."""
 
     def __init__(
         self, plan: Plan, folder: ClusterFolder, scratch: Path, send: Send, fd: int, mac: bytes, host_ip: str
     ) -> None:
-        self.pod_ip, self.host_ip = plan.network.ip, host_ip
-        self.contact = ""
-        self.namespace: str | None = None
-        self.hosts, self.resolv_conf = scratch / "hosts", scratch / "resolv.conf"
-        self.env: dict[str, str] = {}
-        self.warnings: tuple[str, ...] = ()
-        self._plan, self._folder, self._fd, self._mac = plan, folder, fd, mac
-        self._directory = Directory(folder, send)
+        super().__init__(plan, folder, scratch, send, plan.network.ip, host_ip)
+        self._folder, self._fd, self._mac = folder, fd, mac
         self._router = Router(plan.network, self._directory, node.read_contact(folder), host_ip)
         self._wiring: Wiring | None = None
         self._watched: list[int] = []
         self._wake_on(fd)
-        names.rewrite(self.resolv_conf, names.resolv_text(plan, names.node_file("resolv.conf"), cluster_dns=True))
+        self._write_resolv_conf(cluster_dns=True)
         names.rewrite(self.hosts, names.hosts_text(plan, self.pod_ip))
-
-    def update(self, plan: Plan) -> None:
-        """Only the overlay uses anything that can change."""
-
-    def receive(self, message: Json) -> None:
-        self._directory.receive(message)
-
-    async def connect(self, host: str, port: int) -> socket.socket:
-        return await node.connect(host, port)
-
-    def spawn(self, start: Callable[[], T]) -> T:
-        return start()
 
     async def close(self) -> None:
         if not self._wiring and select.select([self._fd], [], [], 0)[0]:  # its first packets were its last

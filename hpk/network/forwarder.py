@@ -17,14 +17,16 @@ from hpk.network.directory import UnknownError
 from hpk.network.flows import POD
 from hpk.network.packets import Key
 from hpk.network.ports import DevicePort, Port, Tunnel
+from hpk.network.queues import Queues
 from hpk.network.router import Router
-from hpk.network.tracker import HELD_BYTES, Decide, Tracker
+from hpk.network.tracker import Decide, Tracker
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 BUFFER = 512 << 10
+RETRY_PAUSE = 0.5
 QUIET, LINGER = 0.05, 2
 
 
@@ -39,8 +41,8 @@ class Forwarder:
         self._loop = asyncio.get_running_loop()
         self._by_hop: dict[bytes, Port] = {}
         self._by_fd: dict[int, Port] = {}
-        self._waiting: dict[bytes, list[bytearray]] = {}  # frames for hops whose ports are being opened
-        self._waiting_bytes = 0
+        self._waiting = Queues[bytes]()  # until their hop's port is open
+        self._complaint = ""
         self._unflushed: set[Tunnel] = set()
         self._posted: collections.deque[Callable[[], object]] = collections.deque()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -58,14 +60,13 @@ class Forwarder:
 
     def attach(self, hop: bytes, port: Port | None) -> None:
         """When two pods dial each other at once, both tunnels are read, and the later one is written to."""
-        frames = self._waiting.pop(hop, [])
-        self._waiting_bytes -= sum(map(len, frames))
+        frames = self._waiting.take(hop)
         if port:
             if port.fd not in self._by_fd:
                 self._poll.register(port.fd, select.EPOLLIN)
             self._by_hop[hop] = self._by_fd[port.fd] = port
-            for frame in frames:
-                self._emit(memoryview(frame), hop)
+            for frame, _ in frames:
+                self._emit(frame, hop)
 
     def forget(self, hop: bytes) -> None:
         """Have the hop's port opened again when it is next needed."""
@@ -85,8 +86,12 @@ class Forwarder:
         self._poll.close()
 
     def _busy(self) -> bool:
-        unsent = self._waiting or self.tracker.held or any(port.backlog for port in list(self._by_fd.values()))
-        return bool(unsent) or time.monotonic() - self.tracker.now < QUIET
+        unsent = [
+            self._waiting.frames,
+            self.tracker.held.frames,
+            *(port.backlog for port in list(self._by_fd.values())),
+        ]
+        return any(unsent) or time.monotonic() - self.tracker.now < QUIET
 
     def _run(self) -> None:
         buffer = memoryview(mmap.mmap(-1, BUFFER, mmap.MAP_PRIVATE))  # takes memory only as far as it is used
@@ -139,12 +144,8 @@ class Forwarder:
             port.send(frame)
             if isinstance(port, Tunnel):
                 self._unflushed.add(port)
-        elif self._waiting_bytes < HELD_BYTES:
-            if hop not in self._waiting:
-                self._waiting[hop] = []
-                self._on_loop(lambda: self._open_port(hop), lambda port: self.attach(hop, port))
-            self._waiting[hop].append(bytearray(frame))
-            self._waiting_bytes += len(frame)
+        elif self._waiting.put(hop, frame):
+            self._on_loop(lambda: self._open_port(hop), lambda port: self.attach(hop, port))
 
     def _defer(self, key: Key, decide: Decide) -> None:
         self._on_loop(lambda: self._router.settle(decide), lambda verdict: self.tracker.resume(key, verdict))
@@ -158,7 +159,10 @@ class Forwarder:
                 with contextlib.suppress(UnknownError):
                     result = await work()
             except (OSError, HpkError) as error:
-                log.warning("%s", error)
+                if str(error) != self._complaint:
+                    self._complaint = str(error)
+                    log.warning("%s", error)
+                await asyncio.sleep(RETRY_PAUSE)  # or each frame would try again
             finally:
                 self.post(lambda: then(result))
 

@@ -51,7 +51,7 @@ class Guest:
             self._network.receive(message)
 
     async def _refuse(self, request: Json, channel: Channel) -> None:
-        raise HpkError("the API server reaches only pods, and of a parallel job only its first node")
+        raise HpkError("this address belongs to a shell, which only pods can reach")
 
 
 @contextlib.asynccontextmanager

@@ -68,7 +68,7 @@ class Slirp:
                     last = text
             finally:
                 process.kill()
-        log.warning("slirp4netns has ended: %s", last.decode(errors="replace").strip())
+        log.warning("slirp4netns ended with status %d; its last words: %r", process.returncode, last.decode("latin-1"))
         self._on_exit()
 
 

@@ -1,5 +1,6 @@
 """Takes each frame to its next hop. A connection's first packet asks the router, and the rest follow its flow."""
 
+import contextlib
 import functools
 import socket
 from collections.abc import Callable
@@ -8,10 +9,10 @@ from hpk.network import packets
 from hpk.network.directory import UnknownError
 from hpk.network.flows import CLOSED, GATEWAY, OPEN, OUTSIDE, POD, Flows, Way
 from hpk.network.packets import ACK, FIN, HEAD, ICMP, MIN_LENGTH, PLAIN_IPV4, RST, SYN, TCP, TCP_FLAGS, Key
+from hpk.network.queues import Queues
 from hpk.network.router import Route, Router
 
 HOME_PORT, CLOSED_PORT = 1, 9  # of the gateway
-HELD_BYTES = 4 << 20
 _FRAGMENTED = 64
 _INWARD = Route("self")
 
@@ -31,10 +32,9 @@ class Tracker:
     ) -> None:
         self.flows = Flows()
         self.now = 0.0
-        self.held: dict[Key, list[tuple[bytearray, bytes]]] = {}  # frames that await a decision, with their origins
+        self.held = Queues[Key]()  # until their flow is decided
         self._router, self._emit, self._defer = router, emit, defer
         self._own, self._gateway = socket.inet_aton(router.ip), socket.inet_aton(gateway_ip)
-        self._held_bytes = 0
         self._fragmented: dict[bytes, Key] = {}  # by addresses and IP id
 
     def deliver(self, frame: memoryview, origin: bytes) -> None:
@@ -65,11 +65,10 @@ class Tracker:
                 self._emit(frame, way.hop)
 
     def resume(self, key: Key, verdict: Verdict) -> None:
-        frames = self.held.pop(key)
-        self._held_bytes -= sum(len(frame) for frame, _ in frames)
-        if key in self.flows.ways or self._track(key, verdict, memoryview(frames[0][0]), frames[0][1]):
+        frames = self.held.take(key)
+        if key in self.flows.ways or self._track(key, verdict, *frames[0]):
             for frame, origin in frames:
-                self.deliver(memoryview(frame), origin)
+                self.deliver(frame, origin)
 
     def home_endpoint(self, client_port: int) -> tuple[str, int]:
         """Where a connection that arrived at the gateway's HOME_PORT is bound. For any thread."""
@@ -89,22 +88,13 @@ class Tracker:
         own_end = key[1][:4] if origin is POD else key[1][4:8]
         if origin is GATEWAY or own_end != self._own:
             return None
-        if key not in self.held:
-            decide = functools.partial(self._outward if origin is POD else self._inward, key)
-            try:
+        decide = functools.partial(self._outward if origin is POD else self._inward, key)
+        if key not in self.held.frames:
+            with contextlib.suppress(UnknownError):
                 return self._track(key, decide(), frame, origin)
-            except UnknownError:
-                if self._held_bytes > HELD_BYTES or len(self.held) > 1024:
-                    return None
-                self.held[key] = []
-                self._defer(key, decide)
-        self._hold(key, frame, origin)
+        if self.held.put(key, frame, origin):
+            self._defer(key, decide)
         return None
-
-    def _hold(self, key: Key, frame: memoryview, origin: bytes) -> None:
-        if self._held_bytes <= HELD_BYTES:
-            self.held[key].append((bytearray(frame), origin))
-            self._held_bytes += len(frame)
 
     def _track(self, key: Key, verdict: Verdict, frame: memoryview, origin: bytes) -> Way | None:
         if not verdict:
@@ -157,8 +147,8 @@ class Tracker:
 
     def _later_fragment(self, frame: memoryview, origin: bytes) -> None:
         key = self._fragmented.get(_datagram(frame))
-        if key in self.held:
-            self._hold(key, frame, origin)
+        if key in self.held.frames:
+            self.held.put(key, frame, origin)
         elif key and (way := self.flows.ways.get(key)) and (origin is POD or way.hop is POD):
             if way.to:
                 packets.translate_addresses(frame, way.to)

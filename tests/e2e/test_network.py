@@ -150,11 +150,15 @@ def test_a_shell_is_the_user_inside_the_pod_network(net: Cluster) -> None:
         id -un; busybox wget -qO- web:8000; squeue -h -n server -o %j
         busybox nc -l -p 99 -e echo called back &
         until kubectl exec -n $NS client -- nc $HPK_SHELL_IP 99; do sleep 0.2; done
+        for _ in 1 2; do  # the way out comes back if its helper dies
+            until busybox wget -qO /dev/null login:5000/v2/; do sleep 0.2; done
+            kill -KILL $(ps -o pid=,comm= --ppid $PPID | awk '/slirp4netns/ {print $1}') && echo out
+        done
         exit 7
     """
     done = net.hpk("shell", "-n", net.namespace, "--", "bash", "-c", script, check=False)
     assert done.returncode == 7, done.stderr
-    assert list(dict.fromkeys(done.stdout.splitlines())) == ["alice", "server", "called back"]
+    assert list(dict.fromkeys(done.stdout.splitlines())) == ["alice", "server", "called back", "out"]
     missing = net.hpk("shell", "nonesuch", check=False)
     assert (missing.returncode, "cannot run nonesuch" in missing.stderr) == (127, True)
 

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, cast
 
 import pytest
 
@@ -23,8 +25,7 @@ async def echoes(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, siz
     return await reader.readexactly(size) == data
 
 
-async def until(condition: object) -> None:
-    assert callable(condition)
+async def until(condition: Callable[[], object]) -> None:
     while not condition():
         await asyncio.sleep(0.02)
 
@@ -115,10 +116,14 @@ async def test_datagrams_leave_an_endpoint_that_is_gone(rig: Rig) -> None:
 
 
 @isolated
-async def test_the_first_datagram_waits_for_word_of_a_new_peer(rig: Rig) -> None:
+async def test_the_first_datagram_waits_for_word_of_a_new_peer_even_beside_a_flood(rig: Rig) -> None:
     a, b = await rig.pod(), await rig.pod(published=False)
+    flood = a.socket(socket.SOCK_DGRAM)
+    for _ in range(300):  # more than all queues hold, to an address that nobody has
+        flood.sendto(bytes(60_000), ("10.244.9.9", 7))
+        await asyncio.sleep(0)
     trip = asyncio.create_task(round_trip(a, b.socket(socket.SOCK_DGRAM, 7), (b.ip, 7), b"first"))
-    await until(lambda: rig.asked)
+    await until(lambda: f"network/{b.ip}" in rig.asked)
     rig.publisher.publish(b.ip, b.entry)
     await trip
 
@@ -135,6 +140,17 @@ async def test_old_and_new_connections_work_without_the_kubelet(rig: Rig) -> Non
     rig.linked = False
     assert await echoes(reader, writer)
     assert await a.ask(SERVICE, 80) == [c.ip, a.ip]
+
+
+@isolated
+async def test_a_connection_outlives_its_tunnel(rig: Rig) -> None:
+    a, b = await rig.pod(), await rig.pod()
+    await b.serve(80)
+    reader, writer = await a.open(b.ip, 80)
+    await reader.readline()
+    tunnel = cast(Any, a.network)._wiring._forwarder._by_hop[socket.inet_aton(b.ip)]
+    tunnel._connection.shutdown(socket.SHUT_RDWR)
+    assert await echoes(reader, writer, 1 << 20)
 
 
 @isolated
