@@ -3,7 +3,7 @@ ENV := .venv/installed
 PYTEST := $(BIN)/pytest -q --numprocesses=$(or $(WORKERS),3) --dist=loadfile
 IN_LAB := lab/lab on login alice
 
-.PHONY: help demo test test-unit test-slow lint format lab lab-down parity-kind bench soak docs
+.PHONY: help demo test test-unit test-slow test-spark test-argo lint format lab lab-down parity-kind bench soak docs
 .NOTPARALLEL:
 
 help: ## list the targets
@@ -48,6 +48,16 @@ bench: packages-bench $(ENV) ## measure speed and memory in a new lab, into buil
 
 soak: packages-test $(ENV) ## 500 pods in a new lab, with random kills (needs root)
 	@$(BIN)/pytest -q -s tests/soak/soak.py $(ARGS)
+
+test-spark: packages-test $(ENV) ## Spark in the lab; downloads 450 MB (needs root)
+	@$(BIN)/pytest -s tests/e2e/test_workloads.py -k spark
+
+test-argo: packages-test $(ENV) ## Argo Workflows in the lab, from ARGO_DIR (needs root)
+	@test -n "$(ARGO_DIR)" || { echo "Set ARGO_DIR, as docs/workloads.md says." >&2; exit 1; }
+	@$(BIN)/pytest -s tests/e2e/test_argo.py
+
+docs: $(ENV) ## write the pages that come from the code
+	$(BIN)/python scripts/settings_page.py >docs/settings.md
 
 packages-%:
 	@lab/packages $*
