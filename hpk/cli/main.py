@@ -1,6 +1,7 @@
 """The `hpk` command. `hpk NAME` is the object called `command` in hpk/cli/NAME.py, imported only when it is needed."""
 
 import difflib
+import errno
 import importlib
 import sys
 from typing import cast
@@ -34,6 +35,9 @@ def hpk() -> None:
 def main() -> None:
     try:
         hpk(prog_name="hpk")
-    except (HpkError, OSError) as error:  # an OSError names its file and its cause, such as a full disk
-        click.echo(f"{click.style('error:', fg='red')} {error}", err=True)
+    except (HpkError, OSError) as error:  # an OSError names its file and its cause
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        click.echo(
+            f"{click.style('error:', fg='red')} {'the disk or quota is full: ' if full else ''}{error}", err=True
+        )
         sys.exit(1)

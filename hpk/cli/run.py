@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -27,7 +29,7 @@ from hpk.tools.paths import Tools
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 MAX_PIPED = 64 << 20
-PATIENCE = 10  # for pods to end after SIGTERM; Slurm's SIGKILL follows after KillWait, which is 30 s by default
+PATIENCE = 15  # for pods to end after SIGTERM; Slurm's SIGKILL follows after KillWait, which is 30 s by default
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -64,7 +66,7 @@ def command(manifests: tuple[str, ...], assignments: tuple[str, ...], program: t
         try:
             logs.finish(patient=not run.signal)
         finally:
-            temporary.dispose(folder, PATIENCE if run.signal == signal.SIGTERM else None)
+            temporary.dispose(folder, run.out_of_time)
     sys.exit(128 + run.signal if run.signal else status)
 
 
@@ -86,12 +88,18 @@ class _Run:
     def __init__(self, folder: ClusterFolder, sources: Sequence[str | bytes], program: Sequence[str]) -> None:
         self._folder, self._sources, self._program = folder, sources, program
         self.signal = 0
+        self._deadline = math.inf
         self._task: asyncio.Task[object] | None = None
 
     def interrupt(self, number: int, _: object) -> None:
         first, self.signal = not self.signal, self.signal or number
+        if number == signal.SIGTERM:
+            self._deadline = min(self._deadline, time.monotonic() + PATIENCE)
         if first and self._task and not self._task.done():
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self._deadline
 
     async def carry_out(self, info: ClusterInfo, logs: PodLogs) -> int:
         # Imported only now, while the API server starts.

@@ -86,6 +86,8 @@ def _show_usage(status: Json) -> None:
     hours, disk = status["core_hours"], status["disk"]
     say(f"Core-hours: {hours['used']:.2f} used" + (f" of {hours['cap']:g} (slurm.core_hours)" if hours["cap"] else ""))
     say(f"Disk:       {format_size(disk['free_bytes'])} free on the state folder's filesystem")
+    if disk["problem"]:
+        say(f"            {disk['problem']}")
     for name in ("state", "volumes", "images", "tools"):
         amount = f"{format_size(disk[name]['bytes'])} in {disk[name]['inodes']} inodes"
         say(f"  {name + ':':<10}{'' if disk[name]['complete'] else 'at least '}{amount}")

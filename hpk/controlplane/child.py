@@ -26,6 +26,7 @@ class Component:
     env: dict[str, str] = field(default_factory=dict)
     inherit: bool = False  # it also gets the supervisor's environment
     after: str = ""  # a socket's path or a local port, which must listen before it starts
+    sockets: tuple[str, ...] = ()  # in its working folder; it would not start with those of a killed run there
     grace: float = 10  # from SIGTERM to SIGKILL; 0 for one that has nothing to save
     stays: bool = False  # it runs on while the jobs are ended, so that how they ended can be recorded
 
@@ -64,6 +65,8 @@ class Child:
                 os._exit(1)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
+        for name in self.component.sockets:
+            (self._folder / name).unlink(missing_ok=True)
         with self.log.open("ab") as output:
             self.process = subprocess.Popen(
                 self.component.argv,

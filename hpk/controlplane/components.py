@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from hpk.config.cluster import ClusterInfo
@@ -71,7 +72,9 @@ def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "logger": "zap",
         "log-level": "error",
     }
-    return _go("etcd", info, "etcd", flags, grace=5, ETCD_UNSUPPORTED_ARCH={"aarch64": "arm64"}.get(os.uname().machine))
+    etcd = _go("etcd", info, "etcd", flags)
+    consent = {"ETCD_UNSUPPORTED_ARCH": "arm64"} if os.uname().machine == "aarch64" else {}
+    return replace(etcd, env=etcd.env | consent, sockets=(ETCD_CLIENTS, ETCD_PEERS), stays=True)
 
 
 def _apiserver(folder: ClusterFolder, info: ClusterInfo) -> Component:
@@ -116,7 +119,7 @@ def _apiserver(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "profiling": "false",
     }
     extra = info.settings.cluster.apiserver_flags
-    return _go("apiserver", info, "kube-apiserver", flags, extra, after=str(info.sockets / ETCD_CLIENTS))
+    return replace(_go("apiserver", info, "kube-apiserver", flags, extra, str(info.sockets / ETCD_CLIENTS)), stays=True)
 
 
 def _egress(info: ClusterInfo) -> Json:
@@ -208,17 +211,13 @@ def _go(
     program: str,
     flags: Mapping[str, object],
     extra: tuple[str, ...] = (),
-    *,
     after: str = "",
-    grace: float = 0,
-    **variables: str | None,
 ) -> Component:
     """It gets none of the user's variables: ETCD_* would change it, and a proxy would take the cluster's traffic."""
     argv = (str(Tools(info.tools).program(program)), *(f"--{key}={value}" for key, value in flags.items()), *extra)
     # Login nodes have many cores and limit threads, and each core would cost Go a thread and memory.
-    env = {"GOGC": "50", "GOMAXPROCS": str(min(len(os.sched_getaffinity(0)), 4)), **variables}
-    present = {key: value for key, value in env.items() if value}
-    return Component(name, argv, present, after=after, grace=grace, stays=name in ("etcd", "apiserver"))
+    env = {"GOGC": "50", "GOMAXPROCS": str(min(len(os.sched_getaffinity(0)), 4))}
+    return Component(name, argv, env, after=after, grace=0)  # all that was acknowledged is in etcd's log already
 
 
 def _write(folder: ClusterFolder, name: str, content: Json | str) -> Path:

@@ -1,7 +1,9 @@
 """Making a state folder, and reading what the last start left in it."""
 
+import errno
 import os
 import shutil
+import tempfile
 
 from pydantic import ValidationError
 
@@ -9,6 +11,9 @@ from hpk.config.cluster import ClusterInfo
 from hpk.errors import HpkError
 from hpk.state.files import write_atomically
 from hpk.state.layout import FORMAT, ClusterFolder
+
+ETCD_ROOM = 64 << 20
+_WITHOUT_ROOM = "The API may be down until there is room; pods run on."
 
 
 def check_format(folder: ClusterFolder) -> None:
@@ -32,6 +37,21 @@ def create(folder: ClusterFolder) -> None:
     folder.root.chmod(0o700)
     if not folder.format.exists():
         write_atomically(folder.format, f"{FORMAT}\n".encode(), durable=True)
+
+
+def lack_of_room(folder: ClusterFolder) -> str:
+    """Empty if there is room. A quota shows only on writing, and then no log can say what went wrong."""
+    try:
+        with tempfile.TemporaryFile(dir=folder.root, buffering=0) as file:
+            for _ in range(4):
+                file.write(os.urandom(16 << 10))
+            os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return f"The disk or quota of {folder.root} is full ({error.strerror}). {_WITHOUT_ROOM}"
+    if shutil.disk_usage(folder.root).free < ETCD_ROOM:
+        return f"The disk of {folder.root} is nearly full, and etcd takes 64 MiB at a time. {_WITHOUT_ROOM}"
+    return ""
 
 
 def cluster_id(folder: ClusterFolder) -> str:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from hpk.config.cluster import ClusterInfo
+from hpk.controlplane.folder import lack_of_room
 from hpk.controlplane.job import read_chain
 from hpk.controlplane.owner import Orders, newest_claim
 from hpk.errors import HpkError
@@ -31,7 +32,8 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
         components = {name: vars(process) for name, process in owner.components.items()}
         components["supervisor"] = {"pid": owner.pid, "restarts": 0}
     ended = owner.ended if owner else ""
-    pods, problem = asyncio.run(_pods(folder, info)) if alive else ([], "")
+    down = [name for name in ("etcd", "apiserver") if name in components and not components[name]["pid"]]
+    pods, problem = asyncio.run(_pods(folder, info)) if alive and not down else ([], "")
     return {
         "running": alive,
         "stopped_because": "" if alive else (owner and owner.reason) or ("" if ended else "it crashed or was killed"),
@@ -41,7 +43,7 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
         "as_job": read_chain(folder) is not None,
         "backend": info.backend,
         "api": "" if info.joined else f"https://{info.address}:{info.ports.apiserver}",
-        "api_problem": problem,
+        "api_problem": f"{down[0]} is not running" if down else problem,
         "deadline": ((claim and alive and claim.orders()) or Orders()).deadline or None,
         "network": info.network.model_dump(),
         "components": {
@@ -56,6 +58,7 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
             "volumes": _measure([path for path in Volumes(folder).paths() if path.exists()]),
             "images": _measure([info.images]),
             "tools": _measure([info.tools]),
+            "problem": lack_of_room(folder),
             "free_bytes": shutil.disk_usage(folder.root).free,
         },
     }

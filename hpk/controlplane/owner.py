@@ -2,7 +2,7 @@
 
 Each start claims the next number under `owners/` by renaming a folder to it, which only one can do, and removes the
 older ones. An owner that finds its folder gone has been replaced, and dies. Other hosts tell that it lives by its
-heartbeat, and ask things of it through its orders. Both files are rewritten in place: opening a file shows its newest
+heartbeat, and ask things of it through its orders. Its files are rewritten in place: opening a file shows its newest
 contents even on NFS, where a renamed one can lag by a minute, and it works on a full disk.
 """
 
@@ -16,18 +16,20 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from hpk import records
 from hpk.errors import HpkError
-from hpk.state.files import read_record, write_record
+from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
 
 BEAT = 2.0
 PAUSE_AFTER = 8.0  # an owner that has not written its heartbeat for this long freezes its components
 LEASE = 12.0  # and after this long another may take over
 CLOCK_SKEW = 360.0  # Slurm itself fails when clocks differ by more
+FILE_SIZE = 2048  # fixed, since another host may have the size in its cache
 
+T = TypeVar("T")
 Stop = Literal["", "drain", "keep"]  # end the jobs, or leave them running
 
 
@@ -68,22 +70,17 @@ class Claim:
         self.root = cluster.root / "owners" / str(number)
 
     def owner(self) -> Owner | None:
-        with contextlib.suppress(records.BadRecordError):
-            return read_record(self.root / "owner.json", Owner)
-        return None
+        return _read(self.root / "owner.json", Owner)
 
     def record(self, owner: Owner) -> None:
-        write_record(self.root / "owner.json", owner)
+        _overwrite(self.root / "owner.json", records.dumps(owner))
 
     def release(self, ended: Stop) -> None:
         with contextlib.suppress(OSError):
             self.record(dataclasses.replace(self.owner() or this_process(), ended=ended))
 
     def orders(self) -> Orders | None:
-        """None if the reading met a writing."""
-        with contextlib.suppress(records.BadRecordError):
-            return read_record(self.root / "orders", Orders)
-        return None
+        return _read(self.root / "orders", Orders)
 
     def order(self, orders: Orders) -> None:
         _overwrite(self.root / "orders", records.dumps(orders))
@@ -164,9 +161,9 @@ def take(folder: ClusterFolder, orders: Orders, job: str = "") -> Claim:
     draft = claim.root.with_name(f".{os.urandom(4).hex()}")
     draft.mkdir(mode=0o700, parents=True)
     try:
-        write_record(draft / "owner.json", dataclasses.replace(this_process(), job=job))
-        write_record(draft / "orders", orders)
-        (draft / "heartbeat").write_text(repr(time.time()))
+        (draft / "owner.json").write_bytes(records.dumps(dataclasses.replace(this_process(), job=job)).ljust(FILE_SIZE))
+        (draft / "orders").write_bytes(records.dumps(orders).ljust(FILE_SIZE))
+        (draft / "heartbeat").write_text(repr(time.time()).ljust(FILE_SIZE))
         with contextlib.suppress(OSError):
             draft.rename(claim.root)
         won = not draft.exists()
@@ -207,6 +204,15 @@ def _birth(pid: int) -> str:
     return "" if fields[0] in b"ZX" else fields[19].decode()
 
 
+def _read(path: Path, kind: type[T]) -> T | None:
+    for _ in range(3):  # a reading can meet a writing
+        try:
+            return read_record(path, kind)
+        except records.BadRecordError:
+            time.sleep(0.01)
+    return None
+
+
 def _overwrite(path: Path, data: bytes) -> None:
     with open(os.open(path, os.O_WRONLY), "wb") as file:
-        file.write(data.ljust(128))
+        file.write(data.ljust(FILE_SIZE))

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from hpk.config.cluster import ClusterInfo
+from hpk.controlplane.folder import lack_of_room
 from hpk.controlplane.owner import is_local, newest_claim
 from hpk.errors import HpkError
 from hpk.kube.api import Api, ApiError, path_of
@@ -90,7 +91,7 @@ class Readiness:
 
     def _failure(self, component: str, what: str) -> HpkError:
         last = "".join(f"\n  {line[:300]}" for line in last_lines(self._folder.logs / f"{component}.log", 5))
-        return HpkError(f"{component} {what}. The end of `hpk logs {component}`:{last}")
+        return HpkError(lack_of_room(self._folder) or f"{component} {what}. The end of `hpk logs {component}`:{last}")
 
 
 def last_lines(path: Path, count: int) -> list[str]:

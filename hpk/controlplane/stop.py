@@ -23,7 +23,8 @@ def stop(folder: ClusterFolder, how: Stop) -> None:
     if not claim:
         return
     if claim.alive():
-        _order_stop(claim, how)
+        order_stop(claim, how)
+        _await_end(claim)
     owner = claim.owner()
     if how == "drain" and not (owner and owner.ended == "drain"):
         _drain_alone(folder)
@@ -39,18 +40,23 @@ def shut_down(folder: ClusterFolder, how: Stop) -> None:
         job.cancel(folder)
 
 
-def _order_stop(claim: Claim, how: Stop) -> None:
+def order_stop(claim: Claim, how: Stop) -> None:
     claim.order(dataclasses.replace(claim.orders() or Orders(), stop=how))
     owner = claim.owner()
-    local = owner is not None and is_local(owner)
-    if owner and local and owner.components:  # before it has any, it may be an `hpk up`, which the signal would kill
+    if (
+        owner and is_local(owner) and owner.components
+    ):  # before it has any, it may be an `hpk up`, which the signal would kill
         with contextlib.suppress(ProcessLookupError):
             os.kill(owner.pid, signal.SIGUSR1)
+
+
+def _await_end(claim: Claim) -> None:
+    owner = claim.owner()
     deadline = time.monotonic() + components.DRAIN_SECONDS + 60
     while claim.alive():
         if time.monotonic() > deadline:
             raise HpkError(f"the control plane on {owner.host if owner else 'its host'} does not stop; see `hpk logs`")
-        time.sleep(0.02 if local else 0.3)
+        time.sleep(0.02 if owner and is_local(owner) else 0.3)
 
 
 def _drain_alone(folder: ClusterFolder) -> None:

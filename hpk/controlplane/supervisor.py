@@ -125,7 +125,7 @@ class Supervisor:
         }
         if components != self._owner.components or not self._recorded:
             self._owner, self._recorded = dataclasses.replace(self._owner, components=components), False
-            with contextlib.suppress(OSError):  # a full disk; the next round tries again
+            with contextlib.suppress(OSError):  # the next round tries again
                 self._claim.record(self._owner)
                 self._recorded = True
 

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-import threading
+import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from hpk.controlplane.folder import previous_info
 from hpk.controlplane.owner import CLOCK_SKEW, Claim, is_local, newest_claim
 from hpk.controlplane.start import remove_sockets
-from hpk.controlplane.stop import stop
+from hpk.controlplane.stop import order_stop, stop
 from hpk.errors import HpkError
 from hpk.slurm.record import read_job
 from hpk.state.layout import ClusterFolder, PodFolder
@@ -25,16 +26,19 @@ def new_folder(runs: Path, job_id: str) -> ClusterFolder:
     return ClusterFolder(runs / f"{job_id}-{os.urandom(3).hex()}")
 
 
-def dispose(folder: ClusterFolder, patience: float | None) -> None:
-    """End the pods and the processes, and remove the folder; after `patience` seconds, whether they ended or not."""
-
-    def end() -> None:
+def dispose(folder: ClusterFolder, out_of_time: Callable[[], bool]) -> None:
+    """End the pods and the processes, and remove the folder, which cannot wait once time has run out."""
+    claim = newest_claim(folder)
+    owner = claim.owner() if claim else None
+    if claim and owner and owner.pid != os.getpid() and claim.alive():
+        order_stop(claim, "keep" if _all_ended(folder) else "drain")
+        while claim.alive():
+            if out_of_time():
+                os.kill(owner.pid, signal.SIGKILL)  # its components die with it, so none writes the folder anew
+            time.sleep(0.01)
+    elif owner and not owner.ended and not out_of_time():
         with contextlib.suppress(OSError, HpkError):  # the steps end with the allocation in any case
-            stop(folder, "keep" if _all_ended(folder) else "drain")
-
-    ending = threading.Thread(target=end, daemon=True)
-    ending.start()
-    ending.join(patience)
+            stop(folder, "drain")
     _remove(folder)
 
 
