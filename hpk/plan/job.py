@@ -42,10 +42,6 @@ class JobRequest:
     annotations: dict[str, str] = field(default_factory=dict)  # by short name
     warnings: tuple[Cause, ...] = ()
 
-    @property
-    def has_gpus(self) -> bool:
-        return self.gpu_count > 0
-
 
 def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: Settings, site: Site) -> JobRequest:
     """Raises RefusedError."""

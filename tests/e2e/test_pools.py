@@ -1,5 +1,8 @@
 """Pools on a real Slurm. The tests share one cluster, and run in order."""
 
+import json
+import re
+
 import pytest
 
 from tests.harness.cluster import Cluster, pod_manifest
@@ -112,3 +115,16 @@ def test_down_ends_pools(site):
     site.wait_ready("last")
     site.down()
     assert not site.lab.jobs()
+
+
+def test_inside_one_job_ranks_get_their_share_and_a_pod_that_is_too_large_fails(site):
+    flags = {"slurm-job.hpk.io/flags": "--nodes=2 --ntasks=3"}
+    ranks = sized("ranks", "echo rank $SLURM_PROCID of $SLURM_NTASKS on $SLURMD_NODENAME", flags, cpu="1")
+    manifest = site.put("inside.yaml", "\n---\n".join(map(json.dumps, (ranks, sized("large", cpu="3")))))
+    result = site.run(
+        "salloc", "-N2", "--ntasks-per-node=2", "--mem=2G", "hpk", "run", "-f", manifest, check=False, timeout=300
+    )
+    output = result.stdout + result.stderr
+    places = dict(re.findall(r"rank (\d) of 3 on (n\d)", output))
+    assert (sorted(places), set(places.values())) == (["0", "1", "2"], {"n1", "n2"}), output
+    assert result.returncode and "needs 1 task(s) of 3 CPUs" in output

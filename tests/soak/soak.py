@@ -48,7 +48,8 @@ class Soak:
         for _ in range(min(AT_ONCE - len(going), PODS - self.created)):
             name = f"p{self.created}"
             mark = f">>/marks/{name}"
-            script = f"echo start {mark}; sleep {self.dice.randint(0, 8)}; echo end {mark}; exit {exit_code(name)}"
+            pause = self.dice.choice((0, 0, 1, 3, 8, 25))
+            script = f"echo start {mark}; sleep {pause}; echo end {mark}; exit {exit_code(name)}"
             volumes = [{"name": "marks", "hostPath": {"path": str(self.marks)}}]
             pod = pod_manifest(
                 name, script, {"slurm-job.hpk.io/pool": "none" if self.created % 4 else ""}, volumes=volumes
@@ -59,7 +60,7 @@ class Soak:
         return going
 
     def strike(self, going: list[Any]) -> None:
-        pod = self.dice.choice(going)
+        pod = self.dice.choice([pod for pod in going if pod["status"]["phase"] == "Running"] or going)
         kinds = {"kubelet": 6, "scancel": 3, "agent": 3, "delete": 3}
         kinds |= dict.fromkeys(("etcd", "apiserver", "controllers", "supervisor", "slurmctld", "n1", "login"), 1)
         (kind,) = self.dice.choices(list(kinds), list(kinds.values()))
@@ -89,9 +90,9 @@ class Soak:
             self.cluster.api(f"{URL}/{name}?gracePeriodSeconds={self.dice.randint(0, 1)}", "DELETE")
         else:
             for node in ("n1", "n2"):
-                listing = self.lab.out("ps", "-C", "python", "-ww", "-o", "pid=,args=", node=node, check=False)
+                listing = self.lab.out("ps", "-u", "alice", "-ww", "-o", "pid=,comm=,args=", node=node, check=False)
                 for line in listing.splitlines():
-                    if metadata["uid"] in line:
+                    if metadata["uid"] in line and line.split()[1].startswith("python"):
                         self.cluster.run("kill", "-KILL", line.split()[0], node=node, check=False)
 
     def untruths(self) -> list[str]:
