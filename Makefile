@@ -1,6 +1,6 @@
 BIN := .venv/bin
 ENV := .venv/installed
-PYTEST := $(BIN)/pytest -q --numprocesses=$(or $(WORKERS),3) --dist=loadfile
+PYTEST := $(BIN)/pytest -q --numprocesses=$(or $(WORKERS),3) --dist=loadfile --no-loadscope-reorder
 IN_LAB := lab/lab on login alice
 
 .PHONY: help demo test test-unit test-slow test-spark test-argo lint format lab lab-down parity-kind bench soak docs

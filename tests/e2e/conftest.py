@@ -11,6 +11,13 @@ from tests.harness.cluster import Cluster
 from tests.harness.factory import Factory, remove_abandoned_labs
 from tests.harness.lab import Lab
 
+LONGEST = ("test_workloads.py", "test_parity.py", "test_join_chart.py")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Long files start first, so that the processes end together."""
+    items.sort(key=lambda item: item.path.name not in LONGEST)
+
 
 @pytest.fixture(scope="session")
 def lab() -> Iterator[Lab]:

@@ -79,7 +79,7 @@ def test_the_home_cluster_reaches_only_sshd(home: Home) -> None:
 def test_the_node_takes_only_pods_that_ask_for_it(home: Home, pods: Cluster) -> None:
     node = home.wait_joined(NODE)
     assert node["metadata"]["labels"]["type"] == "virtual-kubelet"
-    assert node["spec"]["taints"] == [{"key": "virtual-kubelet.io/provider", "value": "hpk", "effect": "NoSchedule"}]
+    assert {"key": "virtual-kubelet.io/provider", "value": "hpk", "effect": "NoSchedule"} in node["spec"]["taints"]
     pods.apply(pod_manifest("unwilling", **offloaded(NODE) | {"tolerations": []}))
     pods.wait_for("unwilling", lambda pod: "untolerated taint" in pod["status"]["conditions"][0]["message"])
 
@@ -147,6 +147,35 @@ def test_pods_outlive_a_cut_connection_and_a_new_tunnel_pod(home: Home, pods: Cl
     assert fetch(pods, "near") == "near"
     assert job_of(pods, "client") == job
     assert pods.wait_ready("client")["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+@pytest.mark.slow
+def test_a_long_break_evicts_only_pods_that_do_not_tolerate_it(home: Home, pods: Cluster) -> None:
+    impatient = offloaded(NODE)
+    impatient["tolerations"][1] |= {"effect": "NoExecute", "tolerationSeconds": 1}
+    pods.apply(pod_manifest("impatient", **impatient))
+    pods.wait_ready("impatient")
+    job = job_of(pods, "client")
+    with home.unplugged():
+        pods.wait_for("impatient", lambda pod: pod["metadata"]["deletionTimestamp"], 240)
+    home.wait_joined(NODE)
+    pods.wait_gone("impatient", 240)
+    pods.wait_ready("client", 240)
+    assert job_of(pods, "client") == job
+    assert fetch(pods, "far") == "far"
+
+
+def test_a_daemon_set_that_tolerates_everything_gets_no_job(pods: Cluster) -> None:
+    template = pod_manifest("daemon", **offloaded(NODE) | {"tolerations": [{"operator": "Exists"}]})
+    template = {"metadata": {"labels": {"app": "daemon"}}, "spec": template["spec"] | {"restartPolicy": "Always"}}
+    spec = {"selector": {"matchLabels": {"app": "daemon"}}, "template": template}
+    pods.apply({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "daemon"}, "spec": spec})
+    name = eventually(lambda: pods.pods("app=daemon")[0]["metadata"]["name"])
+    eventually(
+        lambda: any("a DaemonSet runs at the Slurm site only" in event["message"] for event in pods.events(name))
+    )
+    assert not [job for job in pods.lab.jobs() if "daemon" in job[1]]
+    pods.kubectl("delete", "daemonset", "daemon")
 
 
 def test_a_second_site_joins_through_a_jump_host(home: Home, pods: Cluster) -> None:

@@ -7,6 +7,28 @@ import pytest
 from tests.harness.factory import Factory
 from tests.harness.parity import each_case, running_cases
 
+# What depends on how the pod is started and stopped. The rest is the same code as in a job of its own.
+QUICK = (
+    "core/awkward-",
+    "core/delete-",
+    "core/env-exact",
+    "core/exit-",
+    "core/hostname",
+    "core/job-indexed",
+    "core/private-rootfs",
+    "lifecycle/active-deadline",
+    "lifecycle/oom-killed",
+    "lifecycle/process-namespace",
+    "lifecycle/run-as-user",
+    "network/api-access",
+    "network/cluster-ip",
+    "network/same-port",
+    "streams/exec-context",
+    "streams/port-forward",
+    "volumes/host-path",
+    "volumes/live-update",
+)
+
 
 @pytest.fixture(scope="module")
 def parity(request: pytest.FixtureRequest, module_make: Factory) -> Iterator[Callable[[str], None]]:
@@ -16,6 +38,6 @@ def parity(request: pytest.FixtureRequest, module_make: Factory) -> Iterator[Cal
         yield check
 
 
-@each_case()
+@each_case(quick=QUICK)
 def test_case(parity: Callable[[str], None], case: str) -> None:
     parity(case)

@@ -3,17 +3,20 @@
 It is bob's `hpk up --local` on the lab's second login node, so its own Node runs the chart's pods.
 """
 
+import contextlib
 import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hpk.records import Json
+from hpk.tools.paths import Tools
 from tests.harness.cluster import Cluster
 from tests.harness.factory import Factory
-from tests.harness.lab import CHECKOUT, PROGRAMS, ROOT, Lab
+from tests.harness.lab import CHECKOUT, PROGRAMS, ROOT, TOOLS, Lab
 from tests.harness.waiting import eventually
 from tests.images.build import image
 from tests.images.root import Root
@@ -28,7 +31,6 @@ SETTINGS = {
         "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
         "--kubelet-certificate-authority=",  # as in most clusters, whose kubelets sign their own certificates
     ],
-    "cluster.controller_manager_flags": ["--controllers=*"],
 }
 SSHD_CONFIG = """
 HostKey /run/host_key
@@ -75,7 +77,7 @@ class Home:
             self.cluster.hpk("image", "import", archive)
         _isolate(lab)
         self.cluster.up(SETTINGS, "--local")
-        self._start_scheduler(make)
+        self._complete_control_plane(make)
         # As a careless editor would leave it.
         key = self.cluster.put("key", lab.outside("/home/alice/key").read_text().strip().replace("\n", "\r\n"))
         self.cluster.kubectl("create", "secret", "generic", "key", f"--from-file=ssh-privatekey={key}")
@@ -108,6 +110,13 @@ class Home:
     def cut(self) -> None:
         """Kills the processes of the lab's sshd that serve sessions."""
         self.lab.sh("kill -KILL $(pgrep --parent $(pgrep -d, --parent $(cat /run/sshd.pid)))", user="root")
+
+    @contextlib.contextmanager
+    def unplugged(self) -> Iterator[None]:
+        """Packets to the site vanish, so neither end is told."""
+        self.lab.sh("ip rule add priority 5 blackhole", user="root", node=HOME_NODE)
+        yield
+        self.lab.sh("ip rule delete priority 5", user="root", node=HOME_NODE)
 
     def wait_joined(self, node: str) -> Any:
         """Until the Node is ready at the address of the release's present pod."""
@@ -149,7 +158,8 @@ class Home:
         trial = ["run", "probe", f"--namespace={prefix}probe", "--image=none", "--dry-run=server", "-o", "yaml"]
         eventually(lambda: SCHEDULER in self.cluster.kubectl(*trial).stdout, what="the policy to take effect")
 
-    def _start_scheduler(self, make: Factory) -> None:
+    def _complete_control_plane(self, make: Factory) -> None:
+        """Adds what hpk's own clusters do without: kube-scheduler, and the controllers that act on a silent Node."""
         config = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
@@ -158,8 +168,13 @@ class Home:
             "profiles": [{"schedulerName": SCHEDULER}],
         }
         file = self.cluster.put("scheduler.json", json.dumps(config))
-        command = PROGRAMS / "bin/kube-scheduler", f"--config={file}", "--secure-port=0"
-        make.enter_context(self.cluster.spawn(*command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        manager = Tools(TOOLS).program("kube-controller-manager"), f"--kubeconfig={self.cluster.env['KUBECONFIG']}"
+        for command in (
+            (PROGRAMS / "bin/kube-scheduler", f"--config={file}"),
+            (*manager, "--controllers=node-lifecycle-controller,taint-eviction-controller", "--leader-elect=false"),
+        ):
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            make.enter_context(self.cluster.spawn(*command, "--secure-port=0", **quiet))
 
 
 def _start_sshd(lab: Lab) -> str:
@@ -176,7 +191,7 @@ def _start_sshd(lab: Lab) -> str:
 
 def _isolate(lab: Lab) -> None:
     script = f"""
-        ip rule add priority 1 to {lab.address("login")} ipproto tcp dport 22 lookup main
-        ip rule add priority 2 prohibit
+        ip rule add priority 10 to {lab.address("login")} ipproto tcp dport 22 lookup main
+        ip rule add priority 20 prohibit
     """
     lab.sh(script, user="root", node=HOME_NODE)

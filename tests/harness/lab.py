@@ -14,6 +14,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]  # the checkout, as the tests see it
 CHECKOUT = Path("/opt/hpk/checkout")  # and as the nodes do
+TOOLS = Path("/opt/hpk/tools")
 PROGRAMS = Path("/opt/hpk/programs")  # lab/linux-64.toml, on the nodes
 REGISTRY = "login:5000"
 CLONE_NEWNET = 0x40000000
