@@ -14,7 +14,7 @@ from tests.harness.lab import Lab
 from tests.harness.waiting import eventually
 
 NODES = "login", "n1", "n2"
-SMALL = Path("/home/alice/small")
+SMALL, SMALL_FOR_ETCD = Path("/mnt"), Path("/srv")
 LAG = 4
 ON_CUE = "until [ -e /tmp/cue ]; do sleep 0.2; done"
 
@@ -23,10 +23,9 @@ ON_CUE = "until [ -e /tmp/cue ]; do sleep 0.2; done"
 def site(module_make: Factory) -> Lab:
     """A lab in which all nodes have the same small filesystem at SMALL."""
     with tempfile.TemporaryDirectory(dir="/var/tmp") as disk:
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m,mode=777", "small", disk], check=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=100m,mode=777", "small", disk], check=True)
         try:
             lab = module_make.lab("SchedulerParameters=batch_sched_delay=0")
-            lab.run("mkdir", SMALL)
             for node in NODES:
                 lab.run("mount", "--bind", disk, SMALL, user="root", node=node)
         finally:
@@ -36,7 +35,12 @@ def site(module_make: Factory) -> Lab:
 
 @pytest.fixture(scope="module")
 def small(module_make: Factory, site: Lab) -> Cluster:
-    return module_make.cluster(lab=site, home=SMALL / "hpk")
+    """etcd has a small filesystem of its own, so that the two can fill up separately."""
+    site.run("mount", "-t", "tmpfs", "-o", "size=300m,mode=777", "small", SMALL_FOR_ETCD, user="root")
+    cluster = module_make.cluster(lab=site, home=SMALL / "hpk", start=False)
+    site.sh(f"umask 77; mkdir -p {cluster.state} {SMALL_FOR_ETCD}/etcd; ln -s {SMALL_FOR_ETCD}/etcd {cluster.state}")
+    cluster.up()
+    return cluster
 
 
 def pod_file(cluster: Cluster, pod: str, name: str) -> Path:
@@ -55,12 +59,14 @@ def wait_for_warning(cluster: Cluster, pod: str, words: str) -> None:
 
 
 @contextlib.contextmanager
-def full(lab: Lab) -> Iterator[None]:
+def full(lab: Lab, disk: Path) -> Iterator[None]:
     """What others free meanwhile is taken too."""
-    with lab.spawn("sh", "-c", f"while :; do cat /dev/zero >>{SMALL}/filler; sleep 0.2; done") as filler:
-        filler.stderr.readline()
-        yield
-    lab.run("rm", SMALL / "filler")
+    try:
+        with lab.spawn("sh", "-c", f"while :; do cat /dev/zero >>{disk}/filler; sleep 0.2; done") as filler:
+            filler.stderr.readline()
+            yield
+    finally:
+        lab.run("rm", disk / "filler")
 
 
 def numbers(count: int) -> str:
@@ -70,7 +76,7 @@ def numbers(count: int) -> str:
 def test_a_full_disk_is_named_and_loses_nothing(small: Cluster) -> None:
     small.apply(pod_manifest("ending", f"{ON_CUE}; seq 50000; exit 3"), pod_manifest("bystander"))
     small.wait_ready("ending"), small.wait_ready("bystander")
-    with full(small.lab):
+    with full(small.lab, SMALL):
         small.exec("ending", "touch /tmp/cue")
         wait_for_warning(small, "ending", "No space left on device")
         small.apply(pod_manifest("new", "echo ran"))
@@ -81,6 +87,20 @@ def test_a_full_disk_is_named_and_loses_nothing(small: Cluster) -> None:
     small.wait_phase("new", "Succeeded")
     assert small.logs("new") == "ran\n"
     assert small.pod("bystander")["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_a_full_disk_that_stops_etcd_is_named_and_loses_nothing(small: Cluster) -> None:
+    small.apply(pod_manifest("unseen", f"{ON_CUE}; seq 50000; exit 3"))
+    small.wait_ready("unseen")
+    with full(small.lab, SMALL), full(small.lab, SMALL_FOR_ETCD):
+        small.exec("unseen", "touch /tmp/cue", check=False)
+        large = {"metadata": {"generateName": "large"}, "data": {"text": "x" * 1_000_000}}
+        with pytest.raises(AssertionError):
+            for _ in range(100):
+                small.api("/api/v1/namespaces/default/configmaps?timeout=5s", "POST", large)
+        eventually(lambda: "full" in (status := small.hpk("status", check=False)).stdout + status.stderr)
+    assert exit_code(small, "unseen") == 3
+    assert small.logs("unseen") == numbers(50000)
 
 
 def test_files_that_are_cut_short_are_not_misread(small: Cluster) -> None:
@@ -106,12 +126,10 @@ def test_files_that_are_cut_short_are_not_misread(small: Cluster) -> None:
 
 def test_files_that_appear_late_lose_nothing(module_make: Factory, site: Lab) -> None:
     """Each node caches names, missing names and lengths for some seconds, as an NFS client does."""
-    cluster = module_make.cluster(lab=site, start=False)
-    cluster.run("mkdir", "-p", cluster.home)
+    cluster = module_make.cluster({"pods.log_size": "8Ki", "pods.log_files": 50}, lab=site)
     caching = f"allow_other,attr_timeout={LAG},entry_timeout={LAG},negative_timeout={LAG}"
     for node in NODES:
         site.run("bindfs", "-o", caching, cluster.home, cluster.home, user="root", node=node)
-    cluster.up({"pods.log_size": "8Ki", "pods.log_files": 50})
     cluster.apply(
         pod_manifest("brief", "echo brief; exit 5"),
         pod_manifest("chatty", "for i in $(seq 0 9); do seq $((i * 2000 + 1)) $((i * 2000 + 2000)); sleep 1; done"),
