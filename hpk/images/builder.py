@@ -50,7 +50,6 @@ class Builder:
     async def build(self, config: bytes, layers: Sequence[Layer], workshop: Path) -> None:
         images, attempt = self._settings.images, workshop / f"attempt-{os.urandom(4).hex()}"
         recipe, draft, log = (attempt.with_suffix(suffix) for suffix in (".json", ".sif", ".log"))
-        _discard(workshop, "attempt-*")  # of a process that was killed
         command = [sys.executable, "-P", "-m", "hpk.images.convert", str(recipe)]
         try:
             write_record(
@@ -69,7 +68,8 @@ class Builder:
                 raise PullError(_last_line(log) or failure)
             self._catalog.publish(draft, self.key(config))
         finally:
-            _discard(workshop, f"{attempt.name}.*")
+            for path in (recipe, draft, log):
+                path.unlink(missing_ok=True)
 
     async def _run_child(self, command: list[str], log: Path) -> str:
         """What went wrong, if anything."""
@@ -83,7 +83,7 @@ class Builder:
                     child.kill()
         if code < 0:
             return f"signal {-code} ended its conversion; if this node has limits, set images.convert_as_job=true"
-        return f"its conversion ended with {code}; is the disk or the quota full?" if code else ""
+        return f"its conversion ended with {code}; is the disk or quota full?" if code else ""
 
     async def _run_job(self, command: list[str], log: Path) -> str:
         slurm, name = self._settings.slurm, f"hpk-image-{os.urandom(4).hex()}"
@@ -109,8 +109,3 @@ def _last_line(log: Path) -> str:
     with contextlib.suppress(FileNotFoundError):
         return log.read_text(errors="replace").strip().rpartition("\n")[2][:1000]
     return ""
-
-
-def _discard(workshop: Path, pattern: str) -> None:
-    for path in workshop.glob(pattern):
-        path.unlink(missing_ok=True)

@@ -29,6 +29,7 @@ from hpk.state.files import read_record, write_atomically, write_record
 
 FORMAT = "1"
 _ABANDONED_AFTER = 86400  # seconds without a change to a work folder
+_NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "quota full")  # as text, since a child may say it
 
 
 @dataclass(frozen=True)
@@ -112,15 +113,27 @@ class Catalog:
 
     @contextlib.asynccontextmanager
     async def workshop(self, key: str) -> AsyncIterator[Path]:
-        """A locked folder. It is removed on success; after a failure the next attempt finds the finished downloads."""
+        """A locked folder. It is removed on success; after a failure the next attempt finds the finished downloads.
+
+        Files with a suffix are drafts, and those of a process that was killed are discarded.
+        """
         folder = self._root / "work" / key
         while (lock := _lock(folder)) is None:
             await asyncio.sleep(0.2)
+        keep = False
         try:
+            for draft in folder.glob("*.*"):
+                draft.unlink(missing_ok=True)
             yield folder
-            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        except BaseException as error:
+            keep = not any(text in str(error) for text in _NO_ROOM)  # running pods need that room more
+            raise
         finally:
-            os.close(lock)
+            try:
+                if not keep:
+                    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+            finally:
+                os.close(lock)
 
     def _entry_path(self, name: str) -> Path:
         return self._root / "names" / f"{hashlib.sha256(name.encode()).hexdigest()}.json"
@@ -159,7 +172,7 @@ def _lock(folder: Path) -> int | None:
         if os.path.samestat(os.fstat(lock), (folder / "lock").stat()):
             return lock
     except OSError as error:
-        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # Lustre without `flock`, for one
-            return lock
+        if error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT, errno.ESTALE):
+            return lock  # there are no locks here, as on Lustre without `flock`
     os.close(lock)
     return None

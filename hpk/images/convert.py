@@ -52,7 +52,7 @@ def convert(recipe: Recipe) -> None:
         if code:
             log.seek(0)
             said = " ".join(log.read(2000).decode(errors="replace").split())
-            raise PullError(f"sqfstar ended with {code}: {said or 'is the disk or the quota full, or memory limited?'}")
+            raise PullError(f"sqfstar ended with {code}: {said or 'is the disk or quota full, or memory limited?'}")
     sif.finish(Path(recipe.output), recipe.config.encode(), recipe.architecture)
 
 

@@ -9,6 +9,8 @@ from hpk.plan.model import Image
 
 _RUNSCRIPT = "/.singularity.d/runscript"
 _DEFINED_ENVIRONMENT = ".singularity.d/env/9[01]-environment.sh"  # a definition file's %environment
+_INHERITED_ENVIRONMENT = ".singularity.d/env/10-docker*.sh"  # the base image's, as NAME="${NAME:-"value"}"
+_UNLESS_SET = re.compile(r""""\$\{\w+:-(".*")\}"$""", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"""\s*(?:export\s+)?([A-Za-z_]\w*)=((?:"[^"`\\]*"|'[^']*'|[^\s"'`;&|()\\])*)\s*(?:#.*)?""")
 _PIECE = re.compile(r"""'([^']*)'|"([^"]*)"|([^'"]+)""")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})")
@@ -26,7 +28,8 @@ def foreign(path: Path, image_id: str, architecture: str, unsquashfs: Path) -> I
     if found.architecture not in (architecture, ""):
         raise oci.wrong_platform(f"linux/{found.architecture}", architecture)
     config = oci.read(oci.RunConfig, found.config or b"{}", f"the configuration in {path}")
-    defined = _text(path, found.offset, _DEFINED_ENVIRONMENT, unsquashfs)
+    inherited = "" if found.config else _text(path, found.offset, _INHERITED_ENVIRONMENT, unsquashfs)
+    defined = _UNLESS_SET.sub(r"\1", inherited) + _text(path, found.offset, _DEFINED_ENVIRONMENT, unsquashfs)
     config = config.model_copy(update={"env": with_assignments(config.env, defined)})
     # Apptainer keeps the base image's configuration when a %runscript replaces its command.
     runscript = _text(path, found.offset, _RUNSCRIPT, unsquashfs)

@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 from pathlib import Path
+
+import pytest
 
 from hpk.tools.paths import Tools
 from tests.harness.cluster import BUSYBOX, MIRROR, Cluster, pod_manifest
@@ -67,16 +70,29 @@ def test_conversion_runs_as_a_job(make: Factory) -> None:
     assert len(jobs) >= 2 and all("JobState=COMPLETED Partition=debug" in job for job in jobs)
 
 
+@pytest.mark.parametrize("room", ["600k", "1600k"], ids=["for the download", "for the conversion"])
+def test_a_full_disk_is_named_and_given_back(make: Factory, room: str) -> None:
+    folder = Path(f"/tmp/small-{os.getpid()}-{room}")
+    home = offline_home(make, folder=str(folder))
+    home.run("mount", "--mkdir", "-t", "tmpfs", "-o", f"size={room}", "small", folder, user="root")
+    make.callback(home.run, "umount", folder, user="root")
+    assert re.search("No space left|quota full", home.hpk("image", "pull", BUSYBOX, check=False).stderr)
+    assert [path.name for path in home.lab.outside(folder).rglob("*") if path.is_file()] == ["format"]
+
+
 def test_pods_run_sif_files_by_path_and_by_imported_name(cluster: Cluster) -> None:
     archive, folder = cluster.lab.images / "parity_entrypoint_1.tar", cluster.home / cluster.namespace
     definition = cluster.put(f"{cluster.namespace}/tool.def", DEFINITION.format(archive=archive))
     apptainer(cluster, "build", "--mksquashfs-args=-no-xattrs", folder / "tool_1.0.sif", definition)
     apptainer(cluster, "build", folder / "plain file.sif", f"oci-archive:{archive}")
+    apptainer(cluster, "build", "--sandbox", folder / "sandbox", folder / "plain file.sif")
+    apptainer(cluster, "build", folder / "rebuilt.sif", folder / "sandbox")  # which loses the OCI configuration
     assert cluster.hpk("image", "import", folder / "tool_1.0.sif").stdout == "docker.io/library/tool:1.0\n"
 
     containers = [
         {"name": "defined", "image": "tool:1.0", "imagePullPolicy": "Never", "args": ["word"]},
         {"name": "plain", "image": str(folder / "plain file.sif")},
+        {"name": "rebuilt", "image": str(folder / "rebuilt.sif"), "command": ["sh", "-c", 'show "$FROM_IMAGE"']},
         {"name": "prefixed", "image": f"docker://{BUSYBOX}", "command": ["true"]},
     ]
     cluster.apply(pod_manifest("sif", containers=containers))
@@ -84,4 +100,5 @@ def test_pods_run_sif_files_by_path_and_by_imported_name(cluster: Cluster) -> No
     cluster.wait_phase("sif", "Succeeded")
     assert cluster.logs("sif", "-c", "defined") == "hello there|/data/$x|word\n"
     assert cluster.logs("sif", "-c", "plain") == "[image-entrypoint]\n[image-cmd]\n[two words]\n"
+    assert cluster.logs("sif", "-c", "rebuilt") == "[image value]\n"
     cluster.wait_for("absent", lambda pod: "No such file" in json.dumps(pod["status"]["containerStatuses"]))
