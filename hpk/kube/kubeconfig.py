@@ -1,7 +1,6 @@
 """Reads a kubeconfig's current context into what a client needs."""
 
 import base64
-import os
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import yaml
 
 from hpk.errors import HpkError
+from hpk.linux import memfd_create
 from hpk.records import Json
 
 
@@ -59,7 +59,7 @@ def _credentials(path: Path, cluster: Json, user: Json) -> Credentials:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     if certificate := content(user, "client-certificate"):
         # ssl reads keys only from files, and this one must not touch a disk.
-        with open(os.memfd_create("client"), "wb", buffering=0) as file:
+        with open(memfd_create("client"), "wb", buffering=0) as file:
             file.write(certificate + b"\n" + content(user, "client-key"))
             tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     token_file = path.parent / user["tokenFile"] if user.get("tokenFile") else None
