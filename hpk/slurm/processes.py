@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from hpk.linux import pidfd_open
 from hpk.state.layout import ClusterFolder, PodFolder
 
 
@@ -30,8 +31,8 @@ def spawn(argv: Sequence[str], folder: PodFolder, env: Mapping[str, str], on_exi
         check(0.01)
 
     try:
-        handle = os.pidfd_open(child.pid)
-    except (OSError, AttributeError):  # before Linux 5.3, or out of descriptors
+        handle = pidfd_open(child.pid)
+    except OSError:  # before Linux 5.3, or out of descriptors
         loop.call_soon(check, 0.1)
     else:
         loop.add_reader(handle, exited)

@@ -83,6 +83,7 @@ def test_at_the_time_limit_pods_are_warned_and_fail(site):
 
 
 def test_steps_outlive_the_kubelet_and_the_login_node(site):
+    eventually(lambda: set(steps(site)) == {"s0", "s1", "s2"})
     before = steps(site)
     site.lab.crash("login")
     site.lab.boot("login")

@@ -7,6 +7,8 @@ from typing import Any
 
 import pytest
 
+from hpk.slurm.usage import read_usage
+from hpk.state.layout import ClusterFolder
 from tests.harness.cluster import Cluster, pod_manifest
 from tests.harness.factory import Factory
 from tests.harness.waiting import eventually, stays
@@ -260,20 +262,13 @@ def test_polling_backs_off(site):
 
 def test_the_caps_on_jobs_and_core_hours(site):
     site.down()
-    site.up({"slurm.max_jobs": 2, "slurm.flags": ""})
-    site.kubectl("delete", "pods", "--all")
-    site.apply(*(pod_manifest(f"wide{number}", annotations={FLAGS: "-c 30"}) for number in range(3)))
-    eventually(
-        lambda: (
-            sorted(pod["status"].get("reason", pod["status"]["phase"]) for pod in site.pods())
-            == ["JobCap", "Running", "Running"]
-        )
-    )
-    site.down("--keep-running")
-    site.up({"slurm.core_hours": 0.01})
-    for pod in site.pods():
-        name = pod["metadata"]["name"]
-        if pod["status"].get("containerStatuses", [{}])[0].get("containerID"):
-            failed(site, name, "BudgetExhausted", disrupted=True)
-        else:
-            waits(site, name, "slurm.core_hours")
+    used = read_usage(ClusterFolder(site.lab.outside(site.state))).core_hours
+    site.up({"slurm.max_jobs": 2, "slurm.core_hours": used + 0.1, "slurm.flags": ""})
+    site.apply(*(pod_manifest(name, annotations={FLAGS: "--hold -c 30"}) for name in ("wide1", "wide2")))
+    held = ",".join(map(site.job_id, ("wide1", "wide2")))
+    site.apply(pod_manifest("third"))
+    waits(site, "third", "slurm.max_jobs")
+    site.run("scontrol", "release", held)
+    for name in ("wide1", "wide2"):
+        failed(site, name, "BudgetExhausted", disrupted=True)
+    waits(site, "third", "slurm.core_hours")
