@@ -10,4 +10,5 @@ class Parallel:
     launcher: Literal["srun", "mpiexec", "once"] = "srun"
     flags: tuple[str, ...] = ()  # the launcher's
     nodes: int = 1  # the most that the job may get
-    pod_network: bool = False  # else the whole pod uses the nodes' own network
+    pod_network: bool = False  # else the ranks use the nodes' own network
+    host_network: bool = False  # and so does the rest of the pod

@@ -27,22 +27,35 @@ def parallel_for(pod: Json, request: JobRequest) -> Parallel | None:
     pod_network = _choice(given, "network", "host", "pod") == "pod"
     if not is_parallel(request):
         return None
-    main = main_container(pod)
+    main = next(container for container in pod["spec"]["containers"] if container["name"] == main_container(pod))
     borrowed = None if "mpi-flags" in given else given.get("mpiexec-flags")
     if once or (borrowed or "").lower() == "true":  # which other bridges take to mean no launcher
-        return Parallel(main, "once", (), request.nodes, pod_network)
-    spec = next(container for container in pod["spec"]["containers"] if container["name"] == main)
-    if spec.get("stdin") or spec.get("tty"):
-        raise _refusal(f"launch must be once for container {main} to have stdin or tty, since ranks have neither")
+        return Parallel(main["name"], "once", (), request.nodes, pod_network, not pod_network)
+    if main.get("stdin") or main.get("tty"):
+        raise _refusal(f"launch must be once for container {main['name']} to have stdin or tty: ranks have neither")
+    # The other containers keep the pod network, and its Services, unless the ranks must be found at the pod's address.
+    alone = len(pod["spec"]["containers"]) == 1 and not pod["spec"].get("initContainers")
+    host_network = not pod_network and (alone or _listens(main))
     if borrowed is not None:
-        return Parallel(main, "mpiexec", _words(borrowed), request.nodes, pod_network)
+        return Parallel(main["name"], "mpiexec", _words(borrowed), request.nodes, pod_network, host_network)
+    return Parallel(main["name"], "srun", _srun_flags(given), request.nodes, pod_network, host_network)
+
+
+def _listens(container: Json) -> bool:
+    probes = (container.get(f"{kind}Probe") or {} for kind in ("startup", "liveness", "readiness"))
+    handlers = (*probes, *(container.get("lifecycle") or {}).values())
+    dialled = (kind in handler for handler in handlers for kind in ("httpGet", "tcpSocket", "grpc"))
+    return bool(container.get("ports")) or any(dialled)
+
+
+def _srun_flags(given: Mapping[str, str]) -> tuple[str, ...]:
     flags = _words(given.get("mpi-flags", ""))
     if flags and not flags[0].startswith("-"):
         raise _refusal(f"mpi-flags holds options for srun, and {flags[0]!r} is not one")
     for word in flags:
         if (name := word.partition("=")[0] if word.startswith("--") else word[:2]) in _RESERVED:
             raise _refusal(f"mpi-flags cannot hold {name}, since hpk starts the ranks and collects their output")
-    return Parallel(main, "srun", flags, request.nodes, pod_network)
+    return flags
 
 
 def _choice(given: Mapping[str, str], name: str, default: str, other: str) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpk.agent.runtime import procfs
+from hpk.linux import memfd_create
 
 _UNCLAIMED_SECONDS = 5
 # Slurm signals every process of a job, and a helper must last while the containers shut down.
@@ -73,7 +74,7 @@ class Children:
 
     async def run(self, argv: Argv) -> None:
         """Run a helper until it ends or detaches. Raises HelperError."""
-        with open(os.devnull, "r+b") as null, open(os.memfd_create("errors"), "r+b") as errors:
+        with open(os.devnull, "r+b") as null, open(memfd_create("errors"), "r+b") as errors:
             try:
                 pid = spawn(argv, (null.fileno(), null.fileno(), errors.fileno()), {}, shielded=True)
             except OSError as error:

@@ -1,5 +1,7 @@
 """From annotations to the command lines of ranks."""
 
+from dataclasses import replace
+
 import pytest
 
 from hpk.agent.runtime.apptainer.command import Apptainer, Launch, command, environment
@@ -34,7 +36,20 @@ def planned(annotations, tasks=2, manifest=None):
     ],
 )
 def test_annotations(annotations, tasks, expected):
-    assert planned(annotations, tasks) == expected
+    assert planned(annotations, tasks) == (expected and replace(expected, host_network=not expected.pod_network))
+
+
+@pytest.mark.parametrize(
+    ("fields", "on_host"),
+    [
+        ({}, False),
+        ({"readinessProbe": {"exec": {}}, "lifecycle": {"stopSignal": "SIGINT"}}, False),
+        ({"ports": [{"containerPort": 1}]}, True),
+        ({"lifecycle": {"preStop": {"httpGet": {}}}}, True),
+    ],
+)
+def test_other_containers_keep_the_pod_network_unless_the_ranks_listen(fields, on_host):
+    assert planned({}, manifest=pod(container("beside"), container(**fields))).host_network == on_host
 
 
 @pytest.mark.parametrize(

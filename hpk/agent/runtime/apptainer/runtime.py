@@ -23,6 +23,7 @@ from hpk.agent.runtime.rootfs import runnable_image, unpack
 from hpk.agent.runtime.running import Parts, Run, signal_for_init, storage_eviction
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import Volumes
+from hpk.linux import memfd_create
 from hpk.network.base import PodNetwork
 from hpk.plan.model import Container, Plan
 from hpk.state.files import remove_tree
@@ -135,7 +136,7 @@ class ApptainerRuntime:
             stdio.open_terminal()
         listening, control = os.pipe()
         try:
-            with open(os.memfd_create("launch"), "r+b") as record:
+            with open(memfd_create("launch"), "r+b") as record:
                 record.write(records.dumps(launch))
                 record.seek(0)
                 pid = spawn(python_command(keeper.__name__), (*stdio.theirs, listening, record.fileno()), os.environ)

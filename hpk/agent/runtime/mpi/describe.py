@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpk.agent.runtime.apptainer.command import Launch, find_apptainer
-from hpk.agent.runtime.base import Runtime
+from hpk.agent.runtime.base import NotReadyError, Runtime
 from hpk.agent.runtime.binds import Bind, in_mount_order, make_mount_points, outside
 from hpk.agent.runtime.children import Children, HelperError
 from hpk.agent.runtime.mpi.rank import Ranks
 from hpk.agent.runtime.rootfs import runnable_image
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import Volumes
+from hpk.errors import HpkError
 from hpk.network.base import PodNetwork
+from hpk.network.names import node_file
+from hpk.network.node import read_contact
 from hpk.plan.model import Container, Image
+from hpk.plan.network import API_NAME
 from hpk.state.files import write_atomically
 from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
@@ -37,7 +41,8 @@ async def describe(container: Container, node: FirstNode, record: Path, *, share
     """`record` is where the result will be written. `share` is empty on the nodes' own network."""
     image = runnable_image(container)
     record.parent.mkdir(0o700, parents=True, exist_ok=True)
-    binds = _binds(container, node, record, own_hosts=not share)
+    hosts, api = (None, {}) if share else _on_the_nodes_network(node)
+    binds = _binds(container, node, record, hosts)
     working_dir = os.path.join("/", container.working_dir)
     if in_volume := outside(working_dir, binds, None):
         in_volume.mkdir(parents=True, exist_ok=True)
@@ -46,6 +51,7 @@ async def describe(container: Container, node: FirstNode, record: Path, *, share
     tables.mkdir(parents=True)
     await _look_into(node, image, ["-force", "-dest", str(tables)], ["etc/passwd", "etc/group"])
     env = environment(container, find_user(tables, container.security, image.user), "", tty=False)
+    env |= {name: value for name, value in api.items() if name in env}
     if "HOSTNAME" not in container.env:
         del env["HOSTNAME"]  # each rank has its node's
     flags: list[str] = []
@@ -65,10 +71,23 @@ async def describe(container: Container, node: FirstNode, record: Path, *, share
     )
 
 
-def _binds(container: Container, node: FirstNode, record: Path, *, own_hosts: bool) -> list[Bind]:
+def _on_the_nodes_network(node: FirstNode) -> tuple[bytes, dict[str, str]]:
+    """The ranks' /etc/hosts, and the variables that lead them to the API."""
+    if not node.network.namespace:
+        return node.network.hosts.read_bytes(), {}
+    try:
+        contact = read_contact(node.folder.cluster)
+    except HpkError as error:
+        raise NotReadyError("CreateContainerError", str(error)) from error
+    ports = dict.fromkeys(("KUBERNETES_SERVICE_PORT", "KUBERNETES_SERVICE_PORT_HTTPS"), str(contact.api_port))
+    hosts = f"{node_file('hosts')}\n{contact.addresses[0]} {API_NAME}\n"
+    return hosts.encode(), {"KUBERNETES_SERVICE_HOST": API_NAME} | ports
+
+
+def _binds(container: Container, node: FirstNode, record: Path, hosts: bytes | None) -> list[Bind]:
     binds = []
-    if own_hosts:
-        write_atomically(record.with_suffix(".hosts"), node.network.hosts.read_bytes())
+    if hosts:
+        write_atomically(record.with_suffix(".hosts"), hosts)
         binds.append(Bind(str(record.with_suffix(".hosts")), "/etc/hosts"))
     # MPI's shared memory belongs in the node's own /dev/shm, not in an emptyDir on the shared filesystem.
     binds += [node.volumes.resolve(mount) for mount in container.mounts if mount.path.rstrip("/") != "/dev/shm"]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hpk.agent.runtime.base import StartError
 from hpk.agent.runtime.mpi import launcher
+from hpk.linux import memfd_create
 
 _START_SECONDS = 120
 _OUTPUT_SECONDS = 60
@@ -54,7 +55,7 @@ class Outside:
 
     async def output(self, argv: Sequence[str]) -> tuple[int, str]:
         """The exit code, and all that the command printed."""
-        with open(os.devnull, "rb") as null, open(os.memfd_create("output"), "r+b") as printed:
+        with open(os.devnull, "rb") as null, open(memfd_create("output"), "r+b") as printed:
             command = await self.start(argv, (null.fileno(), printed.fileno(), printed.fileno()))
             try:
                 code = await asyncio.wait_for(command.ended, _OUTPUT_SECONDS)  # hanging up ends it
