@@ -1,16 +1,22 @@
 """A pod whose parent container has joined a network that the site configured in Apptainer. See docs/cni.md."""
 
 import contextlib
+import fcntl
 import os
 import socket
 from pathlib import Path
 
 from hpk.errors import HpkError
 from hpk.network.base import PodNetwork, Send
+from hpk.network.device import open_tap
+from hpk.network.forwarded import CniServices
 from hpk.network.host import HostNetwork
 from hpk.network.node import interface_address
 from hpk.plan.model import Plan
 from hpk.state.layout import PodFolder
+
+_TAP = "hpk0"  # the site's to make, since the agent has no say over this namespace
+_SIOCGIFHWADDR = 0x8927
 
 
 async def open_cni(plan: Plan, folder: PodFolder, scratch: Path, send: Send) -> PodNetwork:
@@ -19,9 +25,23 @@ async def open_cni(plan: Plan, folder: PodFolder, scratch: Path, send: Send) -> 
     pod_ip = interface_address("eth0")  # Apptainer's name for the first network
     if not pod_ip:
         raise HpkError(f"the network {plan.network.cni} (network.cni) gave the pod no IPv4 address")
-    network = HostNetwork(plan, folder, scratch, send, pod_ip=pod_ip, host_ip=_node_address() or pod_ip)
+    host_ip = _node_address() or pod_ip
+    try:
+        mac = _hardware_address(_TAP)
+        return CniServices(plan, folder, scratch, send, open_tap(_TAP), mac, pod_ip, host_ip)
+    except OSError as error:
+        network = HostNetwork(plan, folder, scratch, send, pod_ip=pod_ip, host_ip=host_ip)
+        network.warnings += (
+            f"this pod has no ClusterIPs, and finds Services through /etc/hosts: it cannot open {_TAP} ({error}), "
+            f"which the network {plan.network.cni} should provide",
+        )
     await network.start()
     return network
+
+
+def _hardware_address(name: str) -> bytes:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        return fcntl.ioctl(probe, _SIOCGIFHWADDR, name.encode().ljust(40, b"\0"))[18:24]
 
 
 def _node_address() -> str:

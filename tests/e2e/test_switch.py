@@ -17,9 +17,10 @@ ip address add {NODE}/24 dev eth0 && exec unshare -Ur --mount --pid --fork --kil
 STORM = 600  # connections
 
 
-def run_in_rig(commands, *, switched=True, suffix=()):
+def run_in_rig(commands, *, switched=True, stranger=False, suffix=()):
     runs = [
-        {"switched": switched} | {role: [*map(str, command), role, *suffix] for role in ("server", "client")}
+        {"switched": switched, "stranger": stranger}
+        | {role: [*map(str, command), role, *suffix] for role in ("server", "client")}
         for command in commands
     ]
     rig = ["unshare", "-Urn", "sh", "-c", ON_A_NODE, "-", sys.executable, HERE / "rig.py"]
@@ -44,6 +45,11 @@ def test_sockets_behave_as_the_kernels_do(results, name):
 
 def test_client_sees_the_service_and_server_sees_the_pod():
     assert run_in_rig([case_command("through_a_service")]) == [{"codes": [0, 0], "output": "", "unswitched": 0}]
+
+
+def test_junk_wrong_keys_and_replays_never_reach_the_program():
+    command = [sys.executable, HERE / "cases.py", "stranger"]
+    assert run_in_rig([command], stranger=True) == [{"codes": [0, 0], "output": "", "unswitched": 0}]
 
 
 def build(language, folder):

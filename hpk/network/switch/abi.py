@@ -3,12 +3,13 @@
 import errno
 import signal
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 # A 32-bit x86 program may make its socket calls through socketcall(2), whose first argument is one of these.
 SOCKETCALLS = {3: "connect", 4: "listen", 5: "accept", 6: "getsockname", 7: "getpeername", 18: "accept4"}
 X32_BIT = 0x40000000
-PIDFD_OPEN, PIDFD_GETFD, IO_URING_SETUP = 434, 438, 425  # the same everywhere
+CLOSE_RANGE, PIDFD_GETFD, IO_URING_SETUP = 436, 438, 425  # the same everywhere
 
 # The signals of timers and of programs' own protocols, which can come in storms. See guard.py.
 FREQUENT_SIGNALS = (
@@ -43,11 +44,11 @@ _Code = list[tuple[int, int, int, int]]
 _ALLOW: _Code = [(_RETURN, 0, 0, 0x7FFF0000)]
 _NOTIFY: _Code = [(_RETURN, 0, 0, 0x7FC00000)]
 _NO_SUCH_CALL: _Code = [(_RETURN, 0, 0, 0x00050000 | errno.ENOSYS)]
-_NEAR = 1 << 16
+_NEAR = 1 << 14
 
 
-def filter_program(machine: Machine, own_sigaction: int) -> bytes:
-    """`own_sigaction` is the address of that function in this process."""
+def filter_program(machine: Machine, own_sigaction: Sequence[int]) -> bytes:
+    """`own_sigaction` has the addresses near which this process makes that call."""
     code = _load(_ARCH)
     for arch, calls in machine.trapped.items():
         # A ring would connect and accept behind our back. Programs that use one fall back on ENOSYS.
@@ -58,16 +59,19 @@ def filter_program(machine: Machine, own_sigaction: int) -> bytes:
     return b"".join(struct.pack("HBBI", *instruction) for instruction in code + _ALLOW)
 
 
-def _verdict(name: str, own_sigaction: int) -> _Code:
+def _verdict(name: str, own_sigaction: Sequence[int]) -> _Code:
     if name == "socketcall":
         return _load(_ARGUMENTS) + [line for number in SOCKETCALLS for line in _when(number, _NOTIFY)] + _ALLOW
     if name != "sigaction":
         return _NOTIFY
     # The child of a vfork resets its handlers while its parent holds the interpreter's lock, so nobody could answer.
-    ours = [*_load(_POINTER), (_SUBTRACT, 0, 0, (own_sigaction - _NEAR) & 0xFFFFFFFF), (_IF_AT_LEAST, 1, 0, 2 * _NEAR)]
+    ours: _Code = []
+    for address in own_sigaction:
+        ours += [*_load(_POINTER), (_SUBTRACT, 0, 0, (address - _NEAR) & 0xFFFFFFFF), (_IF_AT_LEAST, 1, 0, 2 * _NEAR)]
+        ours += _ALLOW
     query = _load(_ARGUMENTS + 8) + _when(0, _load(_ARGUMENTS + 12) + _when(0, _ALLOW))
     frequent = _load(_ARGUMENTS) + [line for number in FREQUENT_SIGNALS for line in _when(number, _NOTIFY)]
-    return ours + _ALLOW + query + frequent + _ALLOW
+    return ours + query + frequent + _ALLOW
 
 
 def _load(offset: int) -> _Code:

@@ -48,7 +48,10 @@ class Acceptor:
         try:
             listener = call.socket()
         except OSError as error:
-            if error.errno not in (errno.EBADF, errno.ENOTSOCK, errno.ESRCH):
+            call.check_waiting()
+            if error.errno in (errno.EMFILE, errno.ENFILE) and self._server.arrivals:
+                call.finish(errno.ENFILE)
+            elif error.errno not in (errno.EBADF, errno.ENOTSOCK):
                 self._server.ports.clear()  # we cannot see this program's listeners, so send it no decoys
             return
         began = time.monotonic()
@@ -139,8 +142,6 @@ def _wait(call: Call, listener: socket.socket, began: float) -> Task[None]:
 
 def _has_committed(sock: socket.socket) -> Task[bool]:
     try:
-        if events_of(sock.fileno(), READ):
-            return sock.recv(1, socket.MSG_DONTWAIT) == handshake.COMMIT
         return (yield from handshake.receive(sock, 1, 5 * PATIENCE)) == handshake.COMMIT
     except OSError:
         return False

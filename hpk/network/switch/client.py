@@ -3,24 +3,24 @@
 import errno
 import os
 import socket
-import time
 
 from hpk.network.switch import addresses, handshake, options
 from hpk.network.switch.addresses import Names
 from hpk.network.switch.calls import Call
-from hpk.network.switch.context import PATIENCE, Context
+from hpk.network.switch.context import PATIENCE, Context, Resting
 from hpk.network.switch.descriptors import Slot
+from hpk.network.switch.dialler import Dialler
 from hpk.network.switch.handshake import Address, Handshake
 from hpk.network.switch.tasks import Task
 
-_REST = 30.0  # seconds for which an agent that did not answer is left alone
 _LONGEST_ADDRESS = 128
 
 
 class Client:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._silent: dict[Address, float] = {}
+        self._dialler = Dialler(context.setup.interface)
+        self._silent = Resting()
 
     def connect(self, call: Call) -> Task[None]:
         with call.socket() as original:
@@ -36,14 +36,16 @@ class Client:
             if route.kind != "pod" or route.peer is None or not route.peer.contact.switch_port:
                 return
             agent = route.peer.contact.address, route.peer.contact.switch_port
-            if self._silent.get(agent, 0) > time.monotonic():
+            if agent in self._silent:
                 return
             names = Names(family, (self._context.ip, original.getsockname()[1]), target, announced=False)
             try:
                 yield from self._switch(call, original, names, agent, (route.ip, route.port))
             except TimeoutError:
-                now = time.monotonic()
-                self._silent = {key: end for key, end in self._silent.items() if end > now} | {agent: now + _REST}
+                self._silent.add(agent)
+
+    def close(self) -> None:
+        self._dialler.close()
 
     def _is_plain(self, sock: socket.socket, family: int) -> bool:
         return (
@@ -56,27 +58,19 @@ class Client:
 
     def _switch(self, call: Call, original: socket.socket, names: Names, agent: Address, end: Address) -> Task[None]:
         context = self._context
-        remote = agent if names.family == socket.AF_INET else (addresses.MAPPED + agent[0], agent[1])
-        with socket.socket(names.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
-            options.confine(sock, context.setup.interface)
-            if names.family == socket.AF_INET6:
-                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-            if sock.connect_ex(remote) != errno.EINPROGRESS:
-                return
-            slot = Slot(call, original)  # while the other agent wakes
+        with self._dialler.take(agent, names.family) as sock:
+            slot = Slot(call, original)
+            names.local = context.ip, names.local[1] or sock.getsockname()[1]
+            exchange = Handshake(
+                context.setup.key, agent, (yield from self._dialler.greeting(sock, agent, names.family))
+            )
+            sock.send(exchange.request(names.local, end))
+            # The slow checks are made while the other agent works.
             if slot.status & os.O_ASYNC or not slot.survey():
                 return
             changes = context.options.changes(original, names.family)
-            names.local = context.ip, names.local[1] or sock.getsockname()[1]
-
-            nonce = yield from handshake.receive(sock, handshake.NONCE_SIZE, PATIENCE)
-            exchange = Handshake(context.setup.key, agent, nonce)
-            sock.send(exchange.request(names.local, end))
-            # Until connect has reported success, a reset would leave the socket free to connect elsewhere.
-            sock.connect(remote)
             if not exchange.is_consent((yield from handshake.receive(sock, handshake.TAG_SIZE, PATIENCE))):
                 return
-
             context.switched.add(sock, names)
             if not slot.replace(sock):
                 return
@@ -90,6 +84,7 @@ class Client:
             call.finish(errno.EINPROGRESS)
         else:
             names.announced = call.finish()
+        self._dialler.prepare(agent, names.family)
 
     def _connect_again(self, call: Call, sock: socket.socket, names: Names) -> None:
         """Never left to the kernel, which would undo the connection and make the next one from the node."""

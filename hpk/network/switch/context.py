@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,6 +14,21 @@ from hpk.network.switch.tasks import Scheduler, Task, result_of
 
 T = TypeVar("T")
 PATIENCE = 1.0  # seconds for each step of a handshake; a program's call is held up meanwhile
+_REST = 30.0
+
+
+class Resting:
+    """What has just kept a program waiting in vain, and is left to the overlay for a while."""
+
+    def __init__(self) -> None:
+        self._until: dict[object, float] = {}
+
+    def __contains__(self, key: object) -> bool:
+        return self._until.get(key, 0) > time.monotonic()
+
+    def add(self, key: object) -> None:
+        now = time.monotonic()
+        self._until = {other: end for other, end in self._until.items() if end > now} | {key: now + _REST}
 
 
 class Context:
@@ -22,6 +38,7 @@ class Context:
         self.scheduler = Scheduler()
         self.switched = Switched()
         self.options = options.Options()
+        self._missing = Resting()
         with setup.namespace.run(socket.socket) as sample:
             self._namespace = options.namespace_of(sample)
 
@@ -33,11 +50,15 @@ class Context:
         """Put a question to the router, which may have to fetch a record first. Raises TimeoutError."""
         try:
             return question()
-        except UnknownError:
-            answer = asyncio.run_coroutine_threadsafe(self.setup.router.settle(question), self.setup.loop)
-        try:
-            return (yield from result_of(answer, PATIENCE))
         except UnknownError as error:
+            key = error.key
+        if key in self._missing:  # or each try to reach a pod that has gone would hold the program up
+            raise TimeoutError
+        answer = asyncio.run_coroutine_threadsafe(self.setup.router.settle(question), self.setup.loop)
+        try:
+            return (yield from result_of(answer, PATIENCE / 2))
+        except (UnknownError, TimeoutError) as error:
+            self._missing.add(key)
             raise TimeoutError from error
 
     def close(self) -> None:

@@ -12,7 +12,6 @@ from hpk.network.switch import kernel
 from hpk.network.switch.calls import Call
 
 MOST_DESCRIPTORS = 4096  # all of a process's are looked at for each connection
-_LAST_DESCRIPTOR = 2**31 - 1
 
 
 class Slot:
@@ -90,7 +89,7 @@ class Slot:
                 try:
                     self._watch_as_program(sock.fileno())
                 finally:
-                    os.closerange(0, _LAST_DESCRIPTOR)  # now, since the thread ends some time after it is joined
+                    kernel.close_descriptors()  # now, since the thread ends some time after it is joined
                 done.set_result(None)
             except OSError as error:
                 done.set_exception(error)

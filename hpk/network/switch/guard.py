@@ -23,6 +23,7 @@ _ALL_THREADS = 0x40000000  # __WALL
 _RAX, _RDI, _ORIG_RAX, _REGISTERS = 10, 14, 15, 27  # in struct user_regs_struct
 _ERESTARTSYS, _ERESTARTNOINTR = 512, 513
 _TCP_CLOSE = 7
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
 
 
 def main() -> None:
@@ -74,11 +75,18 @@ def _resume(thread: int, status: int) -> None:
         kernel.ptrace(_LISTEN, thread)  # stopped by job control, until SIGCONT
     elif event:
         kernel.ptrace(_CONT, thread)
+    elif number in _FAULTS and not _catches(thread, number):
+        kernel.ptrace(_DETACH, thread, number)  # while it is traced, a fault does not end a container's first process
     else:
         with contextlib.suppress(OSError):
             if _was_withdrawn(thread):
                 kernel.ptrace(_POKEUSER, thread, -_ERESTARTNOINTR, address=8 * _RAX)
         kernel.ptrace(_CONT, thread, number)
+
+
+def _catches(thread: int, number: int) -> bool:
+    with open(f"/proc/{thread}/status", "rb") as status:
+        return bool(int(status.read().rpartition(b"\nSigCgt:")[2].split()[0], 16) >> (number - 1) & 1)
 
 
 def _was_withdrawn(thread: int) -> bool:

@@ -2,13 +2,10 @@
 
 import socket
 import subprocess
-import sys
-from pathlib import Path
 
 from hpk.network.switch.tasks import READ, Task
+from hpk.tools.python import python_command
 
-_ROOT = Path(__file__).parents[3]
-_MAIN = "import sys; sys.path.append(sys.argv[1]); from hpk.network.switch.guard import main; main()"
 _PATIENCE = 10.0
 
 
@@ -33,7 +30,7 @@ class Guard:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             # It inherits this thread's mask, so the signals that Slurm sends to a whole job pass it by.
-            self._process = subprocess.Popen([sys.executable, "-I", "-S", "-c", _MAIN, _ROOT], stdin=theirs.fileno())
+            self._process = subprocess.Popen(python_command("hpk.network.switch.guard"), stdin=theirs.fileno())
         ours.setblocking(False)
         return ours
 

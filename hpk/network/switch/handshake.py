@@ -9,6 +9,7 @@ Each tag covers both nonces, so neither can be replayed, and the server's node a
 listens where a pod used to be cannot stand between two real agents.
 """
 
+import contextlib
 import hashlib
 import hmac
 import os
@@ -56,6 +57,8 @@ class Handshake:
 
 def receive(sock: socket.socket, size: int, seconds: float) -> Task[bytes]:
     """One message, which is sent and so arrives in one piece. Empty if the peer hung up. Raises TimeoutError."""
+    with contextlib.suppress(BlockingIOError):
+        return sock.recv(size, socket.MSG_DONTWAIT)
     if not (yield sock.fileno(), READ, seconds):
         raise TimeoutError
     return sock.recv(size, socket.MSG_DONTWAIT)

@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 
+from hpk.linux import pidfd_open
 from hpk.network.switch import abi
 
 NEW_LISTENER, WAIT_KILLABLE_RECV = 1 << 3, 1 << 5
@@ -44,7 +45,9 @@ def knows_filter_flags(flags: int) -> bool:
 
 def install_filter(flags: int) -> int:
     """Trap the socket calls of this thread and of all that it starts. Returns the descriptor that hears of them."""
-    program = abi.filter_program(machine(), ctypes.cast(_libc.sigaction, ctypes.c_void_p).value or 0)
+    # Before glibc 2.34, the first is libpthread's, while posix_spawn calls libc's own, which lies next to the second.
+    own = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (_libc.sigaction, _libc.sigprocmask)]
+    program = abi.filter_program(machine(), own)
     code = ctypes.create_string_buffer(program)
     header = _Vector(len(program) // 8, ctypes.addressof(code))
     return syscall(machine().seccomp, _SET_MODE_FILTER, flags, ctypes.addressof(header))
@@ -70,10 +73,10 @@ def _transfer(function: str, thread: int, address: int, buffer: "ctypes.Array[ct
 def copy_descriptor(thread: int, fd: int) -> int:
     """A descriptor of ours for the file that `thread` has open as `fd`."""
     try:
-        handle = os.pidfd_open(thread, _PIDFD_THREAD)
+        handle = pidfd_open(thread, _PIDFD_THREAD)
     except OSError:  # before Linux 6.9, only whole processes have a handle
         with open(f"/proc/{thread}/status", "rb", buffering=0) as status:
-            handle = os.pidfd_open(int(status.read(512).partition(b"\nTgid:")[2].split()[0]))
+            handle = pidfd_open(int(status.read(512).partition(b"\nTgid:")[2].split()[0]))
     try:
         return checked(_blocking.syscall(abi.PIDFD_GETFD, handle, fd, 0))
     finally:
@@ -106,6 +109,10 @@ def watch(epoll: int, fd: int, events: int, data: int) -> None:
 
 def unshare_descriptors() -> None:
     checked(_libc.unshare(0x400))  # CLONE_FILES
+
+
+def close_descriptors() -> None:
+    syscall(abi.CLOSE_RANGE, 0, 2**31 - 1, 0)
 
 
 def listen(sock: socket.socket, backlog: int) -> None:

@@ -17,7 +17,7 @@ _SO_TIMESTAMPING, _SO_BUSY_POLL, _SO_MAX_PACING_RATE, _SO_ZEROCOPY, _SO_NETNS_CO
     72,
 )
 _SO_TIMESTAMP, _SO_TIMESTAMPNS, _SO_PEEK_OFF, _SO_BINDTOIFINDEX, _IP_RECVERR = 29, 35, 42, 62, 11
-_TCP_FASTOPEN_CONNECT, _TCP_ULP, _TCP_INQ = 30, 31, 36
+_TCP_NOTSENT_LOWAT, _TCP_FASTOPEN_CONNECT, _TCP_ULP, _TCP_INQ = 25, 30, 31, 36
 _TCP_CLOSE, _IPPROTO_MPTCP = 7, 262
 
 _CARRIED = (
@@ -27,7 +27,7 @@ _CARRIED = (
     *((SOL_SOCKET, name) for name in (_SO_BUSY_POLL, _SO_MAX_PACING_RATE, _SO_ZEROCOPY)),
     *((IPPROTO_TCP, name) for name in (socket.TCP_NODELAY, socket.TCP_CORK, socket.TCP_CONGESTION, _TCP_INQ)),
     *((IPPROTO_TCP, name) for name in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT)),
-    *((IPPROTO_TCP, name) for name in (socket.TCP_USER_TIMEOUT, socket.TCP_NOTSENT_LOWAT, socket.TCP_LINGER2)),
+    *((IPPROTO_TCP, name) for name in (socket.TCP_USER_TIMEOUT, _TCP_NOTSENT_LOWAT, socket.TCP_LINGER2)),
     *((IPPROTO_IP, name) for name in (socket.IP_TOS, _IP_RECVERR)),
     (SOL_SOCKET, socket.SO_PRIORITY),  # after IP_TOS, which changes it
 )

@@ -109,6 +109,8 @@ class Server:
                 decoy.send(b"\0")
             if consent and arrival.sock is not None:
                 arrival.sock.send(consent, socket.MSG_DONTWAIT)
+                # Nagle's rule holds the program's first write until the client's last byte has been acknowledged.
+                arrival.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
             yield decoy.fileno(), READ, None
         finally:
             if self.arrivals.get(key) is arrival:

@@ -35,6 +35,7 @@ class Supervisor:
             scheduler.run_until_readable(stop)
         finally:
             self._context.close()
+            self._client.close()
             self._server.close()
             self._guard.close()
 

@@ -432,6 +432,53 @@ def guarded_process_stops_and_is_interrupted_as_usual(server):
     return tell()
 
 
+@case
+def fault_ends_a_guarded_first_process(server):
+    if server:
+        return
+    assert libc.unshare(0x20000000) == 0  # CLONE_NEWPID
+    if not (child := os.fork()):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        ctypes.string_at(0)
+    assert os.WTERMSIG(os.waitpid(child, 0)[1]) == signal.SIGSEGV
+
+
+def stranger(server):
+    """The client runs on the node, and talks to the server's agent itself."""
+    if server:
+        sock, peer = listen().accept()
+        assert peer == (CLIENT, 4)
+        greet(sock)
+        return
+    from hpk.network.switch.handshake import COMMIT, Handshake
+
+    agent = NODE, int(os.environ["SWITCH_PORT"])
+
+    def ask(port, key=b"k" * 32, target=(SERVER, PORT), replay=None):
+        sock = dial(agent)
+        exchange = Handshake(key, agent, sock.recv(16))
+        request = replay or exchange.request((CLIENT, port), target)
+        sock.sendall(request)
+        with contextlib.suppress(ConnectionResetError):
+            return exchange.is_consent(sock.recv(16)) and (sock, request)
+        return False
+
+    hear()
+    idle = [dial(agent) for _ in range(200)]
+    for junk in (b"x", b"GET / HTTP/1.0\r\n\r\n", bytes(44), bytes(5000)):
+        assert not ask(1, replay=junk)
+    assert not ask(1, key=b"o" * 32)
+    assert not ask(2, target=("10.244.0.9", PORT))
+    abandoned, request = ask(3)
+    abandoned.close()
+    assert not ask(3, replay=request)
+    sock, _ = ask(4)
+    sock.send(COMMIT)
+    greet(sock, False)
+    assert idle[0].makefile("rb").read()[16:] == b""  # pushed out by later ones
+
+
 def through_a_service(server):
     if server:
         sock, peer = listen().accept()

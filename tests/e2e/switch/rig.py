@@ -2,6 +2,7 @@
 
 Run inside a stand-in node, it reads a JSON list of runs on stdin and prints their results. A run has the command of a
 server and of a client, which can talk on the descriptor in $PARTNER. $SWITCH_PORT is the server's agent's.
+A client that is a "stranger" runs on the node.
 """
 
 import asyncio
@@ -68,22 +69,23 @@ class Pod:
 
         return self.namespace.run(read)
 
-    def start(self, command, partner, output, port, switched):
+    def start(self, command, partner, output, port, run):
         def popen():
-            argv = ["nsenter", f"--net={self.namespace.path}", *command]
+            on_node = run.get("stranger") and self.switch.port != port
+            argv = command if on_node else ["nsenter", f"--net={self.namespace.path}", *command]
             env = os.environ | {"PARTNER": str(partner.fileno()), "SWITCH_PORT": str(port)}
-            env["SWITCHED"] = "1" if switched else ""
+            env["SWITCHED"] = "1" if run["switched"] else ""
             return subprocess.Popen(argv, env=env, pass_fds=[partner.fileno()], stdout=output, stderr=output)
 
         with partner:
-            return self.switch.spawn(popen) if switched else popen()
+            return self.switch.spawn(popen) if run["switched"] else popen()
 
 
 def carry_out(run, server, client):
     before = client.connects()
     with tempfile.TemporaryFile("w+") as output:
         processes = [
-            pod.start(run[role], end, output, server.switch.port, run["switched"])
+            pod.start(run[role], end, output, server.switch.port, run)
             for pod, role, end in zip((client, server), ("client", "server"), socket.socketpair(), strict=True)
         ]
         for process in processes:

@@ -1,11 +1,11 @@
-"""Sets up a lab's compute nodes as docs/cni.md tells an administrator to."""
+"""A setuid Apptainer on a lab's compute nodes, as a site installs it. Use it in a lab of the test's own."""
 
-import re
+from tests.harness.lab import PROGRAMS, Lab
 
-from tests.harness.lab import PROGRAMS, ROOT, Lab
+APPTAINER = "/run/apptainer"  # for runtime.apptainer
 
 # Apptainer is setuid only at the prefix that it was built for. That is under /home, and gets a tmpfs of the node's own.
-INSTALL = rf"""
+_INSTALL = rf"""
 tools=$(echo /opt/hpk/tools/*/libexec/apptainer) tools=${{tools%/*/*}}
 prefix=$("$tools/bin/apptainer" buildcfg | sed -n 's/^PREFIX=//p')
 top=$(cut -d/ -f1-3 <<<"$prefix")
@@ -16,16 +16,15 @@ cp "$tools/bin/apptainer" "$prefix/bin"
 cp -r "$tools/etc/apptainer" "$prefix/etc"
 ln -s "$tools/lib" "$prefix/lib"
 install -m 4755 "$tools/libexec/apptainer/bin/starter" "$prefix/libexec/apptainer/bin/starter-suid"
+cp "$tools/libexec/apptainer/bin/starter" "$prefix/libexec/apptainer/bin"
 ln -s {PROGRAMS}/lib/cni/* "$PLUGINS"
-ln -s "$prefix/bin/apptainer" /run/apptainer
-{{ cat; echo "cni configuration path = $NETWORKS"; echo "cni plugin path = $PLUGINS"; }} >>"$prefix/etc/apptainer/apptainer.conf"
+ln -s "$prefix/bin/apptainer" {APPTAINER}
+printf '%s\n' "$(cat)" "cni configuration path = $NETWORKS" "cni plugin path = $PLUGINS" \
+    >>"$prefix/etc/apptainer/apptainer.conf"
 """
-SETTINGS = {"network.mode": "cni", "network.cni": "hpk,hpk-out", "runtime.apptainer": "/run/apptainer"}
 
 
-def follow_recipe(lab: Lab) -> None:
-    blocks = dict(re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (ROOT / "docs/cni.md").read_text()))
-    allowed = blocks["ini"].replace("groups = users", "users = alice, bob")
+def install(lab: Lab, conf: str = "", then: str = "") -> None:
+    """`conf` has lines for apptainer.conf. `then` runs as root, with $NODE (a number), $NETWORKS and $PLUGINS."""
     for number in (1, 2):
-        env = {"NODE": number, "DEVICE": "eth0"}
-        lab.sh(INSTALL + blocks["bash"], stdin=allowed, node=f"n{number}", user="root", env=env)
+        lab.sh(_INSTALL + then, stdin=conf, node=f"n{number}", user="root", env={"NODE": number})
