@@ -89,7 +89,7 @@ def submit_successor(folder: ClusterFolder, chain: Chain, job: str) -> str:
         minutes = (left - min(left // 3, LONGEST_LEAD)) // 60
         # A dependency counts in minutes and is looked at about once a minute, which is too coarse for a short job.
         if left < 300:
-            timing = {"begin": f"now+{max(left // 3, 20)}"}
+            timing = {"begin": f"now+{max(left // 2, 20)}"}
         else:
             timing["dependency"] = f"after:{job}+{minutes}?afterany:{job}"
     once = ("begin", "dependency", "deadline", "hold")

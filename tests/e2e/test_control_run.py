@@ -1,0 +1,81 @@
+"""`hpk run` and `hpk doctor`, and a second user's cluster beside the first."""
+
+import json
+
+from tests.harness.cluster import MIRROR, Cluster, pod_manifest, set_flags
+from tests.harness.factory import Factory
+from tests.harness.lab import CHECKOUT
+from tests.harness.waiting import eventually
+
+
+def nothing_left(cluster: Cluster, job: str) -> bool:
+    """Of a temporary cluster: its folder, and its processes."""
+    found = [path.name for path in cluster.lab.outside(cluster.home).glob(f"runs/{job}-*")]
+    for node in ("n1", "n2"):
+        listing = cluster.lab.out("ps", "-eww", "-o", "args=", node=node, user="root")
+        found += [line for line in listing.splitlines() if f"{cluster.home}/runs/{job}-" in line]
+    assert found == []
+    return True
+
+
+def test_two_runs_at_once_return_their_status_and_leave_nothing(make: Factory) -> None:
+    cluster = make.cluster(start=False)
+    cluster.put("config.yaml", json.dumps(MIRROR))
+    failing = pod_manifest("failing", "echo from-the-pod; exit 7")
+    template = {"spec": pod_manifest("", "echo from-the-job")["spec"]}
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "fine"}, "spec": {"template": template}}
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "new"}}
+    failing["metadata"]["namespace"] = "new"
+    manifest = cluster.put("my work, 1.yaml", "\n---\n".join(["", *map(json.dumps, (namespace, job, failing))]))
+    output, marker = cluster.home / "run.out", cluster.home / "marker"
+    sbatch = ("sbatch", "--parsable", "--cpus-per-task=4", "--mem=4G")
+    first = cluster.run(*sbatch, f"--output={output}", CHECKOUT / "examples/hpk-run.sbatch", manifest).stdout.strip()
+
+    script = "kubectl run endless --image=busybox:1.36 -- sleep 600"
+    script += "; kubectl wait --for=condition=Ready --timeout=3m pod/endless"
+    wrapped = f"exec hpk run -- sh -ec '{script}; touch {marker}; sleep 600'"
+    second = cluster.run(*sbatch, "--output=/dev/null", f"--wrap={wrapped}").stdout.strip()
+    eventually(cluster.lab.outside(marker).exists, timeout=240)
+    assert list(cluster.lab.outside(cluster.home).glob(f"runs/{second}-*"))
+    cluster.run("scancel", second)
+
+    eventually(lambda: not {first, second} & {row[0] for row in cluster.lab.jobs()}, timeout=240)
+    text = cluster.lab.outside(output).read_text()
+    assert "from-the-pod" in text
+    assert "from-the-job" in text
+    assert "ExitCode=7:0" in cluster.run("scontrol", "show", "job", first).stdout
+    eventually(lambda: nothing_left(cluster, first) and nothing_left(cluster, second), timeout=60)
+
+
+def test_run_explains_itself_outside_an_allocation(make: Factory) -> None:
+    refused = make.cluster(start=False).hpk("run", "--", "true", check=False)
+    assert refused.returncode == 1
+    assert "sbatch, salloc or srun" in refused.stderr
+
+
+def test_doctor_tries_a_compute_node_and_says_what_to_do(make: Factory) -> None:
+    cluster = make.cluster(start=False)
+    report = cluster.hpk("doctor").stdout
+    for topic in ("Shared folders", "Apptainer", "User namespaces", "Network namespaces", "FUSE", "Way back"):
+        assert f"✓ {topic}:" in report
+    assert "overlay" in report
+    assert "(node n" in report
+
+    refused = cluster.hpk("doctor", "--partition=nowhere", check=False)
+    assert refused.returncode == 1
+    assert "slurm.partition" in refused.stdout
+
+    private = f"/tmp/{cluster.home.name}"  # each node has a /tmp of its own
+    unshared = cluster.hpk("doctor", *set_flags({"images.folder": private}), check=False)
+    assert f"the node does not see {private}" in unshared.stdout
+
+
+def test_a_second_user_has_a_cluster_of_their_own_even_without_slurm(shared_cluster: Cluster, make: Factory) -> None:
+    bob = make.cluster(user="bob", start=False)
+    without_slurm = 'PATH=$(dirname "$(command -v hpk)") hpk up'
+    assert "--local" in bob.run("bash", "-c", without_slurm, check=False).stderr
+    bob.up({}, "--local")
+    bob.apply(pod_manifest("bobs", "exit 1", restartPolicy="Always"))
+    eventually(lambda: bob.status()["crash_looping"] == ["default/bobs"])
+    assert shared_cluster.pod("bobs") is None
+    assert bob.status()["api"] != shared_cluster.status()["api"]
