@@ -41,7 +41,7 @@ def pool(quick: bool) -> list[Row]:
     with Cluster() as cluster:
         image = cluster.image()
         cluster.hpk("pool", "start", f"--cpus-per-task={CONCURRENCY}", "--mem=4G")
-        for count, rounds in ((1, 2), (8, 1)) if quick else ((1, 15), (200, 1)):
+        for count, rounds in ((1, 2), (8, 1)) if quick else ((1, 15), (200, 2)):
             measured, baseline = _compare(
                 cluster,
                 lambda count=count: _pods(cluster, count, pooled=True),

@@ -22,7 +22,7 @@ class Logbook:
         self._entries: list[Entry] = []
         self._size = 0  # of `_entries`
         self._held = 0  # what the writer could not store
-        self._dropped = 0
+        self._dropped, self._why = 0, ""
         self._problem = ""
         self._busy = False
         self._urgent = asyncio.Event()
@@ -31,7 +31,7 @@ class Logbook:
 
     async def add(self, kind: bytes, data: bytes) -> None:
         if self._problem and (self._dropped or self._held + self._size + len(data) > MAX_BACKLOG):
-            self._dropped += len(data)
+            self._dropped, self._why = self._dropped + len(data), self._problem
             return
         self._queue(kind, data)
         if self._size >= BATCH:
@@ -54,13 +54,11 @@ class Logbook:
             await self._written.wait()
 
     def _queue(self, kind: bytes, data: bytes) -> None:
+        now = time.time_ns()
         if self._dropped:
-            notice = (
-                f"[hpk: {self._dropped} bytes of output are missing here: {self._problem or 'the disk was full'}]\n"
-            )
-            self._entries.append(Entry(logs.STDERR, time.time_ns(), notice.encode()))
+            self._entries.append(logs.notice(f"{self._dropped} bytes of output are missing here: {self._why}", now))
             self._dropped = 0
-        self._entries.append(Entry(kind, time.time_ns(), data))
+        self._entries.append(Entry(kind, now, data))
         self._size += len(data) + logs.HEADER_SIZE
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())

@@ -135,18 +135,17 @@ class LogReader:
 
     def read(self, *, last_try: bool = False) -> list[Entry]:
         """The next entries, markers included; none if there are no more for now. `last_try` waits for nothing."""
-        while not self.ended:
-            block = self._read_block()
-            entries, length = logs.decode(block)
-            if entries:
-                self._offset, self._stuck_since = self._offset + length, None
-                self.has_begun, self.ended = True, entries[-1].kind == logs.END
-                if entries[-1].kind == logs.NEXT:
-                    self._move_to(self.number + 1)
-                return entries
-            if not self._step_over(block, last_try):
-                break
-        return []
+        if self.ended:
+            return []
+        block = self._read_block()
+        entries, length = logs.decode(block)
+        if not entries:
+            return self._step_over(block, last_try)
+        self._offset, self._stuck_since = self._offset + length, None
+        self.has_begun, self.ended = True, entries[-1].kind == logs.END
+        if entries[-1].kind == logs.NEXT:
+            self._move_to(self.number + 1)
+        return entries
 
     def close(self) -> None:
         if self._file:
@@ -164,28 +163,32 @@ class LogReader:
             self.close()
             return b""
 
-    def _step_over(self, block: bytes, last_try: bool) -> bool:
-        """Pass damage, a file that was cut short, or one that rotation has removed. False if it is best to wait."""
-        skip = logs.next_header(block) or (_BLOCK - logs.HEADER_SIZE if len(block) == _BLOCK else None)
+    def _step_over(self, block: bytes, last_try: bool) -> list[Entry]:
+        """Pass damage, a file that was cut short, or one that rotation has removed, unless it is best to wait."""
+        skip = logs.next_header(block) or (_BLOCK - logs.HEADER_SIZE if len(block) == _BLOCK else 0)
         later = [] if skip else [number for number in self._files.numbers() if number > self.number]
-        if not skip and not later:
-            return False
-        rotated_away = not skip and later[-1] - self.number >= self._files.kept
-        self._stuck_since = self._stuck_since or time.monotonic()
-        if not (last_try or rotated_away or self._is_old() or time.monotonic() - self._stuck_since > self._patience):
-            return False
+        if later and later[-1] - self.number >= self._files.kept:
+            self._move_to(later[0])
+            return [Entry(logs.NEXT, 0)]
+        if not (skip or later) or not (last_try or self._has_had_time(block[skip:] if skip else self._start(later[0]))):
+            return []
+        notice = logs.notice(f"output is missing here: {self._files.path(self.number)} is damaged", time.time_ns())
         if skip:
             self._offset += skip
         else:
             self._move_to(later[0])
-        return True
+        return [notice]
 
-    def _is_old(self) -> bool:
-        """Whatever the agent wrote here has had time to arrive."""
-        with contextlib.suppress(OSError):
-            oldest = min((number for number in self._files.numbers() if number >= self.number), default=self.number)
-            return time.time() - self._files.path(oldest).stat().st_mtime > self._patience
-        return False
+    def _has_had_time(self, beyond: bytes) -> bool:
+        """Whether the missing bytes should be here by now, going by the age of those beyond them, or by our wait."""
+        self._stuck_since = self._stuck_since or time.time()
+        written = [entry.time / 1e9 for entry in logs.decode(beyond)[0][:1]]
+        return time.time() - min([self._stuck_since, *written]) > self._patience
+
+    def _start(self, number: int) -> bytes:
+        with contextlib.suppress(FileNotFoundError), self._files.path(number).open("rb") as file:
+            return file.read(_BLOCK)
+        return b""
 
     def _move_to(self, number: int) -> None:
         self.close()
@@ -209,8 +212,6 @@ def _count_lines(files: LogFiles, number: int) -> tuple[int, bytes]:
     newlines, last_byte = 0, b""
     with contextlib.closing(LogReader(files, number, 0)) as reader:
         while reader.number == number and (entries := reader.read(last_try=True)):
-            if reader.number > number + (entries[-1].kind == logs.NEXT):
-                break  # this file was cut short, and those are the next one's
             text = b"".join(entry.data for entry in entries)
             newlines, last_byte = newlines + text.count(b"\n"), text[-1:] or last_byte
     return newlines, last_byte

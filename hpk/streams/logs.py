@@ -2,7 +2,7 @@
 
 A log is a row of entries, each a header line and then the container's bytes as they came:
 
-    @o 1766634617123456789 00006 5a1c08f3
+    @o 1766634617123456789 00006 509df46e
     hello
 
 The header has the kind, the time in nanoseconds, the length and a CRC. The CRC matters on NFS, where a reader
@@ -28,6 +28,11 @@ class Entry(NamedTuple):
     kind: bytes
     time: int
     data: bytes = b""
+
+
+def notice(text: str, nanoseconds: int) -> Entry:
+    """A line of hpk's own."""
+    return Entry(STDERR, nanoseconds, f"[hpk: {text}]\n".encode(errors="replace"))
 
 
 def encode(entry: Entry) -> bytes:

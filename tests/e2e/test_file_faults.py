@@ -114,14 +114,15 @@ def test_files_that_are_cut_short_are_not_misread(small: Cluster) -> None:
     paths = [pod_file(small, pod, name) for pod, name in pods.items()]
     small.down("--keep-running")
     small.run("truncate", "--size=-3", *paths)
-    small.up()
+    small.up({"pods.file_lag": 3})  # how long a reader hopes that damage is only lateness
     wait_for_warning(small, "report", "report.json is damaged")
     for pod in pods:
         eventually(lambda pod=pod: small.exec(pod, "echo alive"))
         small.exec(pod, "touch /tmp/cue", check=False)
     for pod in pods:
         assert exit_code(small, pod) == 4 and small.job_id(pod) == jobs[pod]
-        assert small.logs(pod) == numbers(3) + ("" if pod == "logs" else "cut off\n") + "after\n"
+        middle = f"[hpk: output is missing here: {paths[-1]} is damaged]" if pod == "logs" else "cut off"
+        assert small.logs(pod) == f"{numbers(3)}{middle}\nafter\n"
 
 
 def test_files_that_appear_late_lose_nothing(module_make: Factory, site: Lab) -> None:

@@ -159,6 +159,14 @@ def test_the_kubelet_has_metrics_health_and_its_pods(web: Cluster) -> None:
     assert f'namespace="{web.namespace}",pod="web"' in web.api(f"{node}/metrics/resource")
 
 
+def test_the_metrics_api_holds_up_neither_discovery_nor_the_end_of_a_namespace(web: Cluster) -> None:
+    resources = web.kubectl("api-resources", "--api-group=metrics.k8s.io", "-o", "name")
+    assert (resources.stdout.split(), resources.stderr) == (["nodes.metrics.k8s.io", "pods.metrics.k8s.io"], "")
+    doomed = web.in_new_namespace()
+    doomed.delete_namespace()
+    eventually(lambda: web.api(f"/api/v1/namespaces/{doomed.namespace}") is None)
+
+
 def test_top_shows_real_figures_and_an_autoscaler_acts_on_them(web: Cluster) -> None:
     hold = "dd if=/dev/zero bs=32M count=1 | sleep 600 &"  # keeps its buffer while it waits to write
     template = pod_manifest("busy", f"{hold} while :; do seq 50000 >/dev/null; sleep 0.3; done", restartPolicy="Always")

@@ -14,7 +14,7 @@ from hpk.kubelet.server.lookup import find_pod
 from hpk.records import Json
 from hpk.state.logs import LogFiles, LogReader, find_tail
 from hpk.status.report import ContainerReport, Run
-from hpk.streams.logs import View
+from hpk.streams.logs import View, notice
 
 FIRST_POLL, LAST_POLL = 0.05, 2.0
 
@@ -90,8 +90,9 @@ class Logs:
                 elif stop:
                     return
                 elif last_try:
-                    if not reader.has_begun and not log.running and not log.agent_died:
-                        await response.write(b"unable to retrieve container logs: the state folder no longer has them")
+                    if log.finished:
+                        what = "the end of this log" if reader.has_begun else "this log"
+                        await response.write(notice(f"{what} is not in the state folder", 0).data)
                     return
                 else:
                     if delay == FIRST_POLL:
@@ -114,8 +115,9 @@ class _Source:
         return self._finished_at() is None and not self.known.over
 
     @property
-    def agent_died(self) -> bool:
-        return self._finished_at() is None and self.known.over
+    def finished(self) -> bool:
+        """The agent saw the run end, and so has written an end marker."""
+        return self._finished_at() is not None
 
     @property
     def more_may_come(self) -> bool:

@@ -13,6 +13,8 @@ from hpk.state.logs import LogFiles, LogReader, LogWriter, find_tail
 from hpk.streams import logs
 from hpk.streams.logs import END, STDOUT, Entry, View
 
+FUTURE = 9 * 10**18  # entries that never grow old
+
 pieces = st.lists(st.lists(st.sampled_from([b"\n", b"a", b"\r", b"\0\xff", b"x" * 150]), min_size=1).map(b"".join))
 
 
@@ -21,8 +23,8 @@ def files(tmp_path: Path) -> LogFiles:
     return LogFiles(PodFolder(tmp_path), "main", 0, kept=5)
 
 
-def out(*data: bytes) -> list[Entry]:
-    return [Entry(STDOUT, 1, piece) for piece in data]
+def out(*data: bytes, when: int = FUTURE) -> list[Entry]:
+    return [Entry(STDOUT, when, piece) for piece in data]
 
 
 def read(reader: LogReader, view: View | None = None, *, last_try: bool = False) -> bytes:
@@ -43,7 +45,7 @@ def test_output_and_its_tail_come_back_exactly_across_rotation(written: list[byt
         writer = LogWriter(files, 300)
         for piece in written:
             writer.write(out(piece))
-        writer.write([Entry(END, 1)])
+        writer.write([Entry(END, FUTURE)])
         assert files.ended() and all(files.path(number).stat().st_size <= 300 for number in files.numbers())
         whole = b"".join(written)
         with opened(files) as reader:
@@ -89,7 +91,7 @@ def test_old_files_go_and_a_follower_that_fell_behind_goes_on(files: LogFiles) -
 
 
 def test_a_reader_waits_for_bytes_and_files_that_come_late(files: LogFiles) -> None:
-    LogWriter(files, 200).write([*out(b"a" * 30 + b"\n", b"b" * 30 + b"\n", b"c" * 30 + b"\n"), Entry(END, 1)])
+    LogWriter(files, 200).write([*out(b"a" * 30 + b"\n", b"b" * 30 + b"\n", b"c" * 30 + b"\n"), Entry(END, FUTURE)])
     first, second = files.path(0).read_bytes(), files.path(1).read_bytes()
     files.path(0).write_bytes(first[:50] + bytes(10) + first[60:])  # the length has arrived, but not this page
     with opened(files) as reader:
@@ -113,14 +115,13 @@ def test_a_first_file_that_comes_after_the_second_is_not_taken_for_rotated(files
         assert read(reader) == b"a" * 19 + b"\n" + b"b" * 19 + b"\n"
 
 
-def test_lasting_damage_costs_only_its_own_entry(files: LogFiles) -> None:
-    LogWriter(files, 200).write(out(b"one\n", b"two\n", b"three\n", b"four\n", b"five\n"))
+@pytest.mark.parametrize(("when", "last_try"), [(FUTURE, True), (1, False)])
+def test_lasting_damage_costs_only_its_own_entry_and_is_named(files: LogFiles, when: int, last_try: bool) -> None:
+    LogWriter(files, 200).write(out(b"one\n", b"two\n", b"three\n", b"four\n", b"five\n", when=when))
     files.path(0).write_bytes(files.path(0).read_bytes().replace(b"two", b"TWO")[:-5])
+    gap = f"[hpk: output is missing here: {files.path(0)} is damaged]\n".encode()
     with opened(files) as reader:
-        assert read(reader, last_try=True) == b"one\nthree\nfour\nfive\n"
-    os.utime(files.path(0), (0, 0))
-    with opened(files) as reader:
-        assert read(reader) == b"one\nthree\nfour\nfive\n"
+        assert read(reader, last_try=last_try) == b"one\n" + gap + b"three\n" + gap + b"four\nfive\n"
 
 
 def test_what_a_full_disk_refuses_is_written_later(files: LogFiles) -> None:

@@ -78,7 +78,15 @@ async def test_nobody_waits_for_the_end_marker_of_an_agent_that_died(rig: Rig) -
 async def test_collected_logs_are_said_to_be_gone(rig: Rig) -> None:
     await run(rig, "seq 3")
     shutil.rmtree(rig.known.folder.root)
-    assert b"no longer has them" in (await rig.get(LOGS + "?follow=true"))[1]
+    assert await rig.get(LOGS + "?follow=true") == (200, b"[hpk: this log is not in the state folder]\n")
+
+
+async def test_a_log_that_lacks_its_end_says_so(rig: Rig) -> None:
+    await run(rig, "seq 3")
+    rig.report_finished(1)
+    path = rig.known.folder.logs / "main.0.0.log"
+    path.write_bytes(path.read_bytes()[:-1])
+    assert await rig.get(LOGS) == (200, numbers(1, 3) + b"[hpk: the end of this log is not in the state folder]\n")
 
 
 async def test_previous_is_the_run_that_the_status_calls_last(rig: Rig) -> None:
