@@ -62,7 +62,9 @@ class Meter:
 
     def peaked_over(self, peak: int) -> bool:
         """The peak includes mapped files, which the kernel would have dropped instead of killing."""
-        return bool(self.limit) and peak - self._most_mapped - self._file_allowance > (self.limit or 0)
+        if not self.limit or self._most_mapped > self.limit / 2:  # it was mapping much, and may have gone on
+            return False
+        return peak - self._most_mapped - self._file_allowance > self.limit
 
 
 class Watchdog:

@@ -1,0 +1,122 @@
+"""Ranks across both nodes. The pods start together, and each test looks at one."""
+
+import re
+
+import pytest
+
+from tests.harness.cluster import BUSYBOX, pod_manifest
+from tests.harness.waiting import eventually
+from tests.images import mpi
+
+ACROSS = {"flags": "--nodes=2 --ntasks=3"}
+RESULT = "ranks=3 sum=500500"
+SHOW = """
+echo "rank $SLURM_PROCID of $SLURM_NTASKS on $(hostname) in $PWD: $AWKWARD $(cat /work/prepared /work/settings/a)"
+nc -z $KUBERNETES_SERVICE_HOST $KUBERNETES_SERVICE_PORT
+touch /private /work/rank$SLURM_PROCID
+trap 'sleep $SLURM_PROCID; echo "rank $SLURM_PROCID stopped"; exit 9' TERM
+echo "rank $SLURM_PROCID waits"; while :; do sleep 0.3; done
+"""
+NAMES = """
+echo "share $(ip -4 -o address show eth0 | awk '{print $4}') is $(nslookup -type=a pod$SLURM_NODEID.$NAME | tail -2)"
+echo all $(nslookup -type=a $NAME | grep -c '^Name'); mpi-sum
+"""
+
+
+def parallel(name, script, annotations, image=BUSYBOX, **fields):
+    ours = {key if "/" in key else f"slurm-job.hpk.io/{key}": value for key, value in annotations.items()}
+    manifest = pod_manifest(name, script, ours)
+    manifest["spec"]["containers"][0] |= {"image": image, **fields}
+    return manifest
+
+
+def whole():
+    mounts = [{"name": "work", "mountPath": "/work"}, {"name": "settings", "mountPath": "/work/settings"}]
+    env = [{"name": "AWKWARD", "value": "a  '$b' `c`"}]
+    manifest = parallel("whole", SHOW, ACROSS, volumeMounts=mounts, env=env, workingDir="/not/in/image")
+
+    def once(name, script):
+        return {"name": name, "image": BUSYBOX, "command": ["sh", "-c", script], "volumeMounts": mounts}
+
+    manifest["spec"]["containers"].insert(0, once("beside", "ip -4 -o address show eth0"))
+    manifest["spec"] |= {
+        "initContainers": [once("prepare", "printf once >>/work/prepared")],
+        "volumes": [{"name": "work", "emptyDir": {}}, {"name": "settings", "configMap": {"name": "settings"}}],
+        "terminationGracePeriodSeconds": 100,
+    }
+    return manifest
+
+
+@pytest.fixture(scope="module")
+def pods(module_cluster):
+    openmpi, mpich = mpi.openmpi.load(module_cluster), mpi.mpich.load(module_cluster)
+    borrowed = {"slurm-job.knoc.io/flags": ACROSS["flags"], "slurm-job.knoc.io/mpi-flags": "--mca mine 5"}
+    name = [{"name": "NAME", "value": f"private.{module_cluster.namespace}.svc.cluster.local"}]
+    hungry = "[ $SLURM_PROCID = 1 ] || sleep 3600; dd if=/dev/zero of=/dev/null bs=400M count=1"
+    module_cluster.apply(
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "settings"}, "data": {"a": " A"}},
+        whole(),
+        parallel("openmpi", "mpi-sum", ACROSS, openmpi),
+        parallel("mpich", "mpi-sum", ACROSS | {"mpi-flags": "--mpi=pmi2"}, mpich),
+        parallel("borrowed", 'test "$OMPI_MCA_mine" = 5; mpi-sum', borrowed, openmpi),
+        parallel("once", "echo begun; mpirun mpi-sum", ACROSS | {"launch": "once"}, openmpi),
+        parallel("private", NAMES, ACROSS | {"network": "pod"}, openmpi, env=name),
+        parallel("failing", "[ $SLURM_PROCID != 2 ] || exit 7; sleep 3600", ACROSS),
+        parallel("hungry", hungry, {"flags": "--ntasks=2"}, resources={"limits": {"memory": "64Mi"}}),
+    )
+    return module_cluster
+
+
+def log(cluster, pod, container="main"):
+    return cluster.api(f"/api/v1/namespaces/{cluster.namespace}/pods/{pod}/log?container={container}")
+
+
+def ending(pod):
+    state = next(each for each in pod["status"]["containerStatuses"] if each["name"] == "main")["state"]["terminated"]
+    return state["exitCode"], state["reason"]
+
+
+def assert_summed_across_nodes(text):
+    assert text.count(RESULT) == 1, text
+    assert set(re.findall(r"rank \d of 3 on (\w+)", text)) == {"n1", "n2"}, text
+
+
+def test_mpich(pods):
+    """Debian's MPICH often never returns from MPI_Finalize over TCP, under plain srun too, so no test awaits that."""
+    pods.wait_for("mpich", lambda pod: pod["status"]["phase"] != "Pending", 300)
+    eventually(lambda: assert_summed_across_nodes(log(pods, "mpich")) or True)
+    pods.kubectl("delete", "pod", "mpich")
+
+
+@pytest.mark.parametrize("name", ["openmpi", "borrowed", "once", "private"])
+def test_open_mpi(pods, name):
+    pods.wait_phase(name, "Succeeded", 300)
+    assert_summed_across_nodes(log(pods, name))
+    assert log(pods, name).count("begun") == (name == "once")
+
+
+def test_each_node_has_an_address_and_a_name_in_the_pod_network(pods):
+    pods.wait_phase("private", "Succeeded", 300)
+    shares = re.findall(r"share (10\.244\.[\d.]+)/16 is Address: (\S+)", log(pods, "private"))
+    assert len(shares) == 3 and len(set(shares)) == 2 and all(own == named for own, named in shares)
+    assert log(pods, "private").count("all 2") == 3
+
+
+def test_one_failing_rank_ends_them_all_with_its_code(pods):
+    assert ending(pods.wait_phase("failing", "Failed", 300)) == (7, "Error")
+
+
+def test_the_memory_limit_is_for_each_rank(pods):
+    assert ending(pods.wait_phase("hungry", "Failed", 300)) == (137, "OOMKilled")
+
+
+def test_ranks_get_the_pods_variables_volumes_and_grace_period(pods):
+    pods.wait_phase("whole", "Running", 300)
+    eventually(lambda: log(pods, "whole").count("waits") == 3)
+    for rank in range(3):
+        assert re.search(rf"rank {rank} of 3 on n\d in /not/in/image: a  '\$b' `c` once A", log(pods, "whole"))
+    assert pods.exec("whole", "cd /work; echo rank*", "-c", "main") == "rank0 rank1 rank2"
+    assert log(pods, "whole", "beside").count("inet 10.244.") == 1
+    pods.api(f"/api/v1/namespaces/{pods.namespace}/pods/whole", "PATCH", {"spec": {"activeDeadlineSeconds": 1}})
+    assert ending(pods.wait_phase("whole", "Failed")) == (9, "Error")
+    assert log(pods, "whole").count("stopped") == 3
