@@ -10,6 +10,7 @@ from dataclasses import dataclass
 SOCKETCALLS = {3: "connect", 4: "listen", 5: "accept", 6: "getsockname", 7: "getpeername", 18: "accept4"}
 X32_BIT = 0x40000000
 CLOSE_RANGE, PIDFD_GETFD, IO_URING_SETUP = 436, 438, 425  # the same everywhere
+SO_BINDTOIFINDEX, SO_BUF_LOCK = 62, 72
 
 # The signals of timers and of programs' own protocols, which can come in storms. See guard.py.
 FREQUENT_SIGNALS = (

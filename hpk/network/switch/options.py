@@ -6,17 +6,11 @@ import socket
 import struct
 from socket import IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET
 
+from hpk.network.switch.abi import SO_BINDTOIFINDEX, SO_BUF_LOCK
 from hpk.network.switch.tasks import READ, events_of
 
-_SO_TIMESTAMPING, _SO_BUSY_POLL, _SO_MAX_PACING_RATE, _SO_ZEROCOPY, _SO_NETNS_COOKIE, _SO_BUF_LOCK = (
-    37,
-    46,
-    47,
-    60,
-    71,
-    72,
-)
-_SO_TIMESTAMP, _SO_TIMESTAMPNS, _SO_PEEK_OFF, _SO_BINDTOIFINDEX, _IP_RECVERR = 29, 35, 42, 62, 11
+_SO_TIMESTAMP, _SO_TIMESTAMPNS, _SO_TIMESTAMPING, _SO_PEEK_OFF, _SO_BUSY_POLL = 29, 35, 37, 42, 46
+_SO_MAX_PACING_RATE, _SO_ZEROCOPY, _SO_NETNS_COOKIE, _IP_RECVERR = 47, 60, 71, 11
 _TCP_NOTSENT_LOWAT, _TCP_FASTOPEN_CONNECT, _TCP_ULP, _TCP_INQ = 25, 30, 31, 36
 _TCP_CLOSE, _IPPROTO_MPTCP = 7, 262
 
@@ -32,7 +26,7 @@ _CARRIED = (
     (SOL_SOCKET, socket.SO_PRIORITY),  # after IP_TOS, which changes it
 )
 _CARRIED_IPV6 = (*_CARRIED, (IPPROTO_IPV6, socket.IPV6_TCLASS))
-_UNUSUAL = ((SOL_SOCKET, _SO_BINDTOIFINDEX), (IPPROTO_TCP, _TCP_FASTOPEN_CONNECT), (IPPROTO_TCP, _TCP_ULP))
+_UNUSUAL = ((SOL_SOCKET, SO_BINDTOIFINDEX), (IPPROTO_TCP, _TCP_FASTOPEN_CONNECT), (IPPROTO_TCP, _TCP_ULP))
 
 Changes = list[tuple[int, int, bytes]]
 
@@ -52,7 +46,7 @@ class Options:
         get = sock.getsockopt
         known = self._ipv6 if family == socket.AF_INET6 else self._ipv4
         found = [(level, name, value) for level, name, usual in known if (value := get(level, name, 16)) != usual]
-        fixed = get(SOL_SOCKET, _SO_BUF_LOCK)  # the other sizes are the kernel's to tune
+        fixed = get(SOL_SOCKET, SO_BUF_LOCK)  # the other sizes are the kernel's to tune
         for bit, name in ((1, socket.SO_SNDBUF), (2, socket.SO_RCVBUF)):
             if fixed & bit:
                 found.append((SOL_SOCKET, name, struct.pack("i", get(SOL_SOCKET, name) // 2)))  # set doubles it
@@ -119,4 +113,4 @@ def confine(sock: socket.socket, interface: int) -> None:
     Trapping connect cannot keep a program from using the socket to reach the node's loopback: another thread can
     change the call's descriptor once we have let it proceed.
     """
-    sock.setsockopt(SOL_SOCKET, _SO_BINDTOIFINDEX, interface)
+    sock.setsockopt(SOL_SOCKET, SO_BINDTOIFINDEX, interface)

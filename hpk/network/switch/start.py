@@ -17,7 +17,6 @@ from hpk.network.router import Router
 from hpk.network.switch import abi, kernel
 
 T = TypeVar("T")
-_SO_BINDTOIFINDEX, _SO_BUF_LOCK = 62, 72
 
 
 def open_switch(router: Router, namespace: Namespace, key: bytes, host_ip: str, wanted: bool | None) -> "Switch | None":
@@ -105,7 +104,7 @@ def _check_kernel() -> None:
         raise OSError(f"it has no table of system calls for {os.uname().machine}")
     with socket.socket() as sock:
         try:
-            sock.getsockopt(socket.SOL_SOCKET, _SO_BUF_LOCK)  # the newest of all that it needs
+            sock.getsockopt(socket.SOL_SOCKET, abi.SO_BUF_LOCK)  # the newest of all that it needs
         except OSError as error:
             raise OSError(f"it needs Linux 5.15, and this is {os.uname().release}") from error
         kernel.copy_socket(os.getpid(), sock.fileno()).close()
@@ -140,7 +139,7 @@ def _listen(ip: str, interface: int) -> socket.socket:
     except OSError:
         sock = socket.socket()
     try:
-        sock.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, interface)  # see options.confine
+        sock.setsockopt(socket.SOL_SOCKET, abi.SO_BINDTOIFINDEX, interface)  # see options.confine
         sock.bind((ip, 0))
         sock.listen(1024)
     except OSError:
