@@ -5,8 +5,8 @@ import contextlib
 import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hpk.agent.runtime import procfs
 from hpk.linux import memfd_create
@@ -23,8 +23,7 @@ class HelperError(Exception):
     """A helper program failed. The message is what it printed."""
 
 
-@dataclass(frozen=True)
-class Exit:
+class Exit(NamedTuple):
     code: int  # or 128 plus the signal
     peak_memory: int = 0  # the largest resident size of the process, or of one that it waited for
     out_of_memory: bool = False

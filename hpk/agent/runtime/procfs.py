@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
 
 
-@dataclass(frozen=True)
-class Stat:
+class Stat(NamedTuple):
     zombie: bool
     parent: int
     cpu_seconds: float  # with that of the children it has waited for

@@ -5,9 +5,8 @@ import contextlib
 import os
 import signal
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.base import Process, StartError, Usage
@@ -27,8 +26,7 @@ class Exec(Protocol):
     async def __call__(self, argv: Sequence[str], *, stdin: bool, tty: bool) -> Process: ...
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(NamedTuple):
     """What a runtime supplies for one run."""
 
     child: Child

@@ -48,6 +48,9 @@ def sweep(base: Path, label: str = "") -> None:
             found = folder.lstat()
             settled = label or time.time() - found.st_mtime > _SETTLED_SECONDS
             if found.st_uid == os.getuid() and settled and not folder.is_symlink() and _is_abandoned(folder):
+                memory = (folder / "run").resolve()  # a link, on a node without user namespaces
+                if memory.parent == Path("/dev/shm").resolve() and memory.name.startswith(_prefix()):
+                    remove_tree(memory)
                 remove_tree(folder)
 
 

@@ -1,7 +1,7 @@
 """Who a container runs as, by its image's /etc/passwd and /etc/group."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hpk.agent.runtime.base import NotReadyError
 from hpk.agent.runtime.paths import in_root
@@ -12,8 +12,7 @@ _MAX_TABLE = 10 << 20
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-@dataclass(frozen=True)
-class User:
+class User(NamedTuple):
     uid: int
     gid: int
     home: str

@@ -25,7 +25,7 @@ from hpk.plan.model import Container, Mount, Plan, Volume
 from hpk.state.files import write_record
 
 _KILL_SECONDS = 5
-_CALLS = "hpk.srun"  # no volume of a pod's can have this name
+_CALLS, _SHM = "hpk.srun", "hpk.shm"  # no volume of a pod's can have these names
 # A container's root is the user, and Open MPI would look for ssh, which cannot enter a container.
 _OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_plm": "slurm"}
 
@@ -44,7 +44,8 @@ class ParallelRuntime:
         self._caller: tuple[Container, RunningContainer] | None = None
 
     async def prepare(self, plan: Plan) -> None:
-        own = [Volume(_CALLS, "host", path=str(self._calls.folder))] if self._calls else []
+        paths = {_CALLS: str(self._calls.folder), _SHM: "/dev/shm"} if self._calls else {}
+        own = (Volume(name, "host", path=path) for name, path in paths.items())
         await self._node.runtime.prepare(replace(plan, volumes=(*plan.volumes, *own)))
 
     async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
@@ -78,7 +79,9 @@ class ParallelRuntime:
     async def _start_once(self, container: Container, attempt: int) -> RunningContainer:
         env = _OPEN_MPI | rank.job_variables(os.environ) | container.env
         env["PATH"] = f"{MOUNT_PATH}/bin:{env.get('PATH', DEFAULT_PATH)}"
-        told = replace(container, env=env, mounts=(*container.mounts, Mount(_CALLS, MOUNT_PATH)))
+        told = replace(
+            container, env=env, mounts=(*container.mounts, Mount(_CALLS, MOUNT_PATH), Mount(_SHM, "/dev/shm"))
+        )
         run = await self._node.runtime.start(told, attempt, None)
         self._caller = container, run
         return run
