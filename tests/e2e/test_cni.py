@@ -61,7 +61,7 @@ def test_services_the_api_and_the_site_are_within_reach(site):
 def test_another_user_reaches_no_pod(site):
     server = address(site, "server")
     way_out = site.exec("server", "ip -4 -o address show eth1").split()[3].partition("/")[0]
-    fetch = f"for ip in {server} {way_out}; do busybox timeout 3 busybox wget -qO- $ip; done; :"
+    fetch = f"for ip in {server} {way_out}; do busybox timeout 3 busybox wget -qO- $ip || :; done"
     joined = f"""mkdir -p image/bin && cp /bin/busybox image/bin/sh && cp /bin/busybox image/bin
         {site_apptainer.APPTAINER} -s exec --net --network {SETTINGS["network.cni"]} image sh -c '{fetch}'"""
     eventually(lambda: site.lab.sh(joined, node="n1", user="alice") == "server")
@@ -74,6 +74,15 @@ def test_host_network_pod_stays_on_the_node(site):
     site.apply(pod_manifest("host", "ip -4 -o address show eth0", on("n1"), hostNetwork=True))
     site.wait_phase("host", "Succeeded")
     assert site.lab.address("n1") in site.logs("host")
+
+
+def test_network_without_the_tap_gives_names_and_a_warning(site):
+    plugin = f"$(dirname $(realpath {site_apptainer.APPTAINER}))/../libexec/apptainer/cni/hpk-user"
+    site.lab.sh(f"sed -i /hpk0/d {plugin}", node="n2", user="root")
+    site.apply(pod_manifest("plain", annotations=on("n2")))
+    site.wait_ready("plain")
+    eventually(lambda: site.exec("plain", "timeout 5 wget -qO- web") == "server")
+    eventually(lambda: any("no ClusterIPs" in event["message"] for event in site.events("plain")))
 
 
 def test_deleting_a_pod_frees_its_address(site):

@@ -1,4 +1,4 @@
-"""Socket switching between two network namespaces, with real programs and no cluster."""
+"""Socket switching between two network namespaces, with real programs and no cluster. For x86-64."""
 
 import json
 import os

@@ -134,7 +134,7 @@ def _wait(call: Call, listener: socket.socket, began: float) -> Task[None]:
             pause = min(max(waited / 4, _SOONEST_LOOK), _LATEST_LOOK)
             woken = yield watch.fileno(), READ, pause if limit is None else min(pause, limit - waited)
             call.check_waiting()
-            if woken:
+            if woken and watch.poll(0, 1):  # another waiting call may have taken the connection
                 return
             if call.has_signal():
                 raise OSError(_ERESTARTSYS if limit is None else errno.EINTR, "interrupted")

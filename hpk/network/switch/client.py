@@ -61,9 +61,8 @@ class Client:
         with self._dialler.take(agent, names.family) as sock:
             slot = Slot(call, original)
             names.local = context.ip, names.local[1] or sock.getsockname()[1]
-            exchange = Handshake(
-                context.setup.key, agent, (yield from self._dialler.greeting(sock, agent, names.family))
-            )
+            nonce = yield from self._dialler.greeting(sock, agent, names.family)
+            exchange = Handshake(context.setup.key, agent, nonce)
             sock.send(exchange.request(names.local, end))
             # The slow checks are made while the other agent works.
             if slot.status & os.O_ASYNC or not slot.survey():

@@ -108,9 +108,7 @@ class Server:
                 yield decoy.fileno(), WRITE, _DECOY_WAIT
                 decoy.send(b"\0")
             if consent and arrival.sock is not None:
-                arrival.sock.send(consent, socket.MSG_DONTWAIT)
-                # Nagle's rule holds the program's first write until the client's last byte has been acknowledged.
-                arrival.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+                _agree(arrival.sock, consent)
             yield decoy.fileno(), READ, None
         finally:
             if self.arrivals.get(key) is arrival:
@@ -135,3 +133,10 @@ class Server:
     def close(self) -> None:
         for decoy in self._decoys:
             decoy.close()
+
+
+def _agree(sock: socket.socket, consent: bytes) -> None:
+    with contextlib.suppress(OSError):  # if the client has gone, the decoy must still be known when it is accepted
+        sock.send(consent, socket.MSG_DONTWAIT)
+        # Nagle's rule holds the program's first write until the client's last byte has been acknowledged.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)

@@ -15,6 +15,7 @@ import struct
 import sys
 import threading
 import time
+from pathlib import Path
 from socket import AF_INET, AF_INET6, IPPROTO_TCP, SOL_SOCKET
 
 NODE, SERVER, CLIENT, SERVICE, PORT = "192.0.2.1", "10.244.0.2", "10.244.0.3", "10.96.0.20", 8080
@@ -288,7 +289,9 @@ def killed_server_frees_its_port_at_once(server):
     if not (child := os.fork()):
         listener.accept()
     listener.close()
-    time.sleep(0.3)
+    while not Path(f"/proc/{child}/syscall").read_text().startswith("288 "):  # accept4
+        time.sleep(0.01)
+    socket.socket().getsockname()  # the agent takes calls in order
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
     return serve_one()
@@ -340,6 +343,18 @@ def reuseport_spreads_connections(server):
         used.add(ready)
         greet(ready.accept()[0])
     assert len(used) == 2
+    return None
+
+
+@case
+def threads_share_a_blocking_listener(server):
+    if not server:
+        return hear(), [greet(dial()) for _ in range(40)]
+    listener, served = listen(), []
+    threads = [threading.Thread(target=lambda: served.append(greet(listener.accept()[0]))) for _ in range(40)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert len(served) == 40
     return None
 
 
@@ -416,6 +431,7 @@ def guarded_process_stops_and_is_interrupted_as_usual(server):
             return hear()
 
     def alarm(*_):
+        signal.setitimer(signal.ITIMER_REAL, 0)
         raise TimeoutError(errno.ETIMEDOUT, "alarm")
 
     signal.signal(signal.SIGALRM, alarm)
@@ -427,7 +443,7 @@ def guarded_process_stops_and_is_interrupted_as_usual(server):
     assert os.waitpid(child, 0)[1] == 0
     hear()
     with dial(), fails(errno.ETIMEDOUT):
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
         dial()  # blocks, since the backlog is full
     return tell()
 
@@ -473,6 +489,10 @@ def stranger(server):
     abandoned, request = ask(3)
     abandoned.close()
     assert not ask(3, replay=request)
+    for _ in range(20):
+        with dial(agent) as hasty:
+            hasty.setsockopt(SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            hasty.sendall(Handshake(b"k" * 32, agent, hasty.recv(16)).request((CLIENT, 3), (SERVER, PORT)))
     sock, _ = ask(4)
     sock.send(COMMIT)
     greet(sock, False)
