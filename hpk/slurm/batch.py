@@ -88,7 +88,7 @@ class Batch:
     def want(self, uid: str, request: JobRequest, *, persist: bool) -> None:
         entry = self._entry(uid)
         record = entry.record
-        if record.job.id or record.ending or record.job.phase not in ("held", "queued"):
+        if record.ending or record.job.phase not in ("held", "queued") or (record.job.id and entry.request):
             return
         if entry.request != request and entry.submitted != math.inf:
             entry.request, entry.record = request, replace(record, persist=persist)

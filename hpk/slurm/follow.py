@@ -19,7 +19,8 @@ class Sight:
     rows: Sequence[Row]  # all jobs that carry the pod's UID
     claim: str = ""
     output: str = ""  # the end of the job's output, once no row is alive
-    settled: bool = True  # a submission in doubt would have shown by now
+    traces: bool = False  # its script has left files
+    settled: bool = True  # a submission in doubt would have shown by now, and slurmctld has saved what it accepted
 
 
 def follow(record: JobRecord, sight: Sight) -> tuple[JobRecord, list[str]]:
@@ -32,6 +33,7 @@ def follow(record: JobRecord, sight: Sight) -> tuple[JobRecord, list[str]]:
     if len(doomed) < len(live):
         row = min(live, key=lambda row: (row.id != sight.claim, row.waiting, row.id != record.job.id))
         record = _with_job(record, row, claimed=sight.claim == row.id)
+        record = replace(record, saved=record.saved or (row.waiting and sight.settled))
     return record, [row.id for row in (live if record.ending else doomed) if row.state != "COMPLETING"]
 
 
@@ -58,6 +60,10 @@ def _with_job(record: JobRecord, row: Row, *, claimed: bool) -> JobRecord:
 def _without_job(record: JobRecord, sight: Sight) -> JobRecord:
     old = record.job
     job_id = sight.claim or old.id
+    # slurmctld saves its state every few seconds, so its crash can take the newest jobs along before they start.
+    lost = old.phase == "queued" and not (record.saved or record.ending or sight.claim or sight.traces)
+    if job_id and lost and all(row.id != job_id for row in sight.rows):
+        return replace(record, job=Job("held"), saved=True)  # only once, lest a blind squeue cause a flood
     if not job_id:  # any rows are of jobs that never ran the pod, or ran it before `hpk down`
         if not sight.settled:
             return record

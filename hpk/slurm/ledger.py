@@ -49,7 +49,7 @@ class Ledger:
             self.alive[entry.key] = entry
         else:
             self.alive.pop(entry.key, None)
-        if record.job.id:
+        if record.job.id and record.job.phase != "queued":
             entry.request = None
         if not kept and not old.job.phase == record.job.phase == "held":
             keep_job(entry.folder, record)

@@ -23,6 +23,7 @@ class JobRecord:
     job: Job
     persist: bool = False
     ending: Literal["", "cancelled", "refused", "overruled"] = ""  # hpk is ending the job: asked to, or for job.cause
+    saved: bool = False  # if it vanishes now, it was not lost in a crash of slurmctld
     pool: str = ""  # the key of the pool in which it is a step
     shares: tuple[Share, ...] = ()  # what it has booked there
 

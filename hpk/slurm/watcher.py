@@ -97,6 +97,7 @@ class Watcher:
             rows,
             claim="" if plain and rows[0].id == old.job.id else claimant(entry.folder),
             output=tail(entry.folder.output) if over and all(row.state != "COMPLETED" for row in rows) else "",
+            traces=over and entry.folder.output.exists(),
             settled=began >= entry.submitted + DOUBT,
         )
         record, doomed = follow(old, sight)

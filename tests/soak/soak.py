@@ -102,7 +102,8 @@ class Soak:
             file = self.lab.outside(self.marks / name)
             marks = file.read_text().split() if file.exists() else []
             if marks.count("start") > 1 or not (name in self.deleted or self.is_true(name, pods[name], marks)):
-                found.append(f"{name} wrote {marks}, and its status is {pods.get(name)}")
+                said = [pods.get(name, {}).get(key) for key in ("phase", "reason", "message")]
+                found.append(f"{name} wrote {marks}, and its status is {said}")
         print(Counter((status["phase"], status.get("reason")) for status in pods.values()), self.faults)
         return found
 
@@ -136,4 +137,5 @@ def test_each_pod_runs_at_most_once_and_ends_truly_and_no_job_is_left():
             eventually(lambda: not lab.jobs(), 180, "all jobs to end")
         except AssertionError as error:
             pytest.fail(f"{error}\n{cluster.diagnostics()}")
-        assert not soak.untruths()
+        if untruths := soak.untruths():
+            pytest.fail("\n".join([*untruths, cluster.diagnostics()]), pytrace=False)

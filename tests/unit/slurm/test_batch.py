@@ -71,6 +71,22 @@ async def test_a_crash_during_sbatch_ends_in_one_job(bench, moment):
     assert [job.id for job in bench.slurm.of("a")] == [bench.job("a").id]
 
 
+@pytest.mark.parametrize(("age", "phase"), [(2, "queued"), (60, "ended")])
+@pytest.mark.parametrize("restart", [False, True])
+@simulated
+async def test_only_a_new_job_can_have_been_lost_with_slurmctld(bench, age, phase, restart):
+    await bench.start()
+    bench.want("a")
+    await bench.wait(age)
+    (job,) = bench.slurm.live()
+    job.end("CANCELLED")
+    job.forgotten = True
+    if restart:
+        await bench.start()
+    await bench.wait(60)
+    assert bench.job("a").phase == phase and len(bench.slurm.live()) == (phase == "queued")
+
+
 @simulated
 async def test_the_claimant_is_followed_and_its_twin_cancelled(bench):
     await bench.start()
