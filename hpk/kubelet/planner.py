@@ -123,7 +123,7 @@ class Planner:
             raise
 
     def _network(self, pod: Json, parallel: Parallel | None, settled: Plan | None) -> NetworkPlan:
-        if parallel and not parallel.pod_network:  # ranks use the nodes' own network, so the whole pod does
+        if parallel and parallel.host_network:
             policy = pod["spec"].get("dnsPolicy", "ClusterFirst").replace("WithHostNet", "")
             policy += "WithHostNet" if policy == "ClusterFirst" else ""
             pod = pod | {"spec": pod["spec"] | {"hostNetwork": True, "dnsPolicy": policy}}
