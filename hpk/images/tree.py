@@ -48,8 +48,8 @@ class Tree:
         self._fresh = {}
 
     def apply(self, member: tarfile.TarInfo, position: int) -> None:
-        self._count()
-        parents, name = _split(member.name)
+        self._count(1 + len(member.linkname) // _MAX_NAME)
+        parents, name = _split(member.name or "/")  # tarfile strips a folder's last slash, the root's too
         mode, mtime = member.mode & 0o7777, int(min(max(0, member.mtime), _MAX_TIME))
         if not name:
             if member.isdir():
@@ -65,14 +65,16 @@ class Tree:
             raise PullError(f"the parent of {member.name!r} is not a folder")
 
     def walk(self) -> Iterator[tuple[str, Folder | Inode]]:
-        """Every path, each folder before what it holds."""
+        """Every path, each folder before what it holds. Devices are left out, since none could be opened."""
         pending = [("", self.root)]
         while pending:
             prefix, folder = pending.pop()
             for name, node in folder.children.items():
                 path = prefix + name
                 _check_length(path)
-                yield path, node
+                self._count(len(path) // _MAX_NAME)
+                if isinstance(node, Folder) or node.kind not in (tarfile.CHRTYPE, tarfile.BLKTYPE):
+                    yield path, node
                 if isinstance(node, Folder):
                     pending.append((f"{path}/", node))
 
@@ -84,13 +86,11 @@ class Tree:
             node.mode, node.mtime = mode, mtime
         elif member.islnk():
             folder.children[name] = self._link_target(member)
-        elif member.ischr() or member.isblk():
-            folder.children.pop(name, None)  # without privilege, no device in an image can be opened
         elif member.issym():
             _check_length(member.linkname)
             folder.children[name] = Inode(tarfile.SYMTYPE, 0o777, mtime, 0, member.linkname, self._layer, position)
         else:
-            kind, size = (tarfile.FIFOTYPE, 0) if member.isfifo() else (tarfile.REGTYPE, member.size)
+            kind, size = (member.type, 0) if member.isdev() else (tarfile.REGTYPE, member.size)
             folder.children[name] = Inode(kind, mode, mtime, size, "", self._layer, position)
 
     def _link_target(self, member: tarfile.TarInfo) -> Inode:
@@ -122,7 +122,7 @@ class Tree:
                 continue
             node = folder.children.get(name)
             if node is None and create:
-                self._count()
+                self._count(1)
                 node = folder.children[name] = Folder({})
             if isinstance(node, Folder):
                 trail.append(node)
@@ -136,8 +136,9 @@ class Tree:
                 return None
         return trail[-1]
 
-    def _count(self) -> None:
-        self._entries += 1
+    def _count(self, entries: int) -> None:
+        """Bounds memory, so a long path counts as several entries."""
+        self._entries += entries
         if self._entries > MAX_ENTRIES:
             raise PullError(f"it has more than {MAX_ENTRIES:,} files")
 

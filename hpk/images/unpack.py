@@ -76,9 +76,19 @@ class TarStream:
             while member := self._archive.next():
                 cast(Any, self._archive).members.clear()
                 yield member
+                if self._ends_within_padding(member):
+                    return
             # tarfile takes a damaged header for the end of the archive.
             if self._last.strip(b"\0") and len(self._last) > 1:
                 raise tarfile.ReadError("a header is damaged")
+
+    def _ends_within_padding(self, member: tarfile.TarInfo) -> bool:
+        """umoci ends a layer with its last file's last byte. Container runtimes accept that, and tarfile does not."""
+        if self._skip or self._position == self._archive.offset:
+            return False
+        self.seek(self._archive.offset)
+        self._last = b""
+        return member.offset_data + member.size <= self._position < self._archive.offset
 
     def content(self, member: tarfile.TarInfo) -> IO[bytes]:
         return cast(IO[bytes], self._archive.extractfile(member) if member.issparse() else self)

@@ -11,6 +11,7 @@ from hpk.tools.paths import Tools
 from tests.harness.cluster import BUSYBOX, MIRROR, Cluster, pod_manifest
 from tests.harness.factory import Factory
 from tests.harness.lab import Result
+from tests.images import stock
 
 TOOLS = Tools(Path("/opt/hpk/tools"))
 DEFINITION = """\
@@ -102,3 +103,10 @@ def test_pods_run_sif_files_by_path_and_by_imported_name(cluster: Cluster) -> No
     assert cluster.logs("sif", "-c", "plain") == "[image-entrypoint]\n[image-cmd]\n[two words]\n"
     assert cluster.logs("sif", "-c", "rebuilt") == "[image value]\n"
     cluster.wait_for("absent", lambda pod: "No such file" in json.dumps(pod["status"]["containerStatuses"]))
+
+
+def test_statx_on_an_image_file_is_answered(cluster: Cluster) -> None:
+    """libfuse 3.18, as conda-forge builds it, leaves it waiting for ever. Java asks for birth times as it starts."""
+    container = {"name": "main", "image": stock.redis.load(cluster), "command": ["stat", "-c", "%w", "/usr/bin/stat"]}
+    cluster.apply(pod_manifest("statx", containers=[container]))
+    cluster.wait_phase("statx", "Succeeded")

@@ -61,8 +61,17 @@ def test_a_folder_replaces_a_link() -> None:
 
 
 def test_devices_are_left_out_and_empty_layers_accepted() -> None:
-    layer = tar(entry("null", tarfile.CHRTYPE), entry("pipe", tarfile.FIFOTYPE))
+    layer = tar(entry("null", tarfile.CHRTYPE), hardlink("void", "null"), entry("pipe", tarfile.FIFOTYPE))
     assert flat(b"", bytes(1024), layer) == {"pipe": "fifo"}
+
+
+def test_a_layer_may_name_the_root_and_end_without_padding() -> None:
+    assert flat(tar(folder("/"), folder("./"), file("a", "text"))[: 3 * 512 + 4]) == {"a": "text"}
+
+
+def test_a_sparse_file_gets_its_holes() -> None:
+    sparse = {"GNU.sparse.map": "4,2", "GNU.sparse.size": "8"}
+    assert flat(tar(file("a", "hi", pax_headers=sparse), file("b", "next"))) == {"a": "\0\0\0\0hi\0\0", "b": "next"}
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
@@ -95,8 +104,9 @@ def test_hostile_layers_are_refused(layer: bytes, complaint: str) -> None:
 
 def test_too_many_files_are_refused(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(tree, "MAX_ENTRIES", 10)
-    with pytest.raises(PullError, match="more than 10 files"):
-        flat(tar(file("a/" * 20 + "b")))
+    for hog in (file("a/" * 20 + "b"), symlink("a", "b" * 4000), file("/".join(["a" * 255] * 6))):
+        with pytest.raises(PullError, match="more than 10 files"):
+            flat(tar(hog))
 
 
 def test_a_changed_layer_is_refused() -> None:
