@@ -6,15 +6,12 @@ import time
 
 from hpk.kube.api import Api, ApiError, path_of
 from hpk.records import Json
-
-
-def now() -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+from hpk.status.times import timestamp
 
 
 async def post(api: Api, kind: str, subject: Json, reason: str, message: str, *, warning: bool = True) -> None:
     """An Event's name comes from its content, so saying a thing twice leaves one Event."""
-    meta = subject["metadata"]
+    meta, now = subject["metadata"], timestamp(time.time())
     namespace = meta.get("namespace") or "default"
     digest = hashlib.sha256(f"{meta['uid']} {reason} {message}".encode()).hexdigest()[:16]
     event = {
@@ -25,8 +22,8 @@ async def post(api: Api, kind: str, subject: Json, reason: str, message: str, *,
         "reason": reason,
         "message": message,
         "source": {"component": "default-scheduler" if kind == "Pod" else "hpk-provisioner"},
-        "firstTimestamp": now(),
-        "lastTimestamp": now(),
+        "firstTimestamp": now,
+        "lastTimestamp": now,
         "count": 1,
     }
     with contextlib.suppress(ApiError):

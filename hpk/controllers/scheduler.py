@@ -3,12 +3,14 @@
 import asyncio
 import collections
 import logging
+import time
 
 from hpk.controllers import events
 from hpk.controllers.placement import best_volume, claim_names, objection
 from hpk.kube.api import MERGE, STRATEGIC, Api, ApiError, path_of
 from hpk.kube.informer import Informer, Key
 from hpk.records import Json
+from hpk.status.times import timestamp
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +166,7 @@ class Scheduler:
         condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
         patch = {
             "metadata": {"resourceVersion": pod["metadata"]["resourceVersion"]},  # it may be bound by now
-            "status": {"conditions": [condition | {"lastTransitionTime": events.now()}]},
+            "status": {"conditions": [condition | {"lastTransitionTime": timestamp(time.time())}]},
         }
         await self._api.request("PATCH", path_of("pods", *_key(pod)) + "/status", patch, content_type=STRATEGIC)
         await events.post(self._api, "Pod", pod, "FailedScheduling", message)
