@@ -12,7 +12,7 @@ ACROSS = {"flags": "--nodes=2 --ntasks=3"}
 RESULT = "ranks=3 sum=500500"
 SHOW = """
 echo "rank $SLURM_PROCID of $SLURM_NTASKS on $(hostname) in $PWD: $AWKWARD $(cat /work/prepared /work/settings/a)"
-nc -z $KUBERNETES_SERVICE_HOST $KUBERNETES_SERVICE_PORT
+nc $KUBERNETES_SERVICE_HOST $KUBERNETES_SERVICE_PORT -e true
 touch /private /work/rank$SLURM_PROCID
 trap 'sleep $SLURM_PROCID; echo "rank $SLURM_PROCID stopped"; exit 9' TERM
 echo "rank $SLURM_PROCID waits"; while :; do sleep 0.3; done
