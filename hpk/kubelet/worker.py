@@ -14,6 +14,7 @@ from hpk.status.outcome import Evidence, outcome_of
 from hpk.status.pod import Facts, pod_status
 
 POLL_LINKED, POLL_UNLINKED, POLL_QUEUED, POLL_ENDED = 60, 2, 15, 1
+QUIET = 1
 LAST_READERS = 3  # a deleted pod's logs stay for those who follow them
 _ORDINARY_WAITS = ("SlurmPending", "JobCap", "SubmissionPaced", "PoolFull", "PoolStarting")
 
@@ -30,7 +31,9 @@ async def step(state: PodState) -> float | None:
     if state.over:
         state.release_planner()
         times.append(stopping.end_job(state))
-    if state.publisher and not state.gone:
+    if (quiet := _quiet_for(state)) > 0:
+        times.append(time.time() + quiet)
+    elif state.publisher and not state.gone:
         await _publish(state, state.publisher)
     state.settled = not state.has_job and (state.over or state.job is None)
     if not state.over:
@@ -89,12 +92,19 @@ def _judge(state: PodState) -> float:
     return time.time() + POLL_ENDED if finished and not state.over else math.inf
 
 
+def _quiet_for(state: PodState) -> float:
+    """A job that is about to get its id, or a pod about to start, is not worth a write of its own."""
+    job, report = state.job, state.report
+    if job is None or state.over or state.progress.stop:
+        return 0
+    imminent = not any(each.run for each in report.containers) if report else not (job.id or job.cause)
+    return QUIET - state.progress.age("quiet") if imminent else 0
+
+
 async def _publish(state: PodState, publisher: Publisher) -> None:
     progress, job, report = state.progress, state.job, state.report
     waiting = None if report or state.over else progress.waiting
     if job and not report and not state.over:
-        if job.phase == "held" and not job.cause and not waiting:
-            return  # its id is a moment away, and one write serves for both
         waiting = waiting or job.cause
         publisher.tell("wait", job.cause, warning=bool(job.cause and job.cause.reason not in _ORDINARY_WAITS))
     if not state.final:

@@ -1,12 +1,13 @@
 """Where things are in a cluster's state folder. The comment on each file names its one writer."""
 
-from dataclasses import dataclass
 from pathlib import Path
+
+from hpk.frozen import frozen
 
 FORMAT = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Contact:
     """How compute nodes reach the control plane. It changes when the control plane moves, so read it to redial."""
 

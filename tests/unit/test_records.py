@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpk import records
+from hpk.frozen import frozen
 from hpk.plan.model import Cause, Plan
 from hpk.state.files import read_record, remove_tree, write_record
 from hpk.status.report import ContainerReport, Report, Run
@@ -70,3 +72,19 @@ def test_removing_a_tree_follows_no_link(tmp_path):
     remove_tree(tmp_path / "tree")
     remove_tree(tmp_path / "top")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "kept"]
+
+
+def test_a_frozen_record_acts_as_a_frozen_dataclass():
+    @frozen
+    class Pair:
+        first: int
+        second: tuple[int, ...] = ()
+
+    pair = Pair(1)
+    assert {pair: "found"}[Pair(first=1, second=())] == "found"
+    assert pair != dataclasses.replace(pair, second=(2,)) == Pair(1, (2,))
+    assert pair != (1, ())
+    assert repr(pair).endswith("Pair(first=1, second=())")
+    for name in ("first", "second", "other"):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(pair, name, 2)
