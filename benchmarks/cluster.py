@@ -133,7 +133,7 @@ class Cluster:
                 if created.done():
                     created.result()
                 if pod.get("kind") != "Pod" or pod["status"]["phase"] == "Failed":
-                    raise HpkError(f"a pod or the watch failed: {json.dumps(pod)}")
+                    raise HpkError(f"a pod or the watch failed: {json.dumps(pod['status'])}")
                 if pod["metadata"]["name"] in names and pod["status"]["phase"] == phase:
                     reached[pod["metadata"]["name"]] = pod
                 if len(reached) == len(names):

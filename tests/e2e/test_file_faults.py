@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.cluster import Cluster, pod_manifest
+from tests.harness.cut import unreachable
 from tests.harness.factory import Factory
 from tests.harness.lab import Lab
 from tests.harness.waiting import eventually
@@ -149,4 +150,7 @@ def test_files_that_appear_late_lose_nothing(module_make: Factory, site: Lab) ->
         assert follower.stdout.readline() == "hello\n"
         cluster.kubectl("delete", "pod", "polite")
         assert follower.stdout.read() == "goodbye\n"
-    assert not [event for pod in ("brief", "chatty") for event in cluster.events(pod) if event["type"] == "Warning"]
+    with unreachable(cluster):  # the late files are now all that there is
+        cluster.apply(pod_manifest("unlinked", "echo begun; sleep 2; echo ended; exit 6"))
+        assert exit_code(cluster, "unlinked") == 6
+        assert cluster.logs("unlinked") == "begun\nended\n"

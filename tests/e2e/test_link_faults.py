@@ -1,26 +1,11 @@
 """The link is cut, or compute nodes cannot reach the login node at all. Packets vanish; nobody is told."""
 
-import contextlib
-import json
 import subprocess
-from collections.abc import Iterator
 
-from tests.harness.cluster import Cluster, pod_manifest
+from tests.harness.cluster import pod_manifest
+from tests.harness.cut import unreachable
 from tests.harness.factory import Factory
 from tests.harness.waiting import eventually
-
-
-@contextlib.contextmanager
-def unreachable(cluster: Cluster) -> Iterator[None]:
-    """Drops what this cluster's ports send to compute nodes. Slurm and other clusters in the lab go on working."""
-    ports = json.loads(cluster.lab.outside(cluster.state / "cluster.json").read_text())["ports"]
-    nodes = [cluster.lab.address(node) for node in ("n1", "n2")]
-    rules = [f"to {node} ipproto tcp sport {port} blackhole" for node in nodes for port in ports.values()]
-    cluster.lab.sh("\n".join(f"ip rule add {rule}" for rule in rules), user="root")
-    try:
-        yield
-    finally:
-        cluster.lab.sh("\n".join(f"ip rule delete {rule}" for rule in rules), user="root")
 
 
 def test_pods_are_run_watched_and_stopped_through_the_state_folder(make: Factory) -> None:

@@ -1,12 +1,12 @@
 """Logs, exec, attach, port-forward and metrics through the API server. The parity cases cover everyday use."""
 
-import json
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.harness.cluster import BUSYBOX, Cluster, pod_manifest
+from tests.harness.cut import ports
 from tests.harness.waiting import eventually
 
 SYNC_CLIENT = """
@@ -96,10 +96,6 @@ def web(module_cluster: Cluster) -> Cluster:
     module_cluster.wait_ready("web")
     eventually(lambda: module_cluster.logs("web"))
     return module_cluster
-
-
-def ports(cluster: Cluster) -> dict[str, int]:
-    return json.loads(cluster.lab.outside(cluster.state / "cluster.json").read_text())["ports"]
 
 
 def test_the_python_client(web: Cluster) -> None:
