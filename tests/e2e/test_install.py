@@ -1,4 +1,4 @@
-"""hpk installed outside the checkout runs pods. Installs run on this machine's own network, since the lab has none."""
+"""hpk installed outside the checkout runs pods."""
 
 import os
 import shutil
@@ -10,21 +10,8 @@ import pytest
 
 from tests.harness.cluster import MIRROR, Cluster, pod_manifest, set_flags
 from tests.harness.factory import Factory
+from tests.harness.installing import CA_BUNDLE, PACKAGED, as_alice
 from tests.harness.lab import ROOT, Lab
-
-PATH = "/usr/local/bin:/usr/bin:/bin"
-PACKAGED = ("hpk", "templates", "launch", "pyproject.toml", "README.md", "LICENSE")
-
-
-def as_alice(folder: Path, script: str, *, as_root_first: str = ":", **variables: str | Path) -> str:
-    """Runs in a mount namespace of its own, with `folder` as her home."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("HPK_", "XDG_"))}
-    env |= {"HOME": str(folder), "PATH": PATH, "PIP_CONSTRAINT": str(folder / "requirements-dev.txt")}
-    become = f'{as_root_first}; exec setpriv --reuid alice --regid alice --clear-groups sh -ec "$0"'
-    command = ["unshare", "--mount", "sh", "-ec", become, script]
-    result = subprocess.run(command, cwd=folder, env=env | variables, capture_output=True, text=True, timeout=550)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout + result.stderr
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +45,9 @@ def test_the_launcher_brings_a_python_and_installs_from_a_git_url(folder: Path, 
         "python3 --version; source/launch --install",
         as_root_first='for python in /usr/bin/python3.[0-9][0-9]; do mount --bind old-python "$python"; done',
         HPK_HOME=home,
+        PIP_CONSTRAINT=folder / "requirements-dev.txt",
         HPK_SOURCE=f"git+file://{folder}/source",
-        SSL_CERT_FILE=os.environ.get("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt"),
+        SSL_CERT_FILE=os.environ.get("SSL_CERT_FILE", CA_BUNDLE),
     )
     assert "Python 3.6." in output
     assert (home / "venv/bin/python").resolve().is_relative_to(home)
