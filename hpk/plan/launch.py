@@ -1,10 +1,11 @@
 """How the main container of a parallel pod is started."""
 
-from dataclasses import dataclass
 from typing import Literal
 
+from hpk.frozen import frozen
 
-@dataclass(frozen=True)
+
+@frozen
 class Parallel:
     container: str
     launcher: Literal["srun", "mpiexec", "once"] = "srun"

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
+from hpk.frozen import frozen
 from hpk.plan.model import Cause, Container, Plan
 
 
@@ -20,7 +20,7 @@ class StartError(Exception):
     """The command could not be executed. For a container, this counts as a run that exited with 128."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Usage:
     cpu_seconds: float
     memory_bytes: int

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from hpk.agent.runtime.paths import in_root
+from hpk.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Bind:
     source: str
     target: str

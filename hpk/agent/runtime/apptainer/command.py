@@ -4,23 +4,23 @@ import glob
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from hpk.agent.runtime.binds import Bind
+from hpk.frozen import frozen
 from hpk.tools.paths import Tools
 
 _MAX_STRING = (128 << 10) - len("SINGULARITYENV_=\0")  # the kernel's limit for one variable
 
 
-@dataclass(frozen=True)
+@frozen
 class Apptainer:
     program: str
     environment: dict[str, str]  # its own
     setuid: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     apptainer: Apptainer
     image: str  # a SIF file or a folder

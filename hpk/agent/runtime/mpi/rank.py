@@ -7,7 +7,6 @@ import signal
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from hpk.agent.runtime.apptainer.command import Launch
@@ -16,6 +15,7 @@ from hpk.agent.runtime.binds import Bind, in_mount_order
 from hpk.agent.runtime.memory import APPTAINER_PEAK, KILLED, Meter, Watchdog
 from hpk.agent.runtime.scratch import base_on_this_node, scratch_folder
 from hpk.errors import HpkError
+from hpk.frozen import frozen
 from hpk.state.files import read_record
 
 OUT_OF_MEMORY = "oom"
@@ -33,7 +33,7 @@ _WITHOUT_PTRACE = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Ranks:
     """What every rank of one run reads."""
 
