@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,15 +32,16 @@ class Exit(NamedTuple):
 
 def spawn(argv: Argv, stdio: Sequence[int], env: Mapping[str, str], *, shielded: bool = False) -> int:
     """Start a program in a session of its own. A `shielded` one does not hear the signals that end a job."""
-    return os.posix_spawnp(
-        argv[0],
-        tuple(argv),
-        env,
+    start = functools.partial(
+        os.posix_spawnp,
         file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)],
-        setsid=True,
         setsigmask=_JOB_SIGNALS if shielded else (),
         setsigdef=_CATCHABLE,
     )
+    try:
+        return start(argv[0], tuple(argv), env, setsid=True)
+    except NotImplementedError:  # a Python built against an old glibc, as conda-forge's is
+        return start("setsid", ("setsid", *argv), env)
 
 
 class Children:
