@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpk.agent.console import Console
-from hpk.agent.handlers import run_handler
+from hpk.agent.handlers import run_handler, run_hook
 from hpk.agent.probes import Prober
 from hpk.agent.reporter import Reporter
 from hpk.agent.running import Running
@@ -60,7 +60,8 @@ class ContainerRunner:
 
     def report(self, waiting: Cause | None) -> ContainerReport:
         started, ready = (self._prober.started, self._prober.ready) if self._prober else (False, False)
-        return ContainerReport(self.name, self.observed.run, self._previous, waiting, started, ready)
+        in_hook = self.observed.starting and self.observed.running
+        return ContainerReport(self.name, self.observed.run, self._previous, waiting, started, ready, in_hook)
 
     def start(self, plan: Plan) -> None:
         self._observe(starting=True)
@@ -77,6 +78,8 @@ class ContainerRunner:
             self._pod.reporter.event("Killing", message, self.name)
             self._after = after
             self._stop_asked.set()
+            if self._prober:
+                self._prober.stopping()
         now = asyncio.get_running_loop().time()
         if now + grace < self._kill_at:
             self._kill_at = now + grace
@@ -144,7 +147,7 @@ class ContainerRunner:
 
     def _begin(self, run: Run) -> None:
         self._previous, self.problem = self.observed.run, None
-        self._observe(run=run, replaced=False)
+        self._observe(run=run, replaced=False, unhealthy=False)
 
     def _end(self, run: Run, code: int, reason: str, message: str, now: float) -> None:
         self._prober = None
@@ -155,7 +158,7 @@ class ContainerRunner:
         self._observe(run=ended, starting=False, not_before=now + (self.backoff or 0))
 
     async def _bring_up(self, plan: Plan, spec: Container, process: RunningContainer) -> None:
-        def attempt(handler: Handler, timeout: float | None) -> Awaitable[str]:
+        def attempt(handler: Handler, timeout: float) -> Awaitable[str]:
             return run_handler(handler, process, self._pod.network, timeout)
 
         def failed(message: str) -> None:
@@ -165,15 +168,18 @@ class ContainerRunner:
         def unhealthy(kind: str, probe: Probe) -> None:
             suffix = ", will be restarted" if spec.restart != "Never" else ""
             if not self._stop_asked.is_set():
+                self._observe(unhealthy=True)
                 self.stop(probe.grace or plan.grace, f"Container {self.name} failed {kind} probe{suffix}")
 
-        problem = await attempt(spec.post_start, None) if spec.post_start else ""
+        problem = await run_hook(spec.post_start, process, self._pod.network) if spec.post_start else ""
         self._observe(starting=False)
         if problem:
             self._pod.reporter.event("FailedPostStartHook", f"PostStartHook failed: {problem}", self.name, warning=True)
             self.stop(plan.grace, "FailedPostStartHook")
             return
         self._prober = Prober(spec, attempt, lambda: self._observe(has_started=True), failed, unhealthy)
+        if self._stop_asked.is_set():
+            self._prober.stopping()
         await self._prober.run()
 
     async def _bring_down(self, spec: Container, process: RunningContainer) -> None:
@@ -186,7 +192,7 @@ class ContainerRunner:
         process.signal(signal.SIGKILL)
 
     async def _before_signal(self, spec: Container, process: RunningContainer) -> None:
-        if spec.pre_stop and (problem := await run_handler(spec.pre_stop, process, self._pod.network, None)):
+        if spec.pre_stop and (problem := await run_hook(spec.pre_stop, process, self._pod.network)):
             self._pod.reporter.event("FailedPreStopHook", f"PreStopHook failed: {problem}", self.name, warning=True)
         for other in self._after:
             await other.idle.wait()

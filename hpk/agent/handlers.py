@@ -10,14 +10,22 @@ from hpk.plan.model import Handler
 OUTPUT_KEPT = 10 << 10
 
 
-async def run_handler(handler: Handler, container: RunningContainer, network: PodNetwork, timeout: float | None) -> str:
+async def run_hook(handler: Handler, container: RunningContainer, network: PodNetwork) -> str:
     """Why it failed, or nothing if it passed."""
+    try:
+        return await run_handler(handler, container, network, None)
+    except StartError as error:
+        return str(error)
+
+
+async def run_handler(handler: Handler, container: RunningContainer, network: PodNetwork, timeout: float | None) -> str:
+    """Why it failed, or nothing if it passed. Raises StartError if it could not be tried."""
     try:
         async with asyncio.timeout(timeout):
             return await _run(handler, container, network)
     except TimeoutError:
         return f"timed out after {timeout}s"
-    except (OSError, EOFError, ValueError, StartError) as error:
+    except (OSError, EOFError, ValueError) as error:
         return str(error) or type(error).__name__
 
 
@@ -28,7 +36,7 @@ async def _run(handler: Handler, container: RunningContainer, network: PodNetwor
     if handler.kind == "exec":
         return await _execute(handler, container)
     if not handler.port:
-        return "the port's name is not one of the container's ports"
+        raise StartError("the port's name is not one of the container's ports")
     host = handler.host or network.pod_ip
     if handler.kind == "tcp":
         (await network.connect(host, handler.port)).close()

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import os
 import time
 import traceback
 from collections.abc import Coroutine
@@ -17,7 +19,7 @@ from hpk.agent.runtime.select import open_runtime
 from hpk.agent.streams import Streams
 from hpk.agent.uplink import Uplink
 from hpk.errors import HpkError
-from hpk.lifecycle.actions import Actions, must_end_first, next_actions
+from hpk.lifecycle.actions import Actions, must_end_first, next_actions, restarts_regardless
 from hpk.network.pod import open_network
 from hpk.plan.model import Cause, Plan
 from hpk.records import Json
@@ -81,7 +83,8 @@ class Pod:
             self._failure = self._failure or Cause("SetupFailed", str(error))
         except Exception as error:  # noqa: BLE001
             traceback.print_exception(error)
-            self._failure = Cause("AgentError", f"hpk's agent failed: {error!r}; see {self._folder.output}")
+            kind = type(error).__name__  # its text may hold a Secret, and a pod's status is not private
+            self._failure = Cause("AgentError", f"hpk's agent failed with {kind}; see {self._folder.output}")
 
     async def logs_stored(self) -> None:
         for runner in self._runners.values():
@@ -94,9 +97,11 @@ class Pod:
             await self._parts.network.close()
 
     async def _set_up(self) -> Surroundings:
-        link = self._uplink.link
-        network = await open_network(self._plan, self._folder, self._scratch, link.send)
-        runtime = await open_runtime(self._plan, self._folder, self._scratch, network)
+        link, plan = self._uplink.link, self._plan
+        if plan.network.host_network and not plan.parallel:  # as on a kubelet; the pod's own name would not resolve
+            plan = dataclasses.replace(plan, hostname=os.uname().nodename)
+        network = await open_network(plan, self._folder, self._scratch, link.send)
+        runtime = await open_runtime(plan, self._folder, self._scratch, network)
         self._parts = Surroundings(
             self._folder, runtime, network, self._reporter, Running(), self._changed, self._spawn
         )
@@ -165,14 +170,16 @@ class Pod:
 
     def _waiting(self, name: str) -> Cause | None:
         runner, plan = self._runners[name], self._plan
-        if self._stopping or name not in self._actions.due or runner.observed.running:
+        if self._stopping or runner.observed.running:
             return None
-        if cause := plan.container(name).blocked or runner.problem:
+        container, due = plan.container(name), name in self._actions.due
+        if due and (cause := container.blocked or runner.problem):
             return cause
-        if not runner.backoff:
-            return None
-        where = f"container={name} pod={plan.name}_{plan.namespace}({plan.uid})"
-        return Cause("CrashLoopBackOff", f"back-off {runner.backoff:.0f}s restarting failed {where}")
+        if due and runner.backoff:
+            where = f"container={name} pod={plan.name}_{plan.namespace}({plan.uid})"
+            return Cause("CrashLoopBackOff", f"back-off {runner.backoff:.0f}s restarting failed {where}")
+        # The API server lets no container run again that it has seen in a state that its policy makes final.
+        return Cause("ContainerCreating") if restarts_regardless(container, runner.observed) else None
 
     def _describe(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"failure": self._failure, "initialized": self._actions.initialized}

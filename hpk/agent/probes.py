@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+from hpk.agent.runtime.base import StartError
 from hpk.lifecycle.probing import Tally, count
 from hpk.plan.model import Container, Handler, Probe
 
@@ -24,6 +25,14 @@ class Prober:
         self._container, self._attempt = container, attempt
         self._on_change, self._on_failure, self._on_unhealthy = on_change, on_failure, on_unhealthy
         self._born = time.monotonic()
+        self._liveness: asyncio.Task[None] | None = None
+        self._stopping = False
+
+    def stopping(self) -> None:
+        """A container that is being stopped is probed only for readiness."""
+        self._stopping = True
+        if self._liveness:
+            self._liveness.cancel()
 
     async def run(self) -> None:
         container = self._container
@@ -32,7 +41,10 @@ class Prober:
             return
         self.started, self.ready = True, container.readiness is None
         self._on_change()
-        await asyncio.gather(self._watch_liveness(), self._watch_readiness())
+        async with asyncio.TaskGroup() as group:
+            if not self._stopping:
+                self._liveness = group.create_task(self._watch_liveness())
+            await self._watch_readiness()
 
     async def _watch_liveness(self) -> None:
         if probe := self._container.liveness:
@@ -52,7 +64,7 @@ class Prober:
 
     async def _until_verdict(self, kind: str, probe: Probe, verdicts: tuple[bool, ...]) -> bool:
         # A kubelet's first probe comes up to a period late, and manifests that kill on one failure count on that.
-        tally, due = Tally(verdict=None), float(probe.initial_delay or probe.period)
+        tally, due = Tally(verdict=None), float(max(probe.initial_delay, probe.period))
         while tally.verdict not in verdicts:
             await self._sleep_until(due)
             tally, due = await self._probe(kind, probe, tally)
@@ -60,7 +72,12 @@ class Prober:
 
     async def _probe(self, kind: str, probe: Probe, tally: Tally) -> tuple[Tally, float]:
         due = time.monotonic() - self._born + probe.period
-        if problem := await self._attempt(probe.handler, probe.timeout):
+        try:
+            problem = await self._attempt(probe.handler, probe.timeout)
+        except StartError as error:  # as on a kubelet, this says nothing of the container
+            self._on_failure(f"{kind} probe errored: {error}")
+            return tally, due
+        if problem:
             self._on_failure(f"{kind} probe failed: {problem}")
         return count(tally, probe, not problem), due
 

@@ -26,7 +26,7 @@ async def http_get(handler: Handler, host: str, network: PodNetwork) -> str:
         status, location = await _get(url, handler, network)
         url = urljoin(url, location)
         if status not in (301, 302, 303, 307, 308) or not location or urlsplit(url).hostname != host.lower():
-            return "" if 200 <= status < 400 else f"HTTP probe failed with statuscode: {status}"
+            return "" if 200 <= status < 400 or handler.any_status else f"HTTP probe failed with statuscode: {status}"
     return f"stopped after {MAX_REDIRECTS} redirects"
 
 

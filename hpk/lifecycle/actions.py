@@ -17,6 +17,7 @@ class Observed:
     starting: bool = False  # from the decision to start until the postStart hook has ended
     has_started: bool = False  # a run of it has passed its startup probe
     replaced: bool = False  # its run was stopped for a new image, so it restarts whatever its policy
+    unhealthy: bool = False  # its run was stopped by a probe, which is a failure whatever its exit code
     not_before: float = 0
 
     @property
@@ -71,6 +72,11 @@ def must_end_first(plan: Plan, name: str) -> list[str]:
     return [other.name for other in later if other.role != "ephemeral"]
 
 
+def restarts_regardless(container: Container, state: Observed) -> bool:
+    """Whether its run is followed by another whatever the exit code, because the agent stopped it."""
+    return state.replaced or (state.unhealthy and container.restart != "Never")
+
+
 def next_backoff(previous: float | None, ran_for: float) -> float:
     """The wait before a restart: none after the first run, then 10 s, doubling to 5 min."""
     if previous is None or ran_for >= BACKOFF_RESET:
@@ -93,7 +99,7 @@ def _reached(plan: Plan, observed: Mapping[str, Observed]) -> tuple[list[Contain
 def _is_due(container: Container, state: Observed) -> bool:
     if state.starting or state.running:
         return False
-    if state.run is None or state.replaced or container.restart == "Always":
+    if state.run is None or restarts_regardless(container, state) or container.restart == "Always":
         return True
     return container.restart == "OnFailure" and state.run.exit_code != 0
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from hpk.network.directory import Directory, UnknownError
-from hpk.network.view import NODE_PORTS, Peer, Service
+from hpk.network.view import NODE_PORTS, NODES, Peer, Service
 from hpk.plan.addresses import is_ip, number_of, span, within
 from hpk.plan.network import NetworkPlan
 from hpk.plan.policy import Identity
@@ -64,10 +64,9 @@ class Router:
             allowed = any(self.policy.lets_out(protocol, port, ip, None) for ip, port in self._api)
             return Route("relay", self._gateway_ip, API_PORT) if allowed else DROP
         number = number_of(ip)
-        if port in _NODE_PORTS and ip in self._nodes:
-            node_ports = self._directory.get(NODE_PORTS).service
-            if node_ports and (endpoint := self._pick(node_ports, protocol, ip, port)):
-                return self._to_endpoint(protocol, *endpoint)
+        may_be_node = port in _NODE_PORTS and number not in self._pods and number not in self._services
+        if may_be_node and (endpoint := self._behind_node_port(protocol, ip, port)):
+            return self._to_endpoint(protocol, *endpoint)
         if number in self._services or (self._plan.joined and number not in self._pods):
             if service := self._directory.get(ip).service:
                 endpoint = self._pick(service, protocol, ip, port)
@@ -100,6 +99,13 @@ class Router:
                     await self._directory.changed(missed, 0.25)
                 missed = error.key
             await self._directory.lookup(missed)
+
+    def _behind_node_port(self, protocol: str, ip: str, port: int) -> tuple[str, int] | None:
+        service = self._directory.get(NODE_PORTS).service
+        if not (service and service.endpoints(protocol, port)):
+            return None
+        is_node = ip in self._nodes or ip in self._directory.get(NODES).names.get(NODES, ())
+        return self._pick(service, protocol, ip, port) if is_node else None
 
     def _to_endpoint(self, protocol: str, ip: str, port: int) -> Route:
         if ip == self.ip:

@@ -18,6 +18,7 @@ SHELL = "shell-"  # begins the link id of `hpk shell`; that of a further node of
 HOSTS = "hosts"  # every name, for pods that have no cluster DNS
 SHARES = "shares"  # the names of the nodes' shares of parallel jobs
 NODE_PORTS = "node-ports"  # one Service that has every NodePort
+NODES = "nodes"  # under this name too, the address of each node that has run a pod
 
 
 @dataclass(frozen=True)

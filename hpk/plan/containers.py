@@ -33,8 +33,8 @@ def plan_container(pod: Json, role: Role, spec: Json, sources: Sources) -> Conta
         startup=_probe(spec, "startupProbe"),
         liveness=_probe(spec, "livenessProbe"),
         readiness=_probe(spec, "readinessProbe"),
-        post_start=_handler(spec, hooks["postStart"]) if "postStart" in hooks else None,
-        pre_stop=_handler(spec, hooks["preStop"]) if "preStop" in hooks else None,
+        post_start=_hook(spec, hooks["postStart"]) if "postStart" in hooks else None,
+        pre_stop=_hook(spec, hooks["preStop"]) if "preStop" in hooks else None,
         target=spec.get("targetContainerName", ""),
     )
     image = sources.images[spec["name"]]
@@ -86,7 +86,7 @@ def _mount(mount: Json, volume: Json, variables: dict[str, str]) -> Mount:
     if template := mount.get("subPathExpr"):
         sub_path = expand(template, {name: value for name, value in variables.items() if value})
         if sub_path != expand(template, variables) or "$(" in expand(template.replace("$$", ""), variables):
-            raise BlockedError(f"subPathExpr {template} names a variable that has no value")
+            raise BlockedError(f"missing value for a variable of subPathExpr {template}")
     if sub_path.startswith("/") or ".." in sub_path.split("/"):
         raise BlockedError(f"subPath {sub_path} must be relative, and must not hold '..'")
     read_only = mount.get("readOnly") or volume.get("persistentVolumeClaim", {}).get("readOnly")
@@ -140,6 +140,10 @@ def _probe(container: Json, key: str) -> Probe | None:
         failure_threshold=spec.get("failureThreshold", 3),
         grace=spec.get("terminationGracePeriodSeconds"),
     )
+
+
+def _hook(container: Json, spec: Json) -> Handler:
+    return dataclasses.replace(_handler(container, spec), any_status=True)
 
 
 def _handler(container: Json, spec: Json) -> Handler:

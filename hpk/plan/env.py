@@ -61,7 +61,10 @@ def _data(sources: Sources, resource: str, reference: Json) -> dict[str, bytes]:
 
 
 def _text(data: bytes, key: str) -> str:
-    return without_nul(data.decode(errors="surrogateescape"), f"key {key}")
+    try:
+        return without_nul(data.decode(), f"key {key}")
+    except UnicodeDecodeError:
+        raise BlockedError(f"key {key} is not UTF-8 text, so it cannot be a variable; mount it as a file") from None
 
 
 def _service_variables(pod: Json, sources: Sources) -> dict[str, str]:

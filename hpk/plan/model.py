@@ -50,6 +50,7 @@ class Handler:
     path: str = "/"
     tls: bool = False
     headers: tuple[tuple[str, str], ...] = ()
+    any_status: bool = False  # an HTTP hook passes on any answer
     service: str = ""
     seconds: int = 0
 

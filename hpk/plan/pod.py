@@ -24,7 +24,7 @@ def plan_pod(pod: Json, sources: Sources, previous: Plan | None) -> Plan:
         ),
         volumes=tuple(_volume(pod, volume, sources, previous) for volume in mounted_volumes(pod)),
         share_processes=spec.get("shareProcessNamespace", False),
-        sysctls={entry["name"]: entry["value"] for entry in spec.get("securityContext", {}).get("sysctls", ())},
+        sysctls=_sysctls(spec),
         grace=spec.get("terminationGracePeriodSeconds", 30),
         active_deadline=spec.get("activeDeadlineSeconds"),
     )
@@ -53,6 +53,12 @@ def _hostname(pod: Json) -> str:
         if len(hostname) > 64:
             raise BlockedError(f"setHostnameAsFQDN: {hostname} is longer than 64 characters")
     return hostname
+
+
+def _sysctls(spec: Json) -> dict[str, str]:
+    """A pod's one group may always ping, and the kernel refuses a range that names any other."""
+    entries = spec.get("securityContext", {}).get("sysctls", ())
+    return {entry["name"]: entry["value"] for entry in entries if not entry["name"].endswith("ping_group_range")}
 
 
 def _volume(pod: Json, spec: Json, sources: Sources, previous: Plan | None) -> Volume:

@@ -65,7 +65,9 @@ def _keys(resource: str, spec: Json, sources: Sources) -> Iterator[tuple[str, by
         if item["key"] in data:
             yield item["path"], data[item["key"]], item.get("mode")
         elif not optional:
-            raise BlockedError(f'{resource.removesuffix("s")} "{spec["name"]}" has no key {item["key"]}')
+            noun = "secret" if resource == "secrets" else "config"
+            source = f'{resource.removesuffix("s")} "{spec["name"]}"'
+            raise BlockedError(f"{source} references non-existent {noun} key: {item['key']}")
 
 
 def _claimed(pod: Json, volume: Json, name: str, sources: Sources) -> Volume:

@@ -12,6 +12,8 @@ def container_status(uid: str, role: Role, spec: Json, report: ContainerReport, 
     """`idle` is why it waits if the report gives no reason, and `before` is its entry in the pod's present status."""
     run, waiting = report.run, report.waiting
     status: Json = {"name": spec["name"], "ready": False, "started": False}
+    if mounts := spec.get("volumeMounts"):
+        status["volumeMounts"] = [_mount(mount) for mount in mounts]
     if run is None:
         return status | {
             "image": spec["image"],
@@ -62,6 +64,11 @@ def suspended(status: Json, now: float) -> Json:
     has_run = "waiting" not in status["state"]
     last = ended(status, None, now, reached=True)["state"] if has_run else status["lastState"]
     return status | {"state": _waiting(Cause("ContainerCreating")), "lastState": last, "ready": False, "started": False}
+
+
+def _mount(mount: Json) -> Json:
+    read_only = {"readOnly": True, "recursiveReadOnly": "Disabled"} if mount.get("readOnly") else {}
+    return {"name": mount["name"], "mountPath": mount["mountPath"]} | read_only
 
 
 def _waiting(cause: Cause) -> Json:

@@ -50,6 +50,8 @@ def pod_status(pod: Json, facts: Facts, now: float) -> Json:
         status["observedGeneration"] = generation
     for role, entry in entries:
         status.setdefault(_LISTS[role], []).append(entry)
+    for key in {_LISTS["main"], _LISTS["ephemeral"]} & status.keys():  # a kubelet keeps only init containers in order
+        status[key].sort(key=lambda entry: entry["name"])
 
     host_ip = (report and report.host_ip) or facts.host_ip
     status |= {"hostIP": host_ip, "hostIPs": [{"ip": host_ip}]}
@@ -78,7 +80,7 @@ def _entries(pod: Json, facts: Facts, now: float) -> list[tuple[Role, Json]]:
     entries = []
     for role, spec in containers_of(pod):
         name = spec["name"]
-        known = report.container(name) if report else ContainerReport(name, waiting=facts.blocked.get(name))
+        known = _known(name, facts, has_turn=not (has_init and entries))
         entry = container_status(pod["metadata"]["uid"], role, spec, known, idle, before.get(name, {}))
         if known.run is None and "waiting" not in before.get(name, {}).get("state", {"waiting": None}):
             entry = before[name]  # the report is lost or late, and what it said still holds
@@ -91,6 +93,15 @@ def _entries(pod: Json, facts: Facts, now: float) -> list[tuple[Role, Json]]:
             entry = ended(entry, facts.outcome.failure, now, reached=reached)
         entries.append((role, entry))
     return entries
+
+
+def _known(name: str, facts: Facts, *, has_turn: bool) -> ContainerReport:
+    """`has_turn` says that it would be among the first to start."""
+    if not facts.report:
+        return ContainerReport(name, waiting=facts.blocked.get(name) if has_turn else None)
+    known = facts.report.container(name)
+    # A container is not running, for Kubernetes, until its postStart hook has ended.
+    return ContainerReport(name) if known.in_hook and not (known.previous or facts.outcome) else known
 
 
 def _phase(entries: list[tuple[Role, Json]], facts: Facts) -> str:

@@ -27,6 +27,7 @@ class ContainerReport:
     waiting: Cause | None = None  # why no new run has begun, such as CrashLoopBackOff
     started: bool = False  # its postStart hook and startup probe have passed
     ready: bool = False
+    in_hook: bool = False  # it runs, but its postStart hook has not ended
 
 
 @dataclass(frozen=True)

@@ -89,8 +89,9 @@ def test_node_ports_and_load_balancers_work_inside_the_cluster(net: Cluster) -> 
     net.apply(service("balanced", "server", 80, type="LoadBalancer"))
     path = f"/api/v1/namespaces/{net.namespace}/services/balanced"
     address = eventually(lambda: net.api(path)["status"]["loadBalancer"]["ingress"][0]["ip"])
-    node_port = f"{net.pod('client')['status']['hostIP']}:{net.api(path)['spec']['ports'][0]['nodePort']}"
-    for target in ("balanced", address, node_port):
+    port = net.api(path)["spec"]["ports"][0]["nodePort"]
+    on_nodes = (f"{net.pod(name)['status']['hostIP']}:{port}" for name in ("client", "server"))
+    for target in ("balanced", address, *on_nodes):
         eventually(lambda target=target: fetch(net, "client", target) == "server")
 
 

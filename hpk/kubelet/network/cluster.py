@@ -13,7 +13,7 @@ from hpk.kubelet.network.members import Members
 from hpk.kubelet.network.publisher import Publisher
 from hpk.kubelet.network.services import Names, Services, cluster_ip_of
 from hpk.network.choice import Finding, remember
-from hpk.network.view import HOSTS, JOIN, PREFIX, SHARES, SHELL, AgentContact, Entry
+from hpk.network.view import HOSTS, JOIN, NODES, PREFIX, SHARES, SHELL, AgentContact, Entry
 from hpk.plan.addresses import nth
 from hpk.plan.network import API_NAME, NetworkPlan
 from hpk.plan.policy import Identity, identity_of, policy_for
@@ -33,6 +33,7 @@ class ClusterNetwork:
         self._members = Members(self._info.settings.network.pod_cidr, self._publisher)
         self._pod_names: dict[str, Names] = {}  # by UID, of pods that have no address of ours
         self._share_names: dict[str, Names] = {}  # by UID
+        self._nodes: set[str] = set()
         self._hosts_stale = asyncio.Event()
         self._hosts_wanted = False  # the list of all names costs time, and most overlay clusters never need it
         self._finding: Finding | None = None
@@ -99,6 +100,9 @@ class ClusterNetwork:
 
     def observe(self, uid: str, report: Report) -> None:
         contact = records.loads(AgentContact, report.network.encode()) if report.network else AgentContact()
+        if report.host_ip and report.host_ip not in self._nodes:
+            self._nodes.add(report.host_ip)
+            self._publisher.publish(NODES, Entry(names={NODES: tuple(sorted(self._nodes))}))
         if contact.port:
             self._members.locate(uid, 0, contact)
         elif report.pod_ip and uid not in self._pod_names and (known := self._context.known.get(uid)):

@@ -90,3 +90,7 @@ async def test_grpc_against_the_reference_server():
         assert "UNKNOWN" in await probe("grpc", port, service="absent")
     finally:
         server.stop(0).wait()
+
+
+async def test_an_http_hook_passes_on_any_status(web):
+    assert await probe("http", web[0], path="/broken", any_status=True) == ""

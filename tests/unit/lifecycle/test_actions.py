@@ -97,3 +97,8 @@ def test_a_verdict_is_the_newest_streak_that_reached_its_threshold(results, succ
     text = "".join("+" if passed else "-" for passed in results)
     good, bad = text.rfind("+" * successes), text.rfind("-" * failures)
     assert tally.verdict == (None if good == bad else good > bad)
+
+
+@pytest.mark.parametrize(("policy", "start"), [("OnFailure", "a"), ("Never", None)])
+def test_a_failed_probe_is_a_failure_whatever_the_exit_code(policy, start):
+    assert next_actions(bare_plan(("a", "main", policy)), {"a": exited(0, unhealthy=True)}, 5).start == start

@@ -184,3 +184,15 @@ def test_a_joined_cluster_warns_of_tolerations_that_run_out():
     limited = [{"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300}]
     assert [cause.reason for cause in support_warnings(pod(tolerations=limited), joined=True)] == ["MissingToleration"]
     assert support_warnings(pod(tolerations=[{"operator": "Exists"}]), joined=True) == []
+
+
+def test_a_key_that_is_not_text_blocks_its_container():
+    secrets = {("secrets", "s"): {"data": {"store": base64.b64encode(b"\xff").decode()}}}
+    (planned,) = plan_of(pod(container(envFrom=[{"secretRef": {"name": "s"}}])), objects=secrets).containers
+    assert "key store is not UTF-8" in planned.blocked.message
+
+
+def test_a_range_of_groups_that_may_ping_does_not_stop_a_pod():
+    sysctls = {"net.ipv4.ping_group_range": "0 2147483647", "net.core.somaxconn": "1024"}
+    manifest = pod(securityContext={"sysctls": [{"name": name, "value": value} for name, value in sysctls.items()]})
+    assert plan_of(manifest).sysctls == {"net.core.somaxconn": "1024"}

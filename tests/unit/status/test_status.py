@@ -126,3 +126,20 @@ def test_a_pod_that_will_resume_is_pending_and_remembers_its_last_run():
         assert (status["phase"], entry["restartCount"], list(entry["state"])) == ("Pending", 2, ["waiting"])
         assert entry["lastState"]["terminated"]["reason"] == "Completed"
         assert "podIP" not in status
+
+
+def test_init_containers_keep_their_order_and_the_others_are_sorted_by_name():
+    status = status_of(pod(container("d"), container("c"), initContainers=[container("b"), container("a")]))
+    assert [entry["name"] for entry in status["initContainerStatuses"] + status["containerStatuses"]] == list("bacd")
+
+
+def test_only_a_container_whose_turn_has_come_shows_why_it_is_blocked():
+    blocked = dict.fromkeys(("first", "main"), Cause("ErrImagePull"))
+    status = status_of(pod(initContainers=[container("first")]), blocked=blocked)
+    entries = status["initContainerStatuses"] + status["containerStatuses"]
+    assert [entry["state"]["waiting"]["reason"] for entry in entries] == ["ErrImagePull", "PodInitializing"]
+
+
+def test_a_pod_is_pending_until_its_post_start_hook_has_ended():
+    status = status_of(pod(), ContainerReport("main", RUN, in_hook=True))
+    assert (status["phase"], list(status["containerStatuses"][0]["state"])) == ("Pending", ["waiting"])
