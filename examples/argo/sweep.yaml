@@ -27,8 +27,12 @@ spec:
           slurm-job.hpk.io/flags: "--ntasks={{inputs.parameters.cpus}}"
       container:
         image: "{{workflow.parameters.image}}"
-        command: [mpi-sum, "1000"]
+        command: [sh, -ec]
+        args: # Argo gathers results only if they are JSON, hence the quotes
+          - mpi-sum 1000 >/tmp/result; printf '"%s"\n' "$(cat /tmp/result)"
         resources: {limits: {memory: 256Mi}}
+      outputs:
+        artifacts: [{name: result, path: /tmp/result}]
     - name: report
       inputs:
         parameters: [{name: results}]

@@ -53,7 +53,7 @@ def submit(cluster: Cluster, name: str) -> None:
 def finish(cluster: Cluster, name: str, phase: str = "Succeeded") -> Any:
     eventually(lambda: cluster.api(path_of(name))["status"]["finishedAt"], PATIENCE, f"the workflow {name}")
     status = cluster.api(path_of(name))["status"]
-    assert status["phase"] == phase, json.dumps(status, indent=1)
+    assert status["phase"] == phase, [(node["name"], node.get("message")) for node in status["nodes"].values()]
     return status
 
 
@@ -70,9 +70,11 @@ def test_sweep_gives_one_result_for_each_mpi_step(argo: Cluster) -> None:
     submit(argo, "sweep")
     done = steps(finish(argo, "sweep"))
     expected = [f"ranks={ranks} sum=500500" for ranks in (1, 2, 4)]
-    assert [done[name]["outputs"]["result"] for name in ("sum(0:1)", "sum(1:2)", "sum(2:4)")] == expected
+    outputs = [done[name]["outputs"] for name in ("sum(0:1)", "sum(1:2)", "sum(2:4)")]
+    assert [json.loads(output["result"]) for output in outputs] == expected
+    assert all(output["artifacts"][0]["s3"]["key"] for output in outputs)
     (report,) = pods_of(argo, "sweep", "report")
-    line = argo.logs(report, "-c", "main").splitlines()[0]
+    (line,) = (line for line in argo.logs(report, "-c", "main").splitlines() if line.startswith("["))
     print(line)
     assert json.loads(line) == expected
 

@@ -1,4 +1,4 @@
-"""Pods of the shape that Argo Workflows makes, with a shell script in the part of argoexec, so that CI needs no Argo."""
+"""Pods of the shape that Argo Workflows makes, with a shell script as argoexec, so that CI needs no Argo."""
 
 import hashlib
 import json
@@ -35,6 +35,7 @@ wait)
     trap 'exit 143' TERM
     until [ -e $argo/exitcode ]; do sleep 0.3; done
     [ -s /var/run/secrets/kubernetes.io/serviceaccount/token ] && [ ! -e /tmp/private ] || exit 1
+    nc kubernetes.default 443 -e true || exit 2  # artifacts go to a Service, beside ranks too
     md5sum <$argo/template | cut -d' ' -f1
     cat $argo/emissaries $argo/stdout /mainctrfs/in/file /mainctrfs/in/folder/file ;;
 kill) kill "-$2" "$3" ;;
