@@ -7,7 +7,6 @@ import functools
 import signal
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from hpk.agent.console import Console
@@ -16,6 +15,7 @@ from hpk.agent.probes import Prober
 from hpk.agent.reporter import Reporter
 from hpk.agent.running import Running
 from hpk.agent.runtime.base import NotReadyError, RunningContainer, Runtime, StartError
+from hpk.frozen import frozen
 from hpk.lifecycle.actions import Observed, next_backoff
 from hpk.network.base import PodNetwork
 from hpk.plan.model import HOST_IP, POD_IP, Cause, Container, Handler, Plan, Probe
@@ -27,7 +27,7 @@ NOT_READY_RETRY = 3
 MESSAGE_LENGTH = 4096
 
 
-@dataclass(frozen=True)
+@frozen
 class Surroundings:
     """What a pod lends to its containers."""
 

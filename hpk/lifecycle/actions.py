@@ -1,8 +1,8 @@
 """What an agent must do next, as a pure function of the plan, the containers' states and the time."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from hpk.frozen import frozen
 from hpk.plan.model import Container, Plan
 from hpk.status.report import Run
 
@@ -11,7 +11,7 @@ LONGEST_BACKOFF = 300
 BACKOFF_RESET = 600  # a run this long clears the back-off
 
 
-@dataclass(frozen=True)
+@frozen
 class Observed:
     run: Run | None = None
     starting: bool = False  # from the decision to start until the postStart hook has ended
@@ -29,7 +29,7 @@ class Observed:
         return self.run is not None and not self.running and self.run.exit_code == 0 and not self.replaced
 
 
-@dataclass(frozen=True)
+@frozen
 class Actions:
     start: str | None = None  # one at a time, since a postStart hook holds up the next container
     replace: tuple[str, ...] = ()  # running from an image that the plan no longer names

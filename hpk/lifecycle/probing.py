@@ -1,11 +1,12 @@
 """Turns a probe's single results into a verdict."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hpk.frozen import frozen
 from hpk.plan.model import Probe
 
 
-@dataclass(frozen=True)
+@frozen
 class Tally:
     verdict: bool | None  # None until a threshold is reached
     last: bool | None = None

@@ -5,9 +5,9 @@ import fcntl
 import os
 import socket
 import struct
-from dataclasses import dataclass
 
 from hpk.errors import HpkError
+from hpk.frozen import frozen
 from hpk.network import netlink
 from hpk.network.namespace import Namespace, tune
 from hpk.plan.network import NetworkPlan
@@ -23,7 +23,7 @@ _FAR_END = "hpk0"
 _POD_SYSCTLS = {"ipv4/ip_unprivileged_port_start": "0", "ipv4/ping_group_range": "0 0"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Device:
     namespace: Namespace
     fd: int

@@ -4,9 +4,9 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from hpk.frozen import frozen
 from hpk.network.directory import Directory, UnknownError
 from hpk.network.view import NODE_PORTS, NODES, Peer, Service
 from hpk.plan.addresses import is_ip, number_of, span, within
@@ -29,7 +29,7 @@ _NODE_PORTS = range(30000, 32768)
 _NEVER_OUTSIDE = "0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3"
 
 
-@dataclass(frozen=True)
+@frozen
 class Route:
     """`ip` and `port` are the endpoint's. A relay is a port of the pod's gateway, which the agent serves."""
 

@@ -5,8 +5,9 @@ and on each change. It also keeps each entry in the file network/KEY of the stat
 what its pod uses, so its cost does not grow with the cluster.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from hpk.frozen import frozen
 from hpk.plan.policy import Identity
 
 HELLO = "network"  # the kubelet's first message on a link; it has forgotten what the agent asked for
@@ -21,7 +22,7 @@ NODE_PORTS = "node-ports"  # one Service that has every NodePort
 NODES = "nodes"  # under this name too, the address of each node that has run a pod
 
 
-@dataclass(frozen=True)
+@frozen
 class AgentContact:
     """An agent's listeners. This is the `network` of its report."""
 
@@ -31,20 +32,20 @@ class AgentContact:
     no_overlay: str = ""  # why the agent fell back to host mode
 
 
-@dataclass(frozen=True)
+@frozen
 class Peer:
     contact: AgentContact
     identity: Identity
 
 
-@dataclass(frozen=True)
+@frozen
 class ServicePort:
     protocol: str
     port: int
     endpoints: tuple[tuple[str, int], ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Service:
     ports: tuple[ServicePort, ...]
     affinity: int = 0  # for how many seconds a client stays with its endpoint
@@ -53,7 +54,7 @@ class Service:
         return next((entry.endpoints for entry in self.ports if (entry.protocol, entry.port) == (protocol, port)), ())
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """What a key stands for. The empty entry means nothing, or nothing yet."""
 

@@ -1,8 +1,9 @@
 """The plan: all that an agent needs to run its pod. The kubelet writes it, and rewrites it as the pod changes."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from hpk.frozen import frozen
 from hpk.plan.launch import Parallel
 from hpk.plan.network import NetworkPlan
 
@@ -15,7 +16,7 @@ Restart = Literal["Always", "OnFailure", "Never"]
 Role = Literal["init", "sidecar", "main", "ephemeral"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Cause:
     """A Kubernetes reason, such as ErrImagePull, and its explanation."""
 
@@ -23,7 +24,7 @@ class Cause:
     message: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Image:
     """A stored image: a SIF file, and the parts of its OCI configuration that matter at run time."""
 
@@ -39,7 +40,7 @@ class Image:
     architecture: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Handler:
     """What a probe or a hook does."""
 
@@ -55,7 +56,7 @@ class Handler:
     seconds: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Probe:
     handler: Handler
     initial_delay: int = 0
@@ -66,14 +67,14 @@ class Probe:
     grace: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class File:
     path: str  # relative to the volume
     data: str  # base64
     mode: int = 0o644
 
 
-@dataclass(frozen=True)
+@frozen
 class Volume:
     """One of three kinds: an emptyDir, a set of files that is kept up to date, or a path of the host (claims too)."""
 
@@ -86,7 +87,7 @@ class Volume:
     path_type: str = ""  # as hostPath.type
 
 
-@dataclass(frozen=True)
+@frozen
 class Mount:
     volume: str
     path: str
@@ -94,7 +95,7 @@ class Mount:
     sub_path: str = ""  # variables are expanded; links are followed when the container starts
 
 
-@dataclass(frozen=True)
+@frozen
 class Security:
     uid: int | None = None  # else the image's USER
     gid: int | None = None
@@ -104,7 +105,7 @@ class Security:
     no_new_privileges: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Container:
     name: str
     role: Role
@@ -135,7 +136,7 @@ class Container:
     first_attempt: int = 0  # above 0 if it ran in an earlier job, before `hpk down`
 
 
-@dataclass(frozen=True)
+@frozen
 class Stop:
     """The kubelet's request to end the pod."""
 
@@ -143,7 +144,7 @@ class Stop:
     cause: Cause | None = None  # None for a deletion
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     uid: str
     namespace: str

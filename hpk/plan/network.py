@@ -1,8 +1,9 @@
 """A pod's place in the network."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from hpk.frozen import frozen
 from hpk.plan.addresses import nth
 from hpk.plan.policy import Policy
 
@@ -13,7 +14,7 @@ WAY_OUT = "169.254.77.0/24"  # between a pod's gateway and slirp4netns
 NODE_DNS = "169.254.77.3"  # there, this leads to the node's first DNS server, even one on loopback
 
 
-@dataclass(frozen=True)
+@frozen
 class Dns:
     """Where resolv.conf starts from, and what the pod's dnsConfig adds."""
 
@@ -23,7 +24,7 @@ class Dns:
     options: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class NetworkPlan:
     mode: Literal["overlay", "cni", "host"] = "host"
     ip: str = ""  # assigned by the kubelet in overlay mode

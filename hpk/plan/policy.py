@@ -1,13 +1,14 @@
 """NetworkPolicy and the cluster's egress rules: what they say, and what they decide."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from hpk.frozen import frozen
 from hpk.plan.addresses import within
 from hpk.records import Json
 
 
-@dataclass(frozen=True)
+@frozen
 class Identity:
     """What a policy can say about a pod."""
 
@@ -17,7 +18,7 @@ class Identity:
     ports: tuple[tuple[str, str, int], ...] = ()  # name, protocol, number
 
 
-@dataclass(frozen=True)
+@frozen
 class Ports:
     protocol: str
     first: int = 0
@@ -32,7 +33,7 @@ class Ports:
         return self.first <= port <= self.last
 
 
-@dataclass(frozen=True)
+@frozen
 class Party:
     """The far end that a rule allows: a range of addresses, or else some pods."""
 
@@ -53,7 +54,7 @@ class Party:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Rule:
     parties: tuple[Party, ...] = ()  # empty for everyone
     ports: tuple[Ports, ...] = ()  # empty for every port and protocol
@@ -64,7 +65,7 @@ class Rule:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Policy:
     """All that applies to one pod. A direction is None while no NetworkPolicy isolates the pod in it."""
 

@@ -1,11 +1,10 @@
 """The report: all that an agent says of its pod. Each one is whole, and replaces the one before."""
 
-from dataclasses import dataclass
-
+from hpk.frozen import frozen
 from hpk.plan.model import Cause
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     """One run of a container. Times are seconds since the epoch."""
 
@@ -19,7 +18,7 @@ class Run:
     message: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class ContainerReport:
     name: str
     run: Run | None = None  # the newest, running or not
@@ -30,7 +29,7 @@ class ContainerReport:
     in_hook: bool = False  # it runs, but its postStart hook has not ended
 
 
-@dataclass(frozen=True)
+@frozen
 class Event:
     number: int
     warning: bool
@@ -39,7 +38,7 @@ class Event:
     container: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     sequence: int  # grows with each change; the kubelet ignores an older report
     job_id: str
