@@ -23,6 +23,7 @@ def main(base: Path) -> None:
         (draft / "user-bin").symlink_to(os.path.relpath(tools.user_bin, base / "programs"))
 
     install_packages(packages, prefix, report, finish=link_user_programs)
+    (base / "programs.new").unlink(missing_ok=True)
     (base / "programs.new").symlink_to(prefix)
     (base / "programs.new").replace(base / "programs")
 

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import http.client
 import os
-import shutil
 import ssl
 import time
 import urllib.error
@@ -71,9 +70,10 @@ class Channel:
             request.add_unredirected_header("Authorization", f"Basic {self._login}")
         with self._opener.open(request, timeout=TIMEOUT) as response:
             with path.open("ab" if response.status == 206 else "wb") as file:
-                shutil.copyfileobj(response, file)
+                while file.tell() <= size and (data := response.read(1 << 16)):
+                    file.write(data)
             # Reading in pieces takes a cut connection for the end.
-            if missing := getattr(response, "length", 0):
+            if path.stat().st_size < size and (missing := getattr(response, "length", 0)):
                 raise ConnectionError(f"the connection ended {missing} bytes early")
 
 

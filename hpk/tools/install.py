@@ -119,9 +119,9 @@ def _set_rpath(path: Path, prefix: Path) -> None:
 
 
 def _rattler(*arguments: str | Path) -> str:
-    result = subprocess.run(
-        [sys.executable, "-I", "-m", "hpk.tools.conda", *arguments], capture_output=True, text=True, check=False
-    )
+    isolation = "-I" if sys.flags.isolated else "-P"  # hpk itself may come from the user's site or PYTHONPATH
+    command = [sys.executable, isolation, "-m", "hpk.tools.conda", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise OSError(result.stderr.strip().rpartition("\n")[2] or f"rattler ended with status {result.returncode}")
     return result.stdout.strip()
