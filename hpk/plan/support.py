@@ -39,6 +39,8 @@ def _refusals(pod: Json, joined: bool) -> Iterator[str]:
             yield f"{field}.{kind}: hpk cannot mount this type of volume; it has {', '.join(KINDS)}"
         elif joined and claim_name(pod, volume):
             yield f"{field}.{kind}: this cluster's volumes do not reach the Slurm site; use a hostPath of the site"
+        elif kind == "hostPath" and not volume[kind]["path"].strip("/."):
+            yield f"{field}.hostPath.path: hpk cannot mount a node's whole root; name a folder"
         elif (medium := volume.get("emptyDir", {}).get("medium", "")) not in ("", "Memory"):
             yield f"{field}.emptyDir.medium: hpk does not support {medium}"
     is_daemon = any(owner["kind"] == "DaemonSet" for owner in pod["metadata"].get("ownerReferences", ()))
@@ -70,6 +72,8 @@ def _ignored(pod: Json) -> Iterator[str]:
             yield f"{field}.ports.hostPort is ignored: use a Service, or hostNetwork"
         if any(mount.get("mountPropagation") == "Bidirectional" for mount in container.get("volumeMounts", ())):
             yield f"{field}.volumeMounts.mountPropagation is ignored: a container's mounts never reach the node"
+        if any(mount.get("recursiveReadOnly") == "Enabled" for mount in container.get("volumeMounts", ())):
+            yield f"{field}.volumeMounts.recursiveReadOnly is ignored: mounts below the volume stay writable"
 
 
 def _ignored_security(field: str, context: Json) -> Iterator[str]:

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC = 0x2, 0x4, 0x8, 0x1000, 0x4000
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC = 0x1, 0x2, 0x4, 0x8, 0x1000, 0x4000
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
-_MS_RDONLY, _MS_REMOUNT = 0x1, 0x20
+_MS_REMOUNT = 0x20
 _MNT_DETACH = 2
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -37,7 +37,7 @@ def mount_tmpfs(target: Path, mode: int, size: int | None = None) -> None:
 def make_read_only(path: Path) -> None:
     mount(path, path, flags=MS_BIND)
     locked = os.statvfs(path).f_flag & (MS_NOSUID | MS_NODEV | MS_NOEXEC)  # the ST_ flags have the same values
-    mount("", path, flags=MS_BIND | _MS_REMOUNT | _MS_RDONLY | locked)
+    mount("", path, flags=MS_BIND | _MS_REMOUNT | MS_RDONLY | locked)
 
 
 def unmount(target: Path) -> None:

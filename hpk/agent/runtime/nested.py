@@ -114,6 +114,8 @@ class NestedRuntime:
         user = find_user(root, container.security, container.image.user)
         bundle.folder.mkdir(parents=True)
         binds = self._sandbox.binds(read_only=container.security.read_only_root)
+        if (user.uid, user.gid) != (0, 0):
+            binds += await self._sandbox.sysfs()
         binds += [self._bind(mount, bundle) for mount in container.mounts]
         if container.message_path:
             bundle.message.touch()

@@ -44,6 +44,24 @@ class Sandbox:
             Bind(str(self._network.resolv_conf), "/etc/resolv.conf", read_only),
         ]
 
+    async def sysfs(self) -> list[Bind]:
+        """/sys with the pod's interfaces. A container in a nested user namespace may not mount it itself."""
+        target, namespace = self._folder / "sys", self._network.namespace
+        if not namespace:
+            return []
+
+        def work() -> None:
+            linux.enter(namespace)
+            target.mkdir(exist_ok=True)
+            linux.mount("sysfs", target, "sysfs", _SAFE | linux.MS_RDONLY)
+
+        try:
+            if not os.path.ismount(target):
+                await linux.on_own_thread(work)
+        except OSError:  # a part of the node's is hidden, so crun binds that in
+            return []
+        return [Bind(str(target), "/sys", read_only=True)]
+
     async def set_sysctls(self) -> None:
         if not self._sysctls_set:
             await linux.on_own_thread(self._write_sysctls)

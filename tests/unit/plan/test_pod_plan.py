@@ -196,3 +196,8 @@ def test_a_range_of_groups_that_may_ping_does_not_stop_a_pod():
     sysctls = {"net.ipv4.ping_group_range": "0 2147483647", "net.core.somaxconn": "1024"}
     manifest = pod(securityContext={"sysctls": [{"name": name, "value": value} for name, value in sysctls.items()]})
     assert plan_of(manifest).sysctls == {"net.core.somaxconn": "1024"}
+
+
+def test_a_nodes_whole_root_is_refused_by_name():
+    with pytest.raises(RefusedError, match=r"volumes\[v\]\.hostPath\.path"):
+        check_supported(mounting({"hostPath": {"path": "/"}}), joined=False)
