@@ -17,6 +17,8 @@ PODS = int(os.environ.get("SOAK_PODS", "500"))
 SEED = int(os.environ.get("SOAK_SEED", "1"))
 AT_ONCE = 20
 URL = "/api/v1/namespaces/default/pods"
+# A slurmctld that is killed outright gives out job ids again, and then drains the nodes that see one twice.
+STOP_SLURMCTLD = "kill $(ps -C slurmctld -o pid=); while ps -C slurmctld -o stat= | grep -qv Z; do sleep 0.2; done"
 # Loses one reply in ten, and one request in twenty.
 SBATCH = """#!/bin/bash
 case $((RANDOM % 20)) in
@@ -69,8 +71,10 @@ class Soak:
         if kind in ("scancel", "agent", "delete"):
             self.strike_pod(kind, pod["metadata"])
         elif kind == "slurmctld":
-            self.lab.sh("kill -KILL $(ps -C slurmctld -o pid=); sleep 3; slurmctld", user="root")
+            self.lab.sh(f"{STOP_SLURMCTLD}; sleep 3; slurmctld", user="root")
         elif kind in ("n1", "login"):
+            if kind == "login":
+                self.lab.sh(STOP_SLURMCTLD, user="root")
             self.lab.crash(kind)
             if kind == "n1":
                 self.lab.run("scontrol", "update", "node=n1", "state=down", "reason=soak", user="root", check=False)
