@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from hpk.plan.downward import field_value, resource_value
 from hpk.plan.model import File, Volume
 from hpk.plan.quantity import parse_quantity
+from hpk.plan.resources import AGENT_MEMORY, memory
 from hpk.plan.sources import BlockedError, Sources, claim_name, projections, token_key
 from hpk.records import Json
 
@@ -23,7 +24,11 @@ def plan_volume(pod: Json, volume: Json, sources: Sources) -> Volume:
     spec = volume.get(kind) or {}
     if kind == "emptyDir":
         limit = int(parse_quantity(spec.get("sizeLimit", 0))) or None
-        return Volume(name, "empty", memory=spec.get("medium") == "Memory", size_limit=limit)
+        if spec.get("medium") != "Memory":
+            return Volume(name, "empty", size_limit=limit)
+        return Volume(
+            name, "empty", memory=True, size_limit=min(filter(None, (limit, _memory_limit(pod))), default=None)
+        )
     if kind == "hostPath":
         return Volume(name, "host", path=spec["path"], path_type=spec.get("type", ""))
     if claim := claim_name(pod, volume):
@@ -37,6 +42,17 @@ def plan_volume(pod: Json, volume: Json, sources: Sources) -> Volume:
         for path, data, mode in _project(pod, source, sources)
     }
     return Volume(name, "files", files=tuple(files[path] for path in sorted(files)))
+
+
+def _memory_limit(pod: Json) -> int | None:
+    """The whole pod's, which it has only if it sets one, or if each of its containers does."""
+
+    def is_limited(holder: Json) -> bool:
+        return bool(parse_quantity(holder.get("resources", {}).get("limits", {}).get("memory", 0)))
+
+    spec = pod["spec"]
+    limited = is_limited(spec) or all(map(is_limited, spec.get("initContainers", []) + spec["containers"]))
+    return memory(spec, 0) - AGENT_MEMORY if limited else None
 
 
 def _project(pod: Json, source: Json, sources: Sources) -> Iterator[tuple[str, bytes, int | None]]:

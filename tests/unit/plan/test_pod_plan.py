@@ -201,3 +201,10 @@ def test_a_range_of_groups_that_may_ping_does_not_stop_a_pod():
 def test_a_nodes_whole_root_is_refused_by_name():
     with pytest.raises(RefusedError, match=r"volumes\[v\]\.hostPath\.path"):
         check_supported(mounting({"hostPath": {"path": "/"}}), joined=False)
+
+
+@pytest.mark.parametrize(("limit", "own", "size"), [("8Mi", 0, 8 << 20), ("8Mi", "1Mi", 1 << 20), (0, 0, None)])
+def test_a_memory_volume_is_no_larger_than_its_pods_limit(limit, own, size):
+    manifest = mounting({"emptyDir": {"medium": "Memory", "sizeLimit": own}})
+    manifest["spec"]["containers"][0]["resources"] = {"limits": {"memory": limit}}
+    assert plan_of(manifest).volumes[0].size_limit == size
