@@ -37,6 +37,7 @@ from hpk.kube.api import Api
 from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
+from hpk.tools.python import module_command
 
 MAX_INVITATION = 1 << 20
 
@@ -135,7 +136,7 @@ def _start(home: Home, settings: Settings, invitation: Invitation, user: Json | 
 
     def wanted(folder: ClusterFolder, info: ClusterInfo) -> tuple[Component, ...]:
         membership.accept(invitation, user, info.ports.apiserver)
-        argv = components.python("hpk.join.gateway", folder.root)
+        argv = module_command("hpk.join.gateway", folder.root)
         gateway = Component("gateway", argv, inherit=True, grace=0, stays=True)
         return gateway, components.coredns(folder, info), components.kubelet(folder, after=str(info.ports.apiserver))
 

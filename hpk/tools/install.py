@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from hpk.errors import HpkError
 from hpk.tools.download import Channel
 from hpk.tools.lock import Package, read_lock
 from hpk.tools.paths import USER_PROGRAMS, Tools
+from hpk.tools.python import module_command
 
 Progress = Callable[[str], None]
 DOWNLOADS_AT_ONCE = 3
@@ -119,9 +119,7 @@ def _set_rpath(path: Path, prefix: Path) -> None:
 
 
 def _rattler(*arguments: str | Path) -> str:
-    isolation = "-I" if sys.flags.isolated else "-P"  # hpk itself may come from the user's site or PYTHONPATH
-    command = [sys.executable, isolation, "-m", "hpk.tools.conda", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    result = subprocess.run(module_command("hpk.tools.conda", *arguments), capture_output=True, text=True, check=False)
     if result.returncode:
         raise OSError(result.stderr.strip().rpartition("\n")[2] or f"rattler ended with status {result.returncode}")
     return result.stdout.strip()

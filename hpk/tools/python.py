@@ -1,4 +1,4 @@
-"""How a job calls hpk's own Python."""
+"""How hpk calls its own Python."""
 
 import sys
 from pathlib import Path
@@ -12,3 +12,9 @@ def python_command(module: str) -> list[str]:
     """Calls a module's `main` with this Python and this hpk, whatever the environment, and without `site`."""
     code = f"import sys; sys.path.append(sys.argv.pop(1)); from {module} import main; sys.exit(main())"
     return [sys.executable, "-ISXutf8", "-c", code, str(PACKAGE.parent)]
+
+
+def module_command(module: str, *arguments: object) -> tuple[str, ...]:
+    """Runs a module as this process was run: as deaf to PYTHONPATH and PYTHONHOME, and whatever the folder holds."""
+    isolation = "-I" if sys.flags.isolated else "-EP" if sys.flags.ignore_environment else "-P"
+    return (sys.executable, isolation, "-m", module, *map(str, arguments))
