@@ -77,7 +77,7 @@ def _entries(pod: Json, facts: Facts, now: float) -> list[tuple[Role, Json]]:
     before = {entry["name"]: entry for key in set(_LISTS.values()) for entry in status.get(key, ())}
     has_init = bool(pod["spec"].get("initContainers"))
     idle = Cause("PodInitializing" if has_init else "ContainerCreating", facts.waiting.message if facts.waiting else "")
-    entries = []
+    entries: list[tuple[Role, Json]] = []
     for role, spec in containers_of(pod):
         name = spec["name"]
         known = _known(name, facts, has_turn=not (has_init and entries))
