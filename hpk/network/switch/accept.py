@@ -54,9 +54,10 @@ class Acceptor:
             elif error.errno not in (errno.EBADF, errno.ENOTSOCK):
                 self._server.ports.clear()  # we cannot see this program's listeners, so send it no decoys
             return
-        began = time.monotonic()
+        began, known = time.monotonic(), None
         try:
-            while self._is_reachable(listener):
+            while (inode := os.fstat(listener.fileno()).st_ino) == known or self._is_reachable(listener):
+                known = inode
                 if events_of(listener.fileno(), READ):
                     with listener:
                         accepted, peer = listener.accept()
@@ -88,7 +89,6 @@ class Acceptor:
         with accepted:
             sock, arrival.sock = arrival.sock, None
             changes = self._context.options.changes(accepted, family)
-            options.reset_on_close(accepted)
         if sock is None:
             return
         if not arrival.committed and not (yield from _has_committed(sock)):
@@ -96,7 +96,7 @@ class Acceptor:
             return
         options.apply(sock, changes)
         names = Names(family, local, arrival.peer)
-        if arrival.switched and not self._context.switched.find(sock):
+        if not arrival.committed:  # else it has been here before
             self._context.switched.add(sock, names)
         self._hand_over(call, sock, names, flags, switched=arrival.switched)
 
@@ -133,9 +133,9 @@ def _wait(call: Call, listener: socket.socket, began: float) -> Task[None]:
                 raise OSError(errno.EAGAIN, "no connection in time")
             pause = min(max(waited / 4, _SOONEST_LOOK), _LATEST_LOOK)
             woken = yield watch.fileno(), READ, pause if limit is None else min(pause, limit - waited)
-            call.check_waiting()
             if woken and watch.poll(0, 1):  # another waiting call may have taken the connection
                 return
+            call.check_waiting()
             if call.has_signal():
                 raise OSError(_ERESTARTSYS if limit is None else errno.EINTR, "interrupted")
 
