@@ -2,7 +2,6 @@
 
 import contextlib
 import subprocess
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +10,8 @@ from hpk.config.settings import Settings
 from hpk.errors import HpkError
 from hpk.state.files import read_record, write_record
 from hpk.state.layout import ClusterFolder
+from hpk.tools.python import module_command
+from hpk.tools.python import module_command
 
 _FINDING = "finding.json"
 
@@ -30,8 +31,6 @@ def remember(folder: ClusterFolder, finding: Finding) -> None:
 
 def choose(settings: Settings, folder: ClusterFolder) -> NetworkChoice:
     network = settings.network
-    if network.mode == "cni" and not network.cni:
-        raise HpkError("network.mode is cni, so network.cni must name the site's Apptainer network")
     mode, reason = _best(settings, folder) if network.mode == "auto" else (network.mode, "set by network.mode")
     return NetworkChoice(mode=mode, reason=reason, headless=network.services == "headless" or mode == "host")
 
@@ -40,7 +39,7 @@ def local_obstacle() -> str:
     """Why this host does not allow the overlay, or nothing if it does."""
     try:
         done = subprocess.run(
-            [sys.executable, "-m", "hpk.network.trial"], capture_output=True, text=True, timeout=60, check=False
+            module_command("hpk.network.trial"), capture_output=True, text=True, timeout=60, check=False
         )
     except subprocess.TimeoutExpired:
         return "making a network namespace took over a minute"
