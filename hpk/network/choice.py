@@ -11,7 +11,6 @@ from hpk.errors import HpkError
 from hpk.state.files import read_record, write_record
 from hpk.state.layout import ClusterFolder
 from hpk.tools.python import module_command
-from hpk.tools.python import module_command
 
 _FINDING = "finding.json"
 
