@@ -1,8 +1,10 @@
 """A local copy of a resource, kept by list and watch."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from hpk.kube.api import Api, ApiError
 from hpk.records import Json
@@ -79,7 +81,7 @@ class Informer:
                 old = None
         if new:
             new["metadata"].pop("managedFields", None)  # unused, and often half of an object's size
-            self.objects[key] = new
+            self.objects[key] = new = _compact(new)
         elif not self.objects.pop(key, None):
             return
         for listener in self._listeners:
@@ -87,6 +89,20 @@ class Informer:
                 listener(old, new)
             except Exception:
                 log.exception("handling a change of %s %s", self._path, "/".join(key))
+
+
+@functools.lru_cache(4096)  # not sys.intern, whose texts Python 3.12 never frees
+def _shared(text: str) -> str:
+    return text
+
+
+def _compact(value: Any) -> Any:
+    """The same, sharing its keys and short texts with other objects: they are half the size of a cached pod."""
+    if isinstance(value, str):
+        return _shared(value) if len(value) <= 100 else value
+    if isinstance(value, dict):
+        return {_shared(key): _compact(item) for key, item in value.items()}
+    return [_compact(item) for item in value] if isinstance(value, list) else value
 
 
 def _key(item: Json) -> Key:
