@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from hpk.controlplane.child import Component
 from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
+from hpk.tools.python import module_command
 
 DRAIN_SECONDS = 600
 ETCD_CLIENTS, ETCD_PEERS = "etcd:0", "etcd-peers:0"  # names of Unix sockets; etcd insists that they look like this
@@ -25,12 +25,6 @@ IDLE_CONTROLLERS = (
 )
 
 
-def python(module: str, *arguments: object) -> tuple[str, ...]:
-    """Run a module as this process was run, whatever the working folder holds."""
-    isolation = "-I" if sys.flags.isolated else "-EP" if sys.flags.ignore_environment else "-P"
-    return (sys.executable, isolation, "-m", module, *map(str, arguments))
-
-
 def control_plane(folder: ClusterFolder, info: ClusterInfo) -> tuple[Component, ...]:
     """Those that wait for the API server's port start before it answers: their first request waits in its queue."""
     api = str(info.ports.apiserver)
@@ -39,17 +33,19 @@ def control_plane(folder: ClusterFolder, info: ClusterInfo) -> tuple[Component, 
         _apiserver(folder, info),
         _controller_manager(folder, info),
         coredns(folder, info),
-        Component("controllers", python("hpk.controllers", folder.root), inherit=True, after=api, grace=0),
+        Component("controllers", module_command("hpk.controllers", folder.root), inherit=True, after=api, grace=0),
         kubelet(folder, after=api),
     )
 
 
 def kubelet(folder: ClusterFolder, after: str = "") -> Component:
-    return Component("kubelet", python("hpk.kubelet", folder.root), inherit=True, after=after)
+    return Component("kubelet", module_command("hpk.kubelet", folder.root), inherit=True, after=after)
 
 
 def drain(folder: ClusterFolder) -> Component:
-    return Component("kubelet", python("hpk.kubelet", folder.root, "--drain"), inherit=True, grace=DRAIN_SECONDS)
+    return Component(
+        "kubelet", module_command("hpk.kubelet", folder.root, "--drain"), inherit=True, grace=DRAIN_SECONDS
+    )
 
 
 def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:

@@ -52,8 +52,8 @@ class Pulls:
                 pull.task.cancel()
 
     def _look(self, pod: Json, spec: Json, secrets: Sequence[Json]) -> Image | Cause:
-        name, policy = spec["image"], spec.get("imagePullPolicy", "IfNotPresent")
-        pull, now = self._pulls.setdefault((name, policy), _Pull()), time.time()
+        name = spec["image"]
+        pull, now = self._pulls.setdefault((spec["name"], name), _Pull()), time.time()
         if isinstance(pull.result, Image) or pull.task:
             return pull.result
         if now >= pull.failed_at + pull.backoff or secrets != pull.secrets:
