@@ -66,10 +66,20 @@ class Home:
     def remember(self, assignments: Sequence[str]) -> Settings:
         """Write the values of `--set` into config.yaml, unless one is not valid."""
         settings = self.settings(assignments)
+        check_files(settings)
+        self.create()
         if assignments:
-            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(self.config.resolve(), rewrite(self._text(), _changes(assignments)).encode(), durable=True)
         return settings
+
+    def create(self) -> None:
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            problem = "" if os.access(self.root, os.W_OK) else "Permission denied"
+        except OSError as error:
+            problem = error.strerror or str(error)
+        if problem:
+            raise HpkError(f"cannot write to {self.root}: {problem}. Set HPK_HOME to a folder that all nodes share.")
 
     def running(self) -> ClusterInfo:
         info = read_info(self.cluster)
@@ -92,6 +102,13 @@ class Home:
             raise HpkError(f"{self.config} is not UTF-8 text: {error}") from error
 
 
+def check_files(settings: Settings) -> None:
+    """Otherwise the cluster would start, and each pod would fail."""
+    for key, path in (("runtime.template", settings.runtime.template), ("images.ca_file", settings.images.ca_file)):
+        if path and not path.is_file():
+            raise HpkError(f"{key}: there is no file {path}")
+
+
 def _changes(assignments: Sequence[str]) -> list[Change]:
     return [change for assignment in assignments for change in parse_assignment(assignment, Path.cwd())]
 
@@ -100,4 +117,7 @@ def _folder(variable: str) -> Path | None:
     value = os.environ.get(variable, "").strip()
     if ":" in value:
         raise HpkError(f"{variable} cannot hold a colon, since KUBECONFIG and PATH are split there")
-    return Path(os.path.abspath(os.path.expanduser(value))) if value else None
+    folder = Path(os.path.abspath(os.path.expanduser(value))) if value else None
+    if folder and os.path.isfile(folder):
+        raise HpkError(f"{variable} must name a folder, but {folder} is a file")
+    return folder

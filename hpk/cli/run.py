@@ -2,20 +2,20 @@
 
 import asyncio
 import contextlib
-import json
 import math
 import os
 import signal
 import sys
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import click
 
 from hpk.cli.env import variables
-from hpk.cli.home import Home, set_option
+from hpk.cli.home import Home, check_files, set_option
 from hpk.cli.launch import ensure_tools, wish_for
+from hpk.cli.manifests import Source, apply, source_of
 from hpk.cli.pod_logs import PodLogs
 from hpk.cli.ui import step, warn
 from hpk.config.cluster import ClusterInfo
@@ -23,12 +23,10 @@ from hpk.controlplane import temporary
 from hpk.controlplane.owner import Orders
 from hpk.controlplane.start import start
 from hpk.errors import HpkError
-from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-MAX_PIPED = 64 << 20
 PATIENCE = 15  # for pods to end after SIGTERM; Slurm's SIGKILL follows after KillWait, which is 30 s by default
 
 
@@ -37,10 +35,11 @@ PATIENCE = 15  # for pods to end after SIGTERM; Slurm's SIGKILL follows after Ki
 @set_option
 @click.argument("program", nargs=-1, metavar="[-- COMMAND]")
 def command(manifests: tuple[str, ...], assignments: tuple[str, ...], program: tuple[str, ...]) -> None:
-    """Run manifests or a command in a temporary cluster, inside sbatch, salloc or srun.
+    """Run manifests or a command in a temporary cluster.
 
-    It applies the manifests. With a command, it runs that with KUBECONFIG and kubectl set. Without one, it waits for
-    the manifests' pods and Jobs, and prints their logs. It returns their exit status, and removes the cluster.
+    Use it inside sbatch, salloc or srun. It applies the manifests. With a command, it runs that with KUBECONFIG and
+    kubectl set. Without one, it waits for the manifests' pods and Jobs, and prints their logs. It returns their exit
+    status, and removes the cluster.
     Values given with --set are not remembered.
     """
     if not manifests and not program:
@@ -48,14 +47,18 @@ def command(manifests: tuple[str, ...], assignments: tuple[str, ...], program: t
     job_id = os.environ.get("SLURM_JOB_ID", "").strip()
     if not job_id:
         raise HpkError("`hpk run` needs an allocation: run it inside sbatch, salloc or srun, or use `hpk up`")
-    sources = [_source(manifest) for manifest in manifests]
+    sources = [source_of(manifest) for manifest in manifests]
     home = Home.find()
     settings = home.settings(assignments)
+    check_files(settings)
+    home.create()
     ensure_tools(home)
     folder = temporary.new_folder(home.root / "runs", job_id)
     run, logs = _Run(folder, sources, program), PodLogs(folder, settings.pods)
     for number in SIGNALS:
         signal.signal(number, run.interrupt)
+    if "SLURMD_NODENAME" not in os.environ:
+        threading.Thread(target=_end_with, args=(job_id,), daemon=True).start()
     try:
         wish = wish_for(home, settings, "allocation")
         status = asyncio.run(run.carry_out(start(folder, wish, orders=Orders()), logs))
@@ -70,22 +73,15 @@ def command(manifests: tuple[str, ...], assignments: tuple[str, ...], program: t
     sys.exit(128 + run.signal if run.signal else status)
 
 
-def _source(manifest: str) -> str | bytes:
-    """A path or a URL for kubectl, or the content of a pipe, which can be read only once."""
-    path = manifest if os.path.exists(manifest) else os.path.expanduser(manifest.strip())
-    if "://" in path or os.path.isfile(path) or os.path.isdir(path):
-        return path
-    if path != "-" and not os.path.exists(path):
-        raise HpkError(f"there is no manifest {path}")
-    with click.open_file(path, "rb") as pipe:
-        content: bytes = pipe.read(MAX_PIPED + 1)
-    if len(content) > MAX_PIPED:
-        raise HpkError(f"the manifest {path} is larger than {MAX_PIPED >> 20} MiB")
-    return content
+def _end_with(job_id: str) -> None:
+    """salloc's command runs outside the job, and gets no signal when that ends."""
+    temporary.await_end(job_id)
+    warn(f"job {job_id} has ended")
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 class _Run:
-    def __init__(self, folder: ClusterFolder, sources: Sequence[str | bytes], program: Sequence[str]) -> None:
+    def __init__(self, folder: ClusterFolder, sources: Sequence[Source], program: Sequence[str]) -> None:
         self._folder, self._sources, self._program = folder, sources, program
         self.signal = 0
         self._deadline = math.inf
@@ -123,37 +119,18 @@ class _Run:
                 await ready.controller_manager()
             applied = []
             if self._sources:
-                argv = [str(tools.program("kubectl")), "apply", "--output=json", *self._file_flags(info.sockets)]
+                arguments = tools.program("kubectl"), self._sources, info.sockets, environment
                 try:
-                    applied = await _apply(argv, environment)
+                    applied = await apply(*arguments)
                 except HpkError:  # pods in a new namespace need the controller manager, which is the last to start
                     await ready.controller_manager()
-                    applied = await _apply(argv, environment)
+                    applied = await apply(*arguments)
             if self._program:
                 return await _execute(self._program, environment)
             awaited = list(filter(can_end, applied))
             if not awaited:
                 warn("the manifests hold no Job and no pod that can end (restartPolicy); running until cancelled")
             return await Outcome(api, awaited, warn, logs.observe).wait(ready.check_components)
-
-    def _file_flags(self, scratch: Path) -> Iterator[str]:
-        for number, source in enumerate(self._sources):
-            path = source if isinstance(source, str) else str(scratch / f"manifest-{number}.yaml")
-            if isinstance(source, bytes):
-                Path(path).write_bytes(source)
-            quoted = path.replace('"', '""')  # kubectl splits the value at commas, unless it is quoted as in CSV
-            yield f'--filename="{quoted}"'
-
-
-async def _apply(argv: Sequence[str], environment: dict[str, str]) -> list[Json]:
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(*argv, env=environment, stdout=pipe, stderr=pipe)
-    output, errors = await process.communicate()
-    if process.returncode:
-        raise HpkError(f"cannot apply the manifests: {errors.decode(errors='replace').strip()}")
-    click.echo(errors, nl=False, err=True)
-    applied = json.loads(output)
-    return list(applied["items"]) if applied["kind"] == "List" else [applied]
 
 
 async def _execute(program: Sequence[str], environment: dict[str, str]) -> int:

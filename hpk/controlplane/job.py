@@ -56,6 +56,12 @@ def queued(folder: ClusterFolder) -> dict[str, str] | None:
     return dict(line.split("|", 1) for line in listing.out.splitlines() if "|" in line) if listing.ok else None
 
 
+def listed(job: str, fields: str) -> str | None:
+    """One job's line in squeue. Empty once the job has ended, and None if Slurm does not answer."""
+    listing = commands.run_now(["squeue", "--noheader", f"--jobs={job}", f"--format={fields}"], timeout=20)
+    return listing.out.strip() if listing.ok or "Invalid job id" in listing.err else None
+
+
 def chain_flags(settings: Settings, words: Sequence[str]) -> Flags:
     flags = merge_flags(SIZE, default_flags(settings.slurm), read_words(words))
     if "time" not in flags:
@@ -80,12 +86,11 @@ def begin(folder: ClusterFolder, flags: Flags, program: Sequence[str]) -> str:
 
 def submit_successor(folder: ClusterFolder, chain: Chain, job: str) -> str:
     """It may start shortly before `job` reaches its time limit, or as soon as `job` has died."""
-    listing = commands.run_now(["squeue", "--noheader", f"--jobs={job}", "--format=%L"])
-    if not listing.ok:
-        raise HpkError(f"squeue failed: {listing.complaint}")
+    if not (time_left := listed(job, "%L")):
+        raise HpkError(f"squeue does not show job {job}")
     timing: Flags = {"dependency": f"afterany:{job}", "begin": "now+20"}  # so that dying jobs cannot flood Slurm
     with contextlib.suppress(ValueError):  # UNLIMITED
-        left = parse_duration(listing.out)
+        left = parse_duration(time_left)
         minutes = (left - min(left // 3, LONGEST_LEAD)) // 60
         # A dependency counts in minutes and is looked at about once a minute, which is too coarse for a short job.
         if left < 300:

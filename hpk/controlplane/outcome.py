@@ -16,13 +16,16 @@ STUCK_SECONDS = 60
 # Nobody is there to mend these, and the allocation is being paid for.
 STUCK = {
     "CreateContainerConfigError",
+    "CreateContainerError",
     "ErrImageNeverPull",
     "ErrImagePull",
+    "FailedMount",
     "ImagePullBackOff",
     "InvalidImageName",
     "SlurmRefused",
     "Unschedulable",
 }
+STARTING = ("ContainerCreating", "PodInitializing")  # these have a message only if something is missing
 
 
 def can_end(item: Json) -> bool:
@@ -73,9 +76,7 @@ class Outcome:
             self._note_absent()
             while not self._results or None in self._results.values():
                 check_cluster()
-                for since, message in self._stuck.values():
-                    if time.monotonic() - since > STUCK_SECONDS:
-                        raise HpkError(f"giving up after {STUCK_SECONDS} s: {message}")
+                await self._give_up_if_stuck()
                 self._changed.clear()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), 2)
@@ -86,6 +87,14 @@ class Outcome:
             for watch in watches:
                 watch.cancel()
         return next((self._failed_pods.get(uid, code) for uid, code in self._results.items() if code), 0)
+
+    async def _give_up_if_stuck(self) -> None:
+        for uid, (since, message) in list(self._stuck.items()):
+            if time.monotonic() - since > STUCK_SECONDS:
+                selector = {"fieldSelector": f"involvedObject.uid={uid},reason=FailedCreate"}
+                events = await self._api.request("GET", path_of("events"), params=selector)
+                causes = [event["message"] for event in events["items"][-1:]]
+                raise HpkError(": ".join((f"giving up after {STUCK_SECONDS} s", message, *causes)))
 
     def _note_absent(self) -> None:
         present = {item["metadata"]["uid"] for source in (self._pods, self._jobs) for item in source.objects.values()}
@@ -104,7 +113,7 @@ class Outcome:
             self._settle(pod, code, f"failed with status {code}: {reason} {message}".rstrip(": "))
         elif not new:
             self._settle(pod, 1, "was deleted")
-        if not new or reason not in STUCK:
+        if not new or not (reason in STUCK or (reason in STARTING and message)):
             self._stuck.pop(meta["uid"], None)
         elif meta["uid"] not in self._stuck and (owners or meta["uid"] in self._results):
             self._stuck[meta["uid"]] = time.monotonic(), f"pod {meta['name']} cannot start: {reason}: {message}"
@@ -112,7 +121,12 @@ class Outcome:
 
     def _job_changed(self, old: Json | None, new: Json | None) -> None:
         job = new or old or {}
-        outcome = job_outcome(job)
+        meta, outcome = job["metadata"], job_outcome(job)
+        begun = any(job["status"].get(count) for count in ("active", "succeeded", "failed"))
+        if not new or outcome or begun or job["spec"].get("suspend"):
+            self._stuck.pop(meta["uid"], None)
+        elif meta["uid"] in self._results:
+            self._stuck.setdefault(meta["uid"], (time.monotonic(), f"Job {meta['name']} has made no pod"))
         if outcome or not new:
             said = [entry.get("message", "") for entry in job["status"].get("conditions", ())]
             self._settle(job, int(outcome != "Complete"), f"failed: {said[-1]}" if outcome else "was deleted")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hpk.controlplane.folder import previous_info
+from hpk.controlplane.job import listed
 from hpk.controlplane.owner import CLOCK_SKEW, Claim, is_local, newest_claim
 from hpk.controlplane.start import remove_sockets
 from hpk.controlplane.stop import order_stop, stop
@@ -16,14 +17,20 @@ from hpk.slurm.record import read_job
 from hpk.state.layout import ClusterFolder, PodFolder
 from hpk.state.volumes import remove_cluster
 
+POLL_SECONDS = 20
+
 
 def new_folder(runs: Path, job_id: str) -> ClusterFolder:
     for path in runs.glob("*"):  # a node failure or SIGKILL leaves no time to clean up
         with contextlib.suppress(OSError, HpkError):
             if _abandoned(path, newest_claim(ClusterFolder(path))):
                 _remove(ClusterFolder(path))
-    runs.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     return ClusterFolder(runs / f"{job_id}-{os.urandom(3).hex()}")
+
+
+def await_end(job_id: str) -> None:
+    while listed(job_id, "%T") not in ("", "COMPLETING"):
+        time.sleep(POLL_SECONDS)
 
 
 def dispose(folder: ClusterFolder, out_of_time: Callable[[], bool]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
+from hpk.controlplane.job import listed
 from hpk.controlplane.ready import last_lines
 from hpk.controlplane.survey import ANSWER, QUESTION, Answer, Question
 from hpk.errors import HpkError
@@ -76,9 +77,7 @@ class Visit:
         words = flag_words(merge_flags(SIZE, default_flags(self.settings.slurm), flags) | ours)
         submitted = commands.run_now(["sbatch", *words, str(folder.script)])
         if not submitted.ok:
-            advice = (
-                "If the site wants an account, a partition or a QOS, set slurm.account, slurm.partition or slurm.qos."
-            )
+            advice = "Check the flags. The site may want slurm.account, slurm.partition or slurm.qos to be set."
             raise VisitError("Slurm", f"sbatch failed: {submitted.complaint}", advice)
         job = (submitted.out.split() or ["?"])[-1].partition(";")[0]
         try:
@@ -95,11 +94,11 @@ class Visit:
                 advice = "Try a quicker partition, as in `hpk doctor --partition=debug`, or a longer --timeout."
                 raise VisitError("Slurm", f"job {job} did not finish in time: {said or 'no answer'}", advice)
             if time.monotonic() > next_look and not ended:
-                listing = commands.run_now(["squeue", "--noheader", f"--jobs={job}", "--format=%T %R"], timeout=20)
-                if (listing.ok and not listing.out.strip()) or "Invalid job id" in listing.err:
+                state = listed(job, "%T %R")
+                if state == "":
                     ended = time.monotonic()
-                elif listing.ok and listing.out.strip() != said:
-                    said = listing.out.strip()
+                elif state and state != said:
+                    said = state
                     self.tell(f"job {job}: {said}")
                 pause = min(pause * 1.5, 30)
                 next_look = time.monotonic() + pause

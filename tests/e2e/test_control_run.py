@@ -5,13 +5,14 @@ import json
 from tests.harness.cluster import MIRROR, Cluster, pod_manifest, set_flags
 from tests.harness.factory import Factory
 from tests.harness.lab import CHECKOUT
+from tests.harness.network import NO_NETWORK_NAMESPACES
 from tests.harness.waiting import eventually
 
 
 def nothing_left(cluster: Cluster, job: str) -> bool:
     """Of a temporary cluster: its folder, and its processes."""
     found = [path.name for path in cluster.lab.outside(cluster.home).glob(f"runs/{job}-*")]
-    for node in ("n1", "n2"):
+    for node in ("login", "n1", "n2"):
         listing = cluster.lab.out("ps", "-eww", "-o", "args=", node=node, user="root")
         found += [line for line in listing.splitlines() if f"{cluster.home}/runs/{job}-" in line]
     assert found == []
@@ -33,7 +34,7 @@ def test_two_runs_at_once_return_their_status_and_leave_nothing(make: Factory) -
 
     script = "kubectl run endless --image=busybox:1.36 -- sleep 600"
     script += "; kubectl wait --for=condition=Ready --timeout=3m pod/endless"
-    wrapped = f"exec hpk run -- sh -ec '{script}; touch {marker}; sleep 600'"
+    wrapped = f"hpk run -- sh -ec '{script}; touch {marker}; sleep 600'; echo more"  # the shell dies first
     second = cluster.run(*sbatch, "--output=/dev/null", f"--wrap={wrapped}").stdout.strip()
     eventually(cluster.lab.outside(marker).exists, timeout=240)
     assert list(cluster.lab.outside(cluster.home).glob(f"runs/{second}-*"))
@@ -45,6 +46,25 @@ def test_two_runs_at_once_return_their_status_and_leave_nothing(make: Factory) -
     assert "from-the-job" in text
     assert "ExitCode=7:0" in cluster.run("scontrol", "show", "job", first).stdout
     eventually(lambda: nothing_left(cluster, first) and nothing_left(cluster, second), timeout=60)
+
+
+def test_under_salloc_pods_use_both_nodes_and_the_run_ends_with_the_job(make: Factory) -> None:
+    cluster = make.cluster(start=False)
+    cluster.put("config.yaml", json.dumps(MIRROR))
+    pods = [pod_manifest(name) for name in ("one", "two")]
+    for pod in pods:
+        pod["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "1"}}
+    manifest, marker = cluster.put("pods.yaml", "\n---\n".join(["", *map(json.dumps, pods)])), cluster.home / "marker"
+    script = "kubectl wait --for=condition=Ready --timeout=3m pods --all >&2"
+    script += "; kubectl get pods -o 'jsonpath={.items[*].status.hostIP}' >$0.new"
+    script += '; echo " $SLURM_JOB_ID" >>$0.new; mv $0.new $0; exec sleep 600'
+    salloc = ("salloc", "--nodes=2", "--mem=2G")
+    with cluster.spawn(*salloc, "hpk", "run", "-f", manifest, "--", "sh", "-ec", script, marker):
+        eventually(cluster.lab.outside(marker).exists, timeout=240)
+        *addresses, job = cluster.lab.outside(marker).read_text().split()
+        assert set(addresses) == {cluster.lab.address(node) for node in ("n1", "n2")}
+        cluster.run("scancel", job)
+        eventually(lambda: nothing_left(cluster, job))
 
 
 def test_run_explains_itself_outside_an_allocation(make: Factory) -> None:
@@ -64,6 +84,10 @@ def test_doctor_tries_a_compute_node_and_says_what_to_do(make: Factory) -> None:
     refused = cluster.hpk("doctor", "--partition=nowhere", check=False)
     assert refused.returncode == 1
     assert "slurm.partition" in refused.stdout
+
+    limited = cluster.hpk("doctor", *set_flags({"runtime.prologue": NO_NETWORK_NAMESPACES})).stdout
+    assert "! Network namespaces:" in limited
+    assert "host (node n" in limited
 
     private = f"/tmp/{cluster.home.name}"  # each node has a /tmp of its own
     unshared = cluster.hpk("doctor", *set_flags({"images.folder": private}), check=False)

@@ -10,15 +10,8 @@ import pytest
 from tests.harness.cluster import Cluster, pod_manifest
 from tests.harness.factory import Factory
 from tests.harness.lab import REGISTRY, Lab
-from tests.harness.network import fetch, ip_of, service, web_pod
+from tests.harness.network import NO_NETWORK_NAMESPACES, fetch, ip_of, service, web_pod
 from tests.harness.waiting import eventually
-
-# The batch script starts again inside a user namespace with the limit, which holds for all that are made below it.
-NO_NETWORK_NAMESPACES = """
-[ -n "${LIMITED:-}" ] || LIMITED=1 exec unshare -Ur sh -c '
-    echo 0 >/proc/sys/user/max_net_namespaces
-    exec unshare --map-user=$1 --map-group=$2 bash "$0"' "$0" $(id -u) $(id -g)
-"""
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,13 @@ from typing import Any
 from hpk.records import Json
 from tests.harness.cluster import Cluster, pod_manifest
 
+# The batch script starts again inside a user namespace with the limit, which holds for all that are made below it.
+NO_NETWORK_NAMESPACES = """
+[ -n "${LIMITED:-}" ] || LIMITED=1 exec unshare -Ur sh -c '
+    echo 0 >/proc/sys/user/max_net_namespaces
+    exec unshare --map-user=$1 --map-group=$2 bash "$0"' "$0" $(id -u) $(id -g)
+"""
+
 
 def web_pod(name: str, node: str, text: str = "", port: int = 80, **spec: Any) -> Json:
     """Serves its name, or `text`, over HTTP: on `port`, which is named "web", and on the next."""
