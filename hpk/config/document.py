@@ -16,6 +16,7 @@ from hpk.config.settings import Settings
 from hpk.errors import HpkError
 
 Change = tuple[Key, Any]  # a value of None removes the key
+_INVISIBLE = {"\t": "indent with spaces, not tabs", "\xa0": "replace the no-break spaces with plain ones"}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -127,7 +128,8 @@ def _load(text: str) -> Any:
         return yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise HpkError(f"not valid YAML{line}: {error.problem}") from error
+        cures = "".join(f"; {cure}" for letter, cure in _INVISIBLE.items() if letter in text)
+        raise HpkError(f"not valid YAML{line}: {error.problem}{cures}") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise HpkError(f"not valid YAML: {error}") from error
 

@@ -4,7 +4,7 @@ import re
 from ipaddress import IPv4Network
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from hpk.config.base import Section
 from hpk.plan.policy import Ports
@@ -21,16 +21,6 @@ def parse_ports(text: str) -> tuple[Ports, ...]:
     return tuple(Ports(protocol, int(match[1]), int(match[2] or match[1])) for protocol in protocols)
 
 
-def _word(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _switch(value: object) -> object:
-    """YAML reads a bare on or off as a Boolean."""
-    word = str(value).strip().lower()
-    return {"true": "on", "yes": "on", "false": "off", "no": "off"}.get(word, word)
-
-
 def _range(text: str) -> str:
     try:
         return str(IPv4Network(text.strip(), strict=False))
@@ -44,32 +34,37 @@ def _ports(text: str) -> str:
 
 
 Range = Annotated[str, AfterValidator(_range)]
-WORD = BeforeValidator(_word)
 
 
 class EgressRule(Section):
-    action: Annotated[Literal["allow", "deny"], WORD]
+    action: Literal["allow", "deny"]
     cidr: Range = "0.0.0.0/0"
     ports: tuple[Annotated[str, AfterValidator(_ports)], ...] = ()
 
 
 class NetworkSettings(Section):
-    mode: Annotated[Literal["auto", "overlay", "cni", "host"], WORD] = "auto"
+    mode: Literal["auto", "overlay", "cni", "host"] = "auto"
     """How pods are connected. `auto` takes the best that the compute nodes allow."""
-    services: Annotated[Literal["auto", "headless"], WORD] = "auto"
+    services: Literal["auto", "headless"] = "auto"
     """`auto` gives ClusterIPs wherever the network carries them. `headless` makes every Service headless."""
     pod_cidr: Range = "10.244.0.0/16"
     """The range of pod addresses. Pods cannot reach hosts of the site that lie in it."""
     service_cidr: Range = "10.96.0.0/16"
     """The range of ClusterIPs. Pods cannot reach hosts of the site that lie in it."""
-    fast_path: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
+    fast_path: Literal["auto", "on", "off"] = "auto"
     """Socket switching for TCP between pods. `auto` turns it on where the kernel is new enough."""
-    interface: Annotated[str, AfterValidator(str.strip)] = ""
+    interface: str = ""
     """The compute nodes' interface for pod traffic, such as `ib0`. By default, the one that leads to the login node."""
-    cni: Annotated[str, AfterValidator(str.strip)] = ""
+    cni: str = ""
     """The Apptainer network that pods join in `cni` mode."""
     egress: tuple[EgressRule, ...] = Field(default=(), max_length=1000)
     """Rules (`action`, `cidr`, `ports`) for traffic that leaves the pod network. The first that matches decides."""
+
+    @model_validator(mode="after")
+    def _check_cni(self) -> Self:
+        if self.mode == "cni" and not self.cni:
+            raise ValueError("the mode is cni, so network.cni must name the site's Apptainer network")
+        return self
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:

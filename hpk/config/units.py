@@ -54,7 +54,8 @@ def format_size(size: int) -> str:
 
 def format_duration(seconds: float) -> str:
     """The two largest units, as kubectl shows ages."""
-    left, parts = int(seconds), []
+    left = int(seconds)
+    parts: list[str] = []
     for unit in "dhms":
         count, left = divmod(left, _SECONDS[unit])
         if count or parts:

@@ -47,9 +47,12 @@ def test_every_setting_is_explained_and_survives_being_stored() -> None:
 
 
 def test_a_messy_file_means_the_same_as_a_clean_one(home: Home) -> None:
-    home.config.write_text("pods: {log_size: 4Mi}\nnetwork: {mode: host, fast_path: 'off'}\nslurm: {time: 90m}\n")
+    home.config.write_text(
+        "pods: {log_size: 4Mi}\nnetwork: {mode: host, fast_path: 'off', egress: [{action: deny}]}\nslurm: {time: 90m}\n"
+    )
     clean = home.settings()
     messy = "Pods:\r\n  log-size: ' 4 mb'\r\nnetwork.mode: HOST\r\nnetwork:\r\n  fastPath: no\r\n"
+    messy += "  egress:\r\n  - Action: ' Deny'\r\n"
     messy += "slurm:\r\n  time: 1:30:00\r\nimages:\r\n"
     for encoding in ("utf-8-sig", "utf-16"):
         home.config.write_bytes(messy.encode(encoding))
@@ -113,6 +116,13 @@ def test_paths_are_remembered_whole(home: Home, monkeypatch: pytest.MonkeyPatch)
         ("network.mode=fast", "network.mode: should be 'auto'"),
         ("pods.env={a: b", "pods.env: not valid YAML"),
         ("pods.env=!!python/name:os.system", "not valid YAML"),
+        ("network.mode=cni", "network.cni must name"),
+        ("node.name=a_b", "cannot name a Node"),
+        ("node.labels={site: far north}", "is not a label"),
+        ("node.labels={a/b/c: d}", "is not a label"),
+        ("pods.env={A=b}", "cannot be a variable"),
+        ("runtime.template=/no/such", "runtime.template: there is no file /no/such"),
+        ("images.ca_file=/etc", "images.ca_file: there is no file /etc"),
         ("images.folder=$HPK_NO_SUCH/x", "HPK_NO_SUCH"),
     ],
 )
@@ -126,14 +136,15 @@ def test_a_mistake_is_named_and_nothing_is_remembered(home: Home, assignment: st
     ("content", "complaint"),
     [
         (b"slurm:\n  qos: a\nslurm:\n  account: b\n", "line 3: slurm is given twice"),
-        (b"slurm:\n\tqos: a\n", "line 2"),
+        (b"slurm:\n\tqos: a\n", "line 2.*not tabs"),
+        ("slurm:\n  qos:\xa0a\n  account: b\n".encode(), "no-break spaces"),
         (b"- a\n", "the top level holds keys"),
         (b"\xff", "not UTF-8"),
         (b"#" * (1 << 20), "larger than"),
         (b"[" * 5000, "not valid YAML"),
         (b"pods: &a {env: {x: *a}}", "aliases"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_named_and_left_alone(home: Home, content: bytes, complaint: str) -> None:
     home.config.write_bytes(content)

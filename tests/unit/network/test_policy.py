@@ -84,7 +84,7 @@ def test_expressions(operator: str, matches: list[bool]) -> None:
 
 def test_the_first_egress_rule_that_matches_decides() -> None:
     rules = [
-        {"action": " Allow", "cidr": " 10.1.2.3 ", "ports": [443, "50 - 60/UDP"]},
+        {"action": "allow", "cidr": " 10.1.2.3 ", "ports": [443, "50 - 60/UDP"]},
         {"action": "deny", "cidr": "10.9.9.9/8"},
     ]
     leaves = Policy(outside=_egress_rules(NetworkSettings.model_validate({"egress": rules}))).lets_leave

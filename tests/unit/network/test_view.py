@@ -7,7 +7,6 @@ from typing import Any, cast
 import pytest
 
 from hpk.config.settings import Settings
-from hpk.errors import HpkError
 from hpk.kube.informer import Informer
 from hpk.kubelet.network.home import HomeEndpoints
 from hpk.kubelet.network.members import Members
@@ -135,5 +134,3 @@ def test_auto_takes_a_compute_nodes_word_over_this_hosts(tmp_path: Path) -> None
     remember(folder, Finding("n1", "no namespaces"))
     assert (chosen(), chosen(cni="site")) == (("host", True), ("cni", False))
     assert chosen(mode="overlay", services="headless") == ("overlay", True)
-    with pytest.raises(HpkError, match="must name"):
-        chosen(mode="cni")
