@@ -47,10 +47,10 @@ namespace_option = click.option(
 @click.option("--remove", is_flag=True, help="Close the way in.")
 @click.argument("service", required=False)
 def command(namespace: str, port: str, remove: bool, service: str | None) -> None:
-    """Open a way in to a Service, and print the ssh command that leads there from your own computer.
+    """Open a way in to a Service from your own computer.
 
-    The way in is a Unix socket that only you can open. It follows the Service's pods, and stays across restarts until
-    you remove it. Without SERVICE, list what is exposed.
+    It prints the ssh command to run there. The way in is a Unix socket that only you can open. It follows the
+    Service's pods, and stays across restarts until you remove it. Without SERVICE, list what is exposed.
     """
     home = Home.find()
     info, folder = home.running(), home.cluster
@@ -87,7 +87,7 @@ def _remove(folder: ClusterFolder, info: ClusterInfo, namespace: str, name: str,
 
 def _ports(folder: ClusterFolder, namespace: str, name: str, wanted: str) -> list[int]:
     async def fetch() -> Json | None:
-        async with Api(folder.service_kubeconfig) as api:
+        async with Api(folder.kubeconfig if folder.kubeconfig.exists() else folder.service_kubeconfig) as api:
             return await api.get(path_of("services", namespace, name))
 
     service = asyncio.run(fetch())
@@ -104,13 +104,18 @@ def _ports(folder: ClusterFolder, namespace: str, name: str, wanted: str) -> lis
 
 
 def _store(folder: ClusterFolder, info: ClusterInfo, exposed: list[Exposure]) -> None:
+    exposed = list(dict.fromkeys(exposed))
+    if info.host != socket.gethostname():
+        write_exposed(folder, tuple(exposed))
+        note(f"The kubelet runs on {info.host}, and takes this up in a few seconds.")
+        return
     with socket.socket(socket.AF_UNIX) as kubelet:
         kubelet.settimeout(30)
         try:
             kubelet.connect(str(info.sockets / EGRESS_SOCKET))
         except OSError as error:
-            raise HpkError(f"the kubelet does not answer here; run this on {info.host}, or see `hpk status`") from error
-        write_exposed(folder, tuple(dict.fromkeys(exposed)))
+            raise HpkError("the kubelet does not answer; see `hpk status`") from error
+        write_exposed(folder, tuple(exposed))
         kubelet.sendall(f"{RELOAD}\r\n\r\n".encode())
         status = kubelet.recv(4096).decode().strip()
     if status != "HTTP/1.1 200 OK":
@@ -124,4 +129,6 @@ def _local_port(exposure: Exposure) -> int:
 
 def _ssh(exposures: list[Exposure], info: ClusterInfo) -> str:
     forwards = [word for item in exposures for word in ("-L", f"{_local_port(item)}:{item.socket(info.sockets)}")]
-    return shlex.join(["ssh", *forwards, "-N", f"{getpass.getuser()}@{socket.getfqdn(info.host)}"])
+    here, there = (f"{getpass.getuser()}@{socket.getfqdn(host)}" for host in (socket.gethostname(), info.host))
+    jump = () if here == there else ("-J", here)  # a compute node, or a login node that only its neighbours reach
+    return shlex.join(["ssh", *forwards, "-N", *jump, there])

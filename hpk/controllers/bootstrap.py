@@ -9,6 +9,7 @@ from hpk.config.cluster import ClusterInfo
 from hpk.controllers import provisioner
 from hpk.controllers.admission import PROVISIONED_BY
 from hpk.kube.api import Api, ApiError, path_of
+from hpk.plan.network import NetworkPlan
 from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 
@@ -50,6 +51,22 @@ async def announce(api: Api, info: ClusterInfo) -> None:
     await _await_webhook(api)
     lease = {"kind": "Lease", "spec": {"holderIdentity": str(info.started)}}
     await _apply(api, "coordination.k8s.io/v1/leases", "kube-system", "hpk-controllers", lease)
+    if not info.network.headless:
+        await _name_dns(api, info)
+
+
+async def _name_dns(api: Api, info: ClusterInfo) -> None:
+    """Charts name this Service as their resolver. It needs no endpoints, since each agent answers at its address."""
+    address = NetworkPlan(service_cidr=info.settings.network.service_cidr).dns_ip
+    ports = [{"name": "dns", "port": 53, "protocol": "UDP"}, {"name": "dns-tcp", "port": 53}]
+    meta = {"name": "kube-dns", "labels": {"k8s-app": "kube-dns"}}
+    for _ in range(20):  # the address allocator refuses for a moment after a start; a user may also have the address
+        with contextlib.suppress(ApiError):
+            if not await api.get(path_of("services", "kube-system", "kube-dns")):
+                service = {"metadata": meta, "spec": {"clusterIP": address, "ports": ports}}
+                await api.request("POST", path_of("services", "kube-system"), service)
+            return
+        await asyncio.sleep(1)
 
 
 def _storage_class(name: str, policy: str, annotations: Json) -> Json:

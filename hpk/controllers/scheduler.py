@@ -60,10 +60,8 @@ class Scheduler:
             self._enqueue(key)
 
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
-        if not (old and new) or (old["spec"], old["metadata"].get("labels")) != (
-            new["spec"],
-            new["metadata"].get("labels"),
-        ):
+        before, after = (node and (node["spec"], node["metadata"].get("labels")) for node in (old, new))
+        if before != after:
             self._enqueue(*self._pods.objects)
 
     def _claim_changed(self, old: Json | None, new: Json | None) -> None:
@@ -90,7 +88,7 @@ class Scheduler:
             try:
                 await self._schedule(pod)
             except ApiError as error:
-                if error.status not in (404, 409):
+                if error.status not in (404, 409) and "is being terminated" not in str(error):
                     log.warning("scheduling %s: %s", "/".join(key), error)
                 asyncio.get_running_loop().call_later(1, self._enqueue, key)
 

@@ -95,6 +95,24 @@ def test_node_ports_and_load_balancers_work_inside_the_cluster(net: Cluster) -> 
         eventually(lambda target=target: fetch(net, "client", target) == "server")
 
 
+def test_session_affinity_keeps_a_client_on_one_pod(net: Cluster) -> None:
+    for name in ("server", "plain"):
+        net.api(f"/api/v1/namespaces/{net.namespace}/pods/{name}", "PATCH", {"metadata": {"labels": {"pair": "yes"}}})
+    both = {"selector": {"pair": "yes"}}
+    net.apply(service("sticky", "", 80, sessionAffinity="ClientIP", **both), service("spread", "", 80, **both))
+
+    def answers(name: str) -> list[str]:
+        return net.exec("client", f"for _ in $(seq 16); do wget -qO- http://{name}; done").split()
+
+    eventually(lambda: set(answers("spread")) == {"server", "plain"})
+    assert len(set(eventually(lambda: answers("sticky")))) == 1
+
+
+def test_the_resolver_has_its_usual_name(net: Cluster) -> None:
+    ask = f"nslookup -type=a web.{net.namespace}.svc.cluster.local kube-dns.kube-system.svc.cluster.local"
+    eventually(lambda: net.get("service/web")["spec"]["clusterIP"] in net.exec("client", ask))
+
+
 def test_the_api_server_reaches_pods_and_services(net: Cluster) -> None:
     for target in ("pods/server:80", "services/web:8000"):
         assert net.api(f"/api/v1/namespaces/{net.namespace}/{target}/proxy/") == "server\n"
@@ -177,3 +195,9 @@ def test_expose_gives_the_user_alone_a_socket(net: Cluster) -> None:
         assert complaint in net.hpk("expose", "-n", net.namespace, arguments, check=False).stderr
     net.hpk("expose", "--remove", "-n", net.namespace, "web")
     assert not net.lab.outside(match[1]).exists()
+
+    assert net.hpk("shell", "-n", net.namespace, "busybox", "wget", "-qO-", "web:8000", node="n1").stdout == "server\n"
+    from_afar = net.hpk("expose", "-n", net.namespace, "web", node="n1").stdout
+    assert from_afar == line.replace("-N", "-N -J alice@n1")
+    eventually(lambda: net.python(get, match[1]).stdout.split()[-1] == "server")
+    net.hpk("expose", "--remove", "-n", net.namespace, "web")

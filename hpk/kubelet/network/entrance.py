@@ -27,6 +27,7 @@ from hpk.plan.network import DOMAIN
 log = logging.getLogger(__name__)
 
 DIAL_SECONDS = 30
+RELOAD_SECONDS = 5
 OK = b"HTTP/1.1 200 OK\r\n\r\n"
 Handler = Callable[[Stream], Awaitable[None]]
 
@@ -36,6 +37,7 @@ class Entrance:
         self._context, self._publisher, self._members, self._services = context, publisher, members, services
         self._exposed: dict[Exposure, asyncio.Server] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._reloading = asyncio.Lock()
 
     async def start(self) -> None:
         self._server = await self._listen(self._context.info.sockets / EGRESS_SOCKET, self._serve_request)
@@ -43,6 +45,14 @@ class Entrance:
             await self._reload()
         except (OSError, HpkError) as error:
             log.warning("cannot serve the exposed Services: %s", error)
+        self._context.spawn(self._follow())
+
+    async def _follow(self) -> None:
+        """`hpk expose` on another host cannot reach the egress socket, and only writes the list."""
+        while True:
+            await asyncio.sleep(RELOAD_SECONDS)
+            with contextlib.suppress(OSError, HpkError):
+                await self._reload()
 
     async def _listen(self, path: Path, handler: Handler) -> asyncio.Server:
         async def serve(stream: Stream) -> None:
@@ -61,13 +71,14 @@ class Entrance:
         return server
 
     async def _reload(self) -> None:
-        wanted, sockets = read_exposed(self._context.folder), self._context.info.sockets
-        for exposure in self._exposed.keys() - wanted:
-            self._exposed.pop(exposure).close()
-            exposure.socket(sockets).unlink(missing_ok=True)
-        for exposure in wanted - self._exposed.keys():
-            handler = functools.partial(self._serve_exposed, exposure)
-            self._exposed[exposure] = await self._listen(exposure.socket(sockets), handler)
+        async with self._reloading:
+            wanted, sockets = read_exposed(self._context.folder), self._context.info.sockets
+            for exposure in self._exposed.keys() - wanted:
+                self._exposed.pop(exposure).close()
+                exposure.socket(sockets).unlink(missing_ok=True)
+            for exposure in wanted - self._exposed.keys():
+                handler = functools.partial(self._serve_exposed, exposure)
+                self._exposed[exposure] = await self._listen(exposure.socket(sockets), handler)
 
     async def _serve_exposed(self, exposure: Exposure, stream: Stream) -> None:
         carry = await self._dial(f"{exposure.service}.{exposure.namespace}.svc", exposure.port, sticky=True)
