@@ -31,9 +31,10 @@ from hpk.state.files import write_atomically
 @click.option("--timeout", type=parse_duration, default="5m", metavar="TIME", help="How long to wait for the job: 5m.")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH FLAGS]")
 def command(assignments: tuple[str, ...], timeout: int, words: tuple[str, ...]) -> None:
-    """Try what the site allows, here and in a short job, and say what to do about each gap.
+    """Try what the site allows, and say what to do about each gap.
 
-    The next `hpk up` uses what it finds. The exit status is 1 if pods cannot run.
+    It looks here and in a short job. The next `hpk up` uses what it finds, and values given with --set are
+    remembered. The exit status is 1 if pods cannot run.
     """
     home, flags = Home.find(), read_words(words)
     levels = []

@@ -12,13 +12,11 @@ from hpk.controlplane.folder import read_info
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
 
-FORMS = {"sh": "export {}={}", "csh": "setenv {} {};", "fish": "set -gx {} {};"}
+SHELLS = ("sh", "bash", "zsh", "ksh", "csh", "tcsh", "fish")
 
 
 @click.command()
-@click.option(
-    "--shell", type=click.Choice(list(FORMS), case_sensitive=False), default="sh", help="Whose syntax to use."
-)
+@click.option("--shell", type=click.Choice(SHELLS, case_sensitive=False), default="sh", help="Whose syntax to use.")
 def command(shell: str) -> None:
     """Print the variables that kubectl and helm need.
 
@@ -26,7 +24,15 @@ def command(shell: str) -> None:
     """
     home = Home.find()
     for name, value in variables(home.cluster, Tools(home.tools)).items():
-        say(FORMS[shell].format(name, shlex.quote(value)))
+        say(_assignment(shell, name, value))
+
+
+def _assignment(shell: str, name: str, value: str) -> str:
+    if shell == "fish":  # its single quotes have escapes
+        return "set -gx {} '{}';".format(name, value.replace("\\", "\\\\").replace("'", "\\'"))
+    if shell in ("csh", "tcsh"):  # its single quotes do not stop history substitution
+        return "setenv {} {};".format(name, shlex.quote(value).replace("!", "\\!"))
+    return f"export {name}={shlex.quote(value)}"
 
 
 def variables(folder: ClusterFolder, tools: Tools) -> dict[str, str]:

@@ -10,18 +10,18 @@ from pathlib import Path
 import click
 
 from hpk.cli.home import Home
+from hpk.cli.launch import ensure_tools
 from hpk.cli.ui import note, say, step, table
 from hpk.config.units import format_duration, format_size
 from hpk.images.store import ImageStore
 from hpk.plan.model import Plan
 from hpk.records import BadRecordError
 from hpk.state.files import read_record
-from hpk.tools.paths import Tools
 
 _PROGRESS_INTERVAL = 2  # seconds
 
 
-@click.group("image")
+@click.group()
 def command() -> None:
     """Manage the images that pods run. The cluster need not be up."""
 
@@ -29,7 +29,7 @@ def command() -> None:
 @command.command()
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def pull(names: tuple[str, ...]) -> None:
-    """Fetch images from their registries, or from the mirrors in images.mirrors.
+    """Fetch images from their registries or mirrors.
 
     Logins come from ~/.docker/config.json and ~/.apptainer/docker-config.json.
     """
@@ -49,10 +49,10 @@ def pull(names: tuple[str, ...]) -> None:
 @click.argument("name", required=False)
 @click.option("--name", "-n", "named", metavar="NAME", help="The same as the second argument.")
 def import_(file: Path, name: str | None, named: str | None) -> None:
-    """Add the images in FILE: an OCI or Docker archive (compressed or not), an OCI folder, or a SIF file.
+    """Add the images in a file.
 
-    FILE may be - for standard input. Images keep the names that the archive gives them, unless you give a NAME.
-    tool_1.0.sif is named tool:1.0.
+    FILE is an OCI or Docker archive (compressed or not), an OCI folder, a SIF file, or - for standard input. Images
+    keep the names that the archive gives them, unless you give a NAME. tool_1.0.sif is named tool:1.0.
     """
     store = _store_with_tools()
     with step(f"Import {file}"):
@@ -106,12 +106,8 @@ def _store(home: Home) -> ImageStore:
 
 def _store_with_tools() -> ImageStore:
     home = Home.find()
-    home.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not Tools(home.tools).installed():
-        from hpk.tools.install import install
-
-        with step("Install programs"):
-            install(home.tools, lambda text: note(f"   {text}"))
+    home.create()
+    ensure_tools(home)
     return _store(home)
 
 

@@ -1,4 +1,4 @@
-"""The steps that `hpk up` and `hpk run` share."""
+"""The steps that commands take before they start a cluster or a program."""
 
 import shutil
 from typing import Literal

@@ -11,6 +11,7 @@ import click
 from hpk.errors import HpkError
 
 COMMANDS = "up down delete env status logs doctor run shell expose pool image join tools".split()  # noqa: SIM905
+LIKELY = {"start": "up", "stop": "down", "help": "--help", "version": "--version", "ssh": "shell"}
 
 
 class _Commands(click.Group):
@@ -20,7 +21,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS:
             return cast(click.Command, importlib.import_module(f"hpk.cli.{cmd_name}").command)
-        nearest = difflib.get_close_matches(cmd_name.lower(), COMMANDS, 1)
+        word = cmd_name.lower()
+        nearest = [LIKELY[word]] if word in LIKELY else difflib.get_close_matches(word, COMMANDS, 1)
         if nearest and not ctx.resilient_parsing:
             ctx.fail(f"No such command {cmd_name!r}. Did you mean {nearest[0]!r}?")
         return None
@@ -37,7 +39,6 @@ def main() -> None:
         hpk(prog_name="hpk")
     except (HpkError, OSError) as error:  # an OSError names its file and its cause
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        click.echo(
-            f"{click.style('error:', fg='red')} {'the disk or quota is full: ' if full else ''}{error}", err=True
-        )
+        cause = "the disk or quota is full: " if full else ""
+        click.echo(f"{click.style('error:', fg='red')} {cause}{error}", err=True)
         sys.exit(1)

@@ -17,7 +17,7 @@ from hpk.records import Json
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 def command(as_json: bool) -> None:
-    """Show the components, each pod's job, and what the cluster has used.
+    """Show the components, each pod's job, and what has been used.
 
     Without --json, the exit status is 3 if the cluster is not running.
     """

@@ -15,7 +15,6 @@ from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.config.units import format_duration
 from hpk.controlplane import job
-from hpk.controlplane.components import python
 from hpk.controlplane.folder import check_format, create, previous_info
 from hpk.controlplane.owner import Claim, OwnedError, is_local, newest_claim
 from hpk.controlplane.start import Wish, check_change, orders_for, start
@@ -23,6 +22,7 @@ from hpk.controlplane.stop import stop
 from hpk.errors import HpkError
 from hpk.slurm.record import read_job
 from hpk.state.layout import ClusterFolder, PodFolder
+from hpk.tools.python import module_command
 
 LISTED = 20
 
@@ -39,7 +39,7 @@ def command(assignments: tuple[str, ...], local: bool, as_job: bool, flags: tupl
     plane restarts, and its pods run on.
     """
     if flags and not as_job:
-        raise click.UsageError(f"No such option {flags[0]!r}. Flags for sbatch go with --as-job.")
+        raise click.UsageError(f"No such option {flags[0]!r}. Settings go with --set, and sbatch flags with --as-job.")
     if local and as_job:
         raise click.UsageError("--local and --as-job exclude each other.")
     home = Home.find()
@@ -132,7 +132,7 @@ def _start_as_job(home: Home, settings: Settings, words: tuple[str, ...], runnin
     if not (same and not running and job.queued(folder)):
         if chain:
             job.cancel(folder, "--state=PENDING")
-        program = python("hpk.cli.control_job", home.root, home.tools)
+        program = module_command("hpk.cli.control_job", home.root, home.tools)
         note(f"   Submitted job {job.begin(folder, chain.flags if chain and same else flags, program)}")
     _await_job(folder)
 

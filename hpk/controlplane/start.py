@@ -22,6 +22,7 @@ from hpk.errors import HpkError
 from hpk.slurm.commands import clean_environment
 from hpk.state.files import write_atomically, write_record
 from hpk.state.layout import ClusterFolder, Contact
+from hpk.tools.python import module_command
 
 Components = Callable[[ClusterFolder, ClusterInfo], tuple[Component, ...]]
 
@@ -64,7 +65,7 @@ def start(
         info = _prepare(claim, wish, ended, wanted, job)
         with (folder.logs / "supervisor.log").open("ab") as log:
             process = subprocess.Popen(
-                components.python("hpk.controlplane.supervisor", folder.root, claim.number),
+                module_command("hpk.controlplane.supervisor", folder.root, claim.number),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -117,7 +118,7 @@ def _prepare(claim: Claim, wish: Wish, ended: Stop, wanted: Components, job: str
         components=wanted(folder, info),
         sockets=str(info.sockets),
         drain=components.drain(folder),
-        renew=components.python("hpk.controlplane.credentials", folder.root),
+        renew=module_command("hpk.controlplane.credentials", folder.root),
         renew_at=credentials.issue(folder, info, addresses),
         api=None if info.joined else (info.address, info.ports.apiserver),
         job=job,

@@ -7,7 +7,6 @@ import json
 import os
 import shlex
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from hpk.images.flatten import Layer
 from hpk.plan.flags import Flags, flag_words, merge_flags, parse_flags
 from hpk.slurm import commands
 from hpk.state.files import write_record
+from hpk.tools.python import module_command
 
 _CHILDREN = 2  # at once; each takes some 200 MB on the login node
 _JOB: Flags = {"nodes": "1", "ntasks": "1", "cpus-per-task": "2", "mem": "2G", "time": "60"}
@@ -50,7 +50,7 @@ class Builder:
     async def build(self, config: bytes, layers: Sequence[Layer], workshop: Path) -> None:
         images, attempt = self._settings.images, workshop / f"attempt-{os.urandom(4).hex()}"
         recipe, draft, log = (attempt.with_suffix(suffix) for suffix in (".json", ".sif", ".log"))
-        command = [sys.executable, "-P", "-m", "hpk.images.convert", str(recipe)]
+        command = list(module_command("hpk.images.convert", recipe))
         try:
             write_record(
                 recipe,

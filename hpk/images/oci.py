@@ -45,7 +45,6 @@ class Platform(Document, frozen=True):
 class Descriptor(Document, frozen=True):
     digest: Digest
     size: int = Field(ge=0)
-    media_type: str = Field("", alias="mediaType")
     platform: Platform = Platform()
     annotations: dict[str, str] = Field(default_factory=dict)
 

@@ -15,13 +15,13 @@ import pytest
 
 from hpk.controlplane import owner
 from hpk.controlplane.child import Component
-from hpk.controlplane.components import python
 from hpk.controlplane.folder import create, settle_etcd
 from hpk.controlplane.owner import Claim, Orders, OwnedError, take
 from hpk.controlplane.supervisor import Duties, duties_file
 from hpk.errors import HpkError
 from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder
+from hpk.tools.python import module_command
 from tests.harness.waiting import eventually
 
 
@@ -40,7 +40,7 @@ def supervised(folder: ClusterFolder, **changes: Any) -> Iterator[tuple[Claim, s
     drain = Component("kubelet", ("/bin/touch", str(folder.root / "drained")), grace=60)
     duties = Duties(components, str(sockets), drain, ("/bin/echo", "1e12"), renew_at=1e12)
     write_record(duties_file(claim), dataclasses.replace(duties, **changes))
-    with subprocess.Popen(python("hpk.controlplane.supervisor", folder.root, claim.number)) as process:
+    with subprocess.Popen(module_command("hpk.controlplane.supervisor", folder.root, claim.number)) as process:
         try:
             yield claim, process
         finally:
