@@ -121,6 +121,26 @@ def test_a_static_volume_waits_for_its_first_consumer_and_is_never_emptied(modul
         cluster.api(path, "DELETE")
 
 
+def test_a_pod_mounts_an_ephemeral_and_a_local_volume(module_cluster: Cluster) -> None:
+    cluster, name = module_cluster, f"{module_cluster.namespace}-local"
+    file = cluster.put(f"{cluster.namespace}/local/file", "mine")
+    here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [NODE]}]}
+    spec = {"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteMany"], "storageClassName": name}
+    spec |= {"local": {"path": str(file.parent)}, "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}}}
+    cluster.api(VOLUMES, "POST", {"metadata": {"name": name}, "spec": spec})
+    create(cluster, "persistentvolumeclaims", claim("local", storageClassName=name))
+    own = {"name": "own", "ephemeral": {"volumeClaimTemplate": {"spec": claim("")["spec"]}}}
+    pod = pod_manifest("both", "cp /data/file /own/copy", volumes=[*using("local"), own])
+    pod["spec"]["containers"][0]["volumeMounts"] = [{"name": key, "mountPath": f"/{key}"} for key in ("data", "own")]
+    create(cluster, "pods", pod)
+    cluster.wait_phase("both", "Succeeded")
+    folder = cluster.lab.outside(bound_volume(cluster, "both-own")["spec"]["hostPath"]["path"])
+    assert (folder / "copy").read_text() == "mine"
+    cluster.api(f"/api/v1/namespaces/{cluster.namespace}/pods/both", "DELETE")
+    eventually(lambda: not folder.exists())
+    cluster.api(f"{VOLUMES}/{name}", "DELETE")
+
+
 def test_helm_waits_for_a_load_balancer_no_longer_than_it_must(module_cluster: Cluster) -> None:
     chart = module_cluster.put("balanced/Chart.yaml", "apiVersion: v2\nname: balanced\nversion: 1.0.0\n").parent
     for kind in ("LoadBalancer", "NodePort"):

@@ -11,6 +11,7 @@ import os
 import random
 import ssl
 import subprocess
+import sys
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -167,6 +168,30 @@ async def test_an_interrupted_pull_leaves_no_image_and_goes_on_later(stores: Sto
     image = await store.pull(name)
     assert (registry.gets(small), registry.gets(large)) == (1, 5)
     assert not any(Path(image.path).parents[1].glob("work/*"))
+
+
+async def test_a_killed_pull_leaves_no_image_and_no_lock(
+    stores: Stores, registry: Registry, tools: Tools, tmp_path: Path
+) -> None:
+    tiny, asked = Tiny(NOISE), asyncio.Event()
+
+    async def stall(request: web.Request, data: bytes) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Length": str(len(data))})
+        await response.prepare(request)
+        await response.write(data[: len(data) // 2])
+        asked.set()
+        await puller.wait()
+        return response
+
+    name, registry.faults[tiny.layer_blobs[0]["digest"]] = registry.add(tiny), [stall]
+    (tmp_path / "config.yaml").write_text("images: {folder: my images}")
+    env = os.environ | {"HPK_HOME": str(tmp_path), "HPK_TOOLS": str(tools.root)}
+    puller = await asyncio.create_subprocess_exec(sys.executable, "-m", "hpk", "image", "pull", name, env=env)
+    await asyncio.wait_for(asked.wait(), 120)
+    puller.kill()
+    await puller.wait()
+    assert stores().find(name) is None
+    assert "noise" in unsquashfs(tools, await stores().pull(name), "-ls")
 
 
 @pytest.mark.parametrize("damaged", ["layer", "config", "manifest"])
