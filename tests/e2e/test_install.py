@@ -61,6 +61,7 @@ def test_the_launcher_brings_a_python_and_installs_from_a_git_url(folder: Path, 
     cluster = make.cluster(home=home, start=False)
     cluster.run(home / "bin/hpk", "up", *set_flags({**MIRROR, "runtime.prologue": prologue}), env=module)
     run_a_pod(cluster)
+    assert cluster.pod("hello")["status"]["podIP"].startswith("10.244.")  # no failed trial made it fall back
 
 
 def test_a_wheel_runs_pods(folder: Path, make: Factory) -> None:
