@@ -10,6 +10,7 @@ import click
 
 from hpk.cli.home import Home, set_option
 from hpk.cli.launch import ensure_tools
+from hpk.cli.sbatch_flags import SbatchCommand
 from hpk.cli.ui import mark, note, say
 from hpk.config.settings import Settings
 from hpk.config.units import format_size, parse_duration
@@ -26,19 +27,18 @@ from hpk.slurm import commands
 from hpk.state.files import write_atomically
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
+@click.command(cls=SbatchCommand)
 @set_option
 @click.option("--timeout", type=parse_duration, default="5m", metavar="TIME", help="How long to wait for the job: 5m.")
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH FLAGS]")
-def command(assignments: tuple[str, ...], timeout: int, words: tuple[str, ...]) -> None:
+def command(assignments: tuple[str, ...], timeout: int, flags: tuple[str, ...]) -> None:
     """Try what the site allows, and say what to do about each gap.
 
     It looks here and in a short job. The next `hpk up` uses what it finds, and values given with --set are
     remembered. The exit status is 1 if pods cannot run.
     """
-    home, flags = Home.find(), read_words(words)
+    home, job_flags = Home.find(), read_words(flags)
     levels = []
-    for finding in _examine(home, home.remember(assignments), flags, timeout):
+    for finding in _examine(home, home.remember(assignments), job_flags, timeout):
         sign = click.style("!", fg="yellow") if finding.level == "limit" else mark(finding.level == "ok")
         say(f" {sign} {finding.topic + ':':<20}{finding.text}")
         if finding.advice:

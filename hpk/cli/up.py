@@ -10,6 +10,7 @@ import click
 
 from hpk.cli.home import Home, set_option
 from hpk.cli.launch import ensure_tools, require_slurm, wish_for
+from hpk.cli.sbatch_flags import SbatchCommand
 from hpk.cli.ui import note, say, step, warn
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
@@ -27,11 +28,10 @@ from hpk.tools.python import module_command
 LISTED = 20
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
+@click.command(cls=SbatchCommand)
 @set_option
 @click.option("--local", is_flag=True, help="Run pods as plain processes on this machine, without Slurm.")
 @click.option("--as-job", is_flag=True, help="Run the control plane in a Slurm job, with the sbatch flags given.")
-@click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH FLAGS]")
 def command(assignments: tuple[str, ...], local: bool, as_job: bool, flags: tuple[str, ...]) -> None:
     """Start the cluster, and return once it can take pods.
 
@@ -62,7 +62,11 @@ def command(assignments: tuple[str, ...], local: bool, as_job: bool, flags: tupl
     else:
         _start_here(home, _checked_wish(home, settings, local))
     info = home.running()
-    asyncio.run(_wait(folder, info, previous, adopted))
+    try:
+        asyncio.run(_wait(folder, info, previous, adopted))
+    except KeyboardInterrupt:
+        note("The cluster goes on starting. `hpk down` stops it.")
+        raise
     if running and (claim := newest_claim(folder)) and (orders := claim.orders()):
         claim.order(dataclasses.replace(orders, deadline=orders_for(settings).deadline))
     _report(info, settings.cluster.lifetime, fresh=not running)

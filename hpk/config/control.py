@@ -1,11 +1,15 @@
 """Settings for the control plane."""
 
+import shlex
 from ipaddress import IPv4Address
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from hpk.config.base import Section
 from hpk.config.units import Duration
+
+Words = Annotated[tuple[str, ...], BeforeValidator(lambda text: shlex.split(text) if isinstance(text, str) else text)]
 
 
 class ControlSettings(Section):
@@ -17,7 +21,7 @@ class ControlSettings(Section):
     """How long `hpk up` waits for the components."""
     certificate_lifetime: Duration = Field(default=365 * 86400, ge=60, le=3650 * 86400)
     """How long certificates are valid. They are renewed when a third of that is left."""
-    apiserver_flags: tuple[str, ...] = ()
+    apiserver_flags: Words = ()
     """Flags to add to kube-apiserver's, each as `--name=value`."""
-    controller_manager_flags: tuple[str, ...] = ()
+    controller_manager_flags: Words = ()
     """Flags to add to kube-controller-manager's."""

@@ -87,6 +87,11 @@ def test_remembering_keeps_comments_and_other_keys(home: Home) -> None:
     assert home.config.read_text() == "# only a comment\nslurm:\n  max_jobs: 3\n"
 
 
+def test_flags_are_a_list_or_words(home: Home) -> None:
+    for value in ("--v=1 --a='b c'", "[--v=1, --a=b c]"):
+        assert home.settings([f"cluster.apiserver_flags={value}"]).cluster.apiserver_flags == ("--v=1", "--a=b c")
+
+
 def test_a_maps_keys_may_hold_dots(home: Home) -> None:
     home.remember(['images.mirrors={docker.io: "http://a:1"}'])
     home.remember(["images.mirrors.quay.io=http://b:2"])
