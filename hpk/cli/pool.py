@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import click
 
 from hpk.cli.home import Home
+from hpk.cli.sbatch_flags import SbatchCommand
 from hpk.cli.ui import note, say, step, table
 from hpk.config.units import format_duration, format_size
 from hpk.errors import HpkError
@@ -22,9 +23,8 @@ def command() -> None:
     """Hold allocations in which pods start at once."""
 
 
-@command.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+@command.command(cls=SbatchCommand)
 @click.option("--name", help="The pool's name, for the slurm-job.hpk.io/pool annotation. By default pool1, pool2...")
-@click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="[SBATCH FLAGS]")
 def start(name: str | None, flags: tuple[str, ...]) -> None:
     """Start a pool, wait until it is ready, and print its name.
 
