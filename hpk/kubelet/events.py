@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 QUEUED = 2000
 REMEMBERED = 2000
+BUSY = 0.25
 MESSAGE_LENGTH = 2048
 
 
@@ -51,6 +52,8 @@ class Events:
             if not queue:
                 self._pending.clear()
                 continue
+            if queue is self._queues[False] and time.time() - queue[-1][1] < BUSY:
+                await asyncio.sleep(BUSY)  # Events are half of a short pod's writes, so in a burst the pods go first
             event, when = queue.popleft()
             try:
                 await self._send(event, when)
