@@ -61,7 +61,7 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
         return lambda value: value
     if dataclasses.is_dataclass(kind):
         build = cast(Callable[..., Any], kind)
-        fields = {field.name: _decoder(field.type) for field in dataclasses.fields(kind)}
+        fields = {field.name: _decoder(cast(Any, field.type)) for field in dataclasses.fields(kind)}
         return lambda data: build(**{name: fields[name](value) for name, value in data.items() if name in fields})
     if origin in (Union, types.UnionType):
         (present,) = (_decoder(argument) for argument in arguments if argument is not types.NoneType)

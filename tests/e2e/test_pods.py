@@ -1,6 +1,5 @@
 """What a kubelet does beyond the parity cases."""
 
-
 import pytest
 
 from tests.harness.cluster import BUSYBOX, pod_manifest
