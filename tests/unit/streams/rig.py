@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -98,7 +99,8 @@ class HostProcess:
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            self.process.send_signal(number)
+            if self.process.returncode is None:  # send_signal would poll, and so steal the exit code from asyncio
+                os.kill(self.process.pid, number)
 
     async def wait(self) -> int:
         await until(lambda: self.process.returncode is not None)  # asyncio's own wait also waits for the pipes
