@@ -80,10 +80,11 @@ def test_a_later_pod_clears_the_scratch_of_one_that_outlasted_killwait(site):
     site.wait_ready("stubborn", 60)
     site.run("scancel", site.job_id("stubborn"))
     assert site.wait_phase("stubborn", "Failed")["status"]["reason"] == "Cancelled"
-    site.run("bash", "-c", "touch -d '1 hour ago' /tmp/hpk-pod.*", node="n1")  # new folders are left alone
-    site.apply(pod_manifest("later", "true"))
-    site.wait_phase("later", "Succeeded", 60)
-    no_scratch(site)
+    left = site.lab.sh("echo /tmp/hpk-pod.*", node="n1")
+    site.run("touch", "--date=1 hour ago", left, node="n1")  # new folders are left alone
+    site.apply(pod_manifest("later"))
+    eventually(lambda: not site.lab.outside(left, "n1").exists(), 90, "the abandoned scratch to go")
+    site.kubectl("delete", "pod", "later")
 
 
 def test_a_pod_over_its_jobs_memory_fails_although_it_exits_with_0(site):
