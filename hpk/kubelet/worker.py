@@ -14,7 +14,7 @@ from hpk.status.outcome import Evidence, outcome_of
 from hpk.status.pod import Facts, pod_status
 
 POLL_LINKED, POLL_UNLINKED, POLL_QUEUED, POLL_ENDED = 60, 2, 15, 1
-QUIET = 1
+QUIET_STARTING, QUIET_RUNNING = 1, 0.3
 LAST_READERS = 3  # a deleted pod's logs stay for those who follow them
 _ORDINARY_WAITS = ("SlurmPending", "JobCap", "SubmissionPaced", "PoolFull", "PoolStarting")
 
@@ -93,12 +93,14 @@ def _judge(state: PodState) -> float:
 
 
 def _quiet_for(state: PodState) -> float:
-    """A job that is about to get its id, or a pod about to start, is not worth a write of its own."""
+    """A job about to get its id, or a pod about to start or to end at once, is not worth a write of its own."""
     job, report = state.job, state.report
-    if job is None or state.over or state.progress.stop:
+    if job is None or state.over or state.progress.stop or not state.publisher:
         return 0
-    imminent = not any(each.run for each in report.containers) if report else not (job.id or job.cause)
-    return QUIET - state.progress.age("quiet") if imminent else 0
+    if report:
+        return 0 if state.always_restarts else QUIET_RUNNING - state.progress.age("reported")
+    waits = job.phase != "running" and (job.id or job.cause)
+    return 0 if waits else QUIET_STARTING - state.progress.age("starting")
 
 
 async def _publish(state: PodState, publisher: Publisher) -> None:
