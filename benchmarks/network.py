@@ -34,10 +34,10 @@ def run(quick: bool) -> list[Row]:
         bench = Bench(cluster)
         with bench.servers() as ways:
 
-            def measure(how: Callable[[Way], float]) -> dict[str, Sample]:
+            def measure(how: Callable[[Way], float], rounds: int = rounds) -> dict[str, Sample]:
                 return interleave({name: partial(how, way) for name, way in ways.items()}, rounds)
 
-            speed = measure(bench.gigabits)
+            speed = measure(bench.gigabits, 3 * rounds)  # it is the noisiest
             trip = measure(lambda way: 1e6 / bench.rate(way, "trips", seconds))
             connections = measure(lambda way: bench.rate(way, "connections", seconds))
             start = interleave({name: partial(bench.start, name, way) for name, way in ways.items()}, min(rounds, 5))

@@ -32,7 +32,7 @@ def throughput(quick: bool) -> list[Row]:
     """sysbench and fio in a pod, beside the same in a bare job."""
     if not (shutil.which("sysbench") and shutil.which("fio")):
         raise HpkError("this benchmark needs sysbench and fio")
-    duration, rounds, numbers = "1", 1 if quick else 7, itertools.count()
+    duration, rounds, numbers = "1", 1 if quick else 13, itertools.count()
     with Cluster() as cluster:
         claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
         claims = "/api/v1/namespaces/default/persistentvolumeclaims"

@@ -30,7 +30,7 @@ def job(quick: bool) -> list[Row]:
     """A `true` pod as its own job, beside sbatch of `apptainer exec IMAGE true`."""
     with Cluster() as cluster:
         image = cluster.image()
-        times = _compare(cluster, lambda: _pods(cluster, 1), lambda: _sbatch(cluster, image), 2 if quick else 15)
+        times = _compare(cluster, lambda: _pods(cluster, 1), lambda: _sbatch(cluster, image), 2 if quick else 31)
     met = times[0].median - times[1].median <= 0.4
     return [Row("a `true` pod as its own job", "s", *times, "at most 0.4 s above sbatch", met)]
 
