@@ -1,5 +1,7 @@
 """The one gate through which a pod's status, Events and deletion reach the API server."""
 
+import time
+
 from hpk.kube.api import Api, ApiError, path_of
 from hpk.kubelet.events import Events
 from hpk.plan.annotations import JOB_ID
@@ -11,6 +13,7 @@ from hpk.status.report import Report
 class Publisher:
     def __init__(self, api: Api, events: Events, pod: Json) -> None:
         self.pod = pod  # the newest that is known, from the watch or from a write
+        self.seen_at = time.time()
         self._api, self._events = api, events
         self._told: dict[str, Cause] = {}
         self._last_event = 0

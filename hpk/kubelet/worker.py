@@ -113,7 +113,7 @@ async def _publish(state: PodState, publisher: Publisher) -> None:
         job_id = report.job_id if report else job.id if job else ""
         resumes = stopping.resumes(state)
         outcome = None if resumes else progress.outcome
-        facts = Facts(state.kit.info.address, report, progress.blocked, waiting, outcome, resumes)
+        facts = Facts(state.kit.info.address, report, progress.blocked, waiting, outcome, resumes, publisher.seen_at)
         try:
             await publisher.write(pod_status(state.pod, facts, time.time()), job_id)
         except ApiError as error:

@@ -1,5 +1,6 @@
 """A pod's status, as a pure function of what is known of it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -37,6 +38,7 @@ class Facts:
     waiting: Cause | None = None  # why the pod as a whole has not begun
     outcome: Outcome | None = None
     resumes: bool = False  # its job is over, but it will get another
+    seen_at: float = math.inf  # when the kubelet took the pod on, which can be well before its first status
 
 
 def pod_status(pod: Json, facts: Facts, now: float) -> Json:
@@ -45,7 +47,8 @@ def pod_status(pod: Json, facts: Facts, now: float) -> Json:
     entries = _entries(pod, facts, now)
     phase = _phase(entries, facts)
     status = {key: value for key, value in before.items() if key not in _DERIVED}
-    status |= {"phase": phase, "startTime": before.get("startTime") or timestamp(now)}
+    start = min(now, facts.seen_at, report.started_at if report else now)
+    status |= {"phase": phase, "startTime": before.get("startTime") or timestamp(start)}
     if generation := pod["metadata"].get("generation"):
         status["observedGeneration"] = generation
     for role, entry in entries:

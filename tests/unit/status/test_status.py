@@ -143,3 +143,8 @@ def test_only_a_container_whose_turn_has_come_shows_why_it_is_blocked():
 def test_a_pod_is_pending_until_its_post_start_hook_has_ended():
     status = status_of(pod(), ContainerReport("main", RUN, in_hook=True))
     assert (status["phase"], list(status["containerStatuses"][0]["state"])) == ("Pending", ["waiting"])
+
+
+def test_a_late_first_status_still_starts_the_pod_before_its_containers():
+    assert status_of(pod(), seen_at=60)["startTime"] == "1970-01-01T00:01:00Z"
+    assert status_of(pod(), ContainerReport("main", RUN))["startTime"] == "1970-01-01T00:01:40Z"
