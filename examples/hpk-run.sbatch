@@ -6,5 +6,4 @@
 #SBATCH --mem=4G
 #SBATCH --time=5
 
-# With exec, Slurm waits for hpk to clean up after scancel or at the time limit.
 exec hpk run -f "${1:-examples/job.yaml}"

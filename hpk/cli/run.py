@@ -19,7 +19,7 @@ from hpk.cli.manifests import Source, apply, source_of
 from hpk.cli.pod_logs import PodLogs
 from hpk.cli.ui import step, warn
 from hpk.config.cluster import ClusterInfo
-from hpk.controlplane import temporary
+from hpk.controlplane import sweeper, temporary
 from hpk.controlplane.owner import Orders
 from hpk.controlplane.start import start
 from hpk.errors import HpkError
@@ -27,7 +27,6 @@ from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-PATIENCE = 15  # for pods to end after SIGTERM; Slurm's SIGKILL follows after KillWait, which is 30 s by default
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -59,17 +58,18 @@ def command(manifests: tuple[str, ...], assignments: tuple[str, ...], program: t
         signal.signal(number, run.interrupt)
     if "SLURMD_NODENAME" not in os.environ:
         threading.Thread(target=_end_with, args=(job_id,), daemon=True).start()
-    try:
-        wish = wish_for(home, settings, "allocation")
-        status = asyncio.run(run.carry_out(start(folder, wish, orders=Orders()), logs))
-    except (asyncio.CancelledError, HpkError):
-        if not run.signal:
-            raise
-    finally:
+    with sweeper.standing_by(folder, job_id):
         try:
-            logs.finish(patient=not run.signal)
+            wish = wish_for(home, settings, "allocation")
+            status = asyncio.run(run.carry_out(start(folder, wish, orders=Orders()), logs))
+        except (asyncio.CancelledError, HpkError):
+            if not run.signal:
+                raise
         finally:
-            temporary.dispose(folder, run.out_of_time)
+            try:
+                logs.finish(patient=not run.signal)
+            finally:
+                temporary.dispose(folder, run.out_of_time)
     sys.exit(128 + run.signal if run.signal else status)
 
 
@@ -90,7 +90,7 @@ class _Run:
     def interrupt(self, number: int, _: object) -> None:
         first, self.signal = not self.signal, self.signal or number
         if number == signal.SIGTERM:
-            self._deadline = min(self._deadline, time.monotonic() + PATIENCE)
+            self._deadline = min(self._deadline, time.monotonic() + temporary.PATIENCE)
         if first and self._task and not self._task.done():
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 

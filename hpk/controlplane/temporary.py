@@ -18,6 +18,7 @@ from hpk.state.layout import ClusterFolder, PodFolder
 from hpk.state.volumes import remove_cluster
 
 POLL_SECONDS = 20
+PATIENCE = 15  # for pods to end after SIGTERM; Slurm's SIGKILL follows after KillWait, which is 30 s by default
 
 
 def new_folder(runs: Path, job_id: str) -> ClusterFolder:
@@ -41,7 +42,8 @@ def dispose(folder: ClusterFolder, out_of_time: Callable[[], bool]) -> None:
         order_stop(claim, "keep" if _all_ended(folder) else "drain")
         while claim.alive():
             if out_of_time():
-                os.kill(owner.pid, signal.SIGKILL)  # its components die with it, so none writes the folder anew
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(owner.pid, signal.SIGKILL)  # its components die with it, so none writes the folder anew
             time.sleep(0.01)
     elif owner and not owner.ended and not out_of_time():
         with contextlib.suppress(OSError, HpkError):  # the steps end with the allocation in any case

@@ -183,11 +183,15 @@ def _cut_short(folder: PodFolder) -> bool:
 
 
 def srun_command(request: JobRequest, allocation: Allocation, share: Share) -> list[str]:
-    """Slurm counts whole CPUs only, so steps overlap on all of them, and hpk keeps the count."""
     gpus = next(len(node.gpus) for node in allocation.nodes if node.node == share.node)
+    return overlapping_step(allocation.job_id, request.name, share.node, gpus if share.gpus else 0)
+
+
+def overlapping_step(job_id: str, name: str, node: str, gpus: int = 0) -> list[str]:
+    """Slurm counts whole CPUs only, so steps overlap on all of them, and hpk keeps the count."""
     return [
-        *("srun", f"--jobid={allocation.job_id}", f"--job-name={request.name}", f"--nodelist={share.node}"),
-        *("--nodes=1", "--ntasks=1", "--overlap", "--mem=0", f"--gres=gpu:{gpus}" if share.gpus else "--gres=none"),
+        *("srun", f"--jobid={job_id}", f"--job-name={name}", f"--nodelist={node}"),
+        *("--nodes=1", "--ntasks=1", "--overlap", "--mem=0", f"--gres=gpu:{gpus}" if gpus else "--gres=none"),
         *("--cpu-bind=none", "--mpi=none", "--input=none", "--chdir=/", "--quiet"),
     ]
 

@@ -106,26 +106,32 @@ def test_in_a_pool_only_the_pod_that_exhausts_its_memory_fails(site):
     site.hpk("pool", "stop")
 
 
-def cancel_a_run(user: Cluster, batch_script: str) -> None:
-    marker = user.lab.outside(user.home / "marker")
-    script = "kubectl run endless --image=busybox:1.36 -- sleep 600"
-    script += "; kubectl wait --for=condition=Ready --timeout=3m pod/endless; touch $HPK_HOME/marker; sleep 600"
-    wrapped = batch_script.format(f"hpk run -- sh -ec '{script}'")
-    job = user.run("sbatch", "--parsable", "-c4", "--mem=4G", f"--wrap={wrapped}").stdout.strip()
-    eventually(marker.exists, 240)
-    marker.unlink()
-    assert [path.name.split("-")[0] for path in marker.parent.glob("runs/*")] == [job]
-    user.run("scancel", job)
-    eventually(lambda: not user.lab.jobs())
-
-
-def test_a_cancelled_run_leaves_no_folder_if_it_replaced_the_shell(site):
-    """Otherwise Slurm kills it when the shell dies, and the next run removes its folder."""
+@pytest.fixture
+def runner(site) -> Cluster:
+    """A second home for the same user, with no cluster."""
     site.down()
     user = Cluster(site.lab)
     user.put("config.yaml", json.dumps(MIRROR))
-    cancel_a_run(user, "{}; echo more")
-    site.lab.sh("find /tmp -mindepth 1 -maxdepth 1 -user alice -exec rm -r {} +", node="n1", user="root")
-    cancel_a_run(user, "exec {}")
-    assert not list(site.lab.outside(user.home).glob("runs/*"))
-    no_scratch(site)
+    return user
+
+
+@pytest.mark.parametrize("batch_script", ["{}; echo more", "exec {}", "srun {}; echo more"])
+def test_a_cancelled_run_leaves_nothing(runner, batch_script):
+    marker = runner.lab.outside(runner.home / "marker")
+    script = "kubectl run endless --image=busybox:1.36 -- sleep 600"
+    script += "; kubectl wait --for=condition=Ready --timeout=3m pod/endless; touch $HPK_HOME/marker; sleep 600"
+    wrapped = batch_script.format(f"hpk run -- sh -ec '{script}'")
+    job = runner.run("sbatch", "--parsable", "-c4", "--mem=4G", f"--wrap={wrapped}").stdout.strip()
+    eventually(marker.exists, 240)
+    assert [path.name.split("-")[0] for path in marker.parent.glob("runs/*")] == [job]
+    runner.run("scancel", job)
+    eventually(lambda: not runner.lab.jobs())
+    assert not list(marker.parent.glob("runs/*"))
+    no_scratch(runner)
+
+
+def test_a_run_that_ends_leaves_no_step_in_its_job(runner):
+    steps = "squeue --steps --noheader --format=%j"
+    script = f"hpk run -- sh -c 'until {steps} | grep sweeper; do sleep 1; done'"
+    script += f" && while {steps} | grep -q sweeper; do sleep 1; done"
+    assert runner.run("srun", "-c4", "--mem=4G", "--time=3", "sh", "-c", script).stdout == "hpk-sweeper\n"
