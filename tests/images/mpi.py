@@ -6,7 +6,7 @@ from tests.images.build import image
 from tests.images.root import Root, run
 
 SUM = Path(__file__).with_name("sum.c")
-_NEEDLESS = ("openssh", "libhwloc-plugins", "libicu", "libx", "passwd", "libpam", "libdb", "ibverbs-providers")
+_NEEDLESS = ("openssh", "libhwloc-plugins", "libicu", "libx", "passwd", "libpam", "libdb")
 
 
 def _compile(root: Root, flavour: str, library: str) -> None:

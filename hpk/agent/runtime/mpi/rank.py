@@ -31,6 +31,8 @@ _WITHOUT_PTRACE = {
     "UCX_TLS": "^cma",
     "FI_SHM_DISABLE_CMA": "1",
 }
+# PMIx 5 would map files from a folder in the node's /tmp, which no variable names. It asks its server instead.
+_WITHOUT_NODES_TMP = {"PMIX_MCA_gds": "^shmem,shmem2"}
 
 
 @frozen
@@ -87,7 +89,7 @@ def _for_this_rank(ranks: Ranks, folder: Path) -> Launch:
             flags += ["--writable-tmpfs"]
         else:
             flags += ["--overlay", str(folder / "root")]
-    defaults = {} if launch.apptainer.setuid and not ranks.network else _WITHOUT_PTRACE
+    defaults = _WITHOUT_NODES_TMP | ({} if launch.apptainer.setuid and not ranks.network else _WITHOUT_PTRACE)
     gpus = {name: value for name, value in variables.items() if name in _GPUS}
     return dataclasses.replace(
         launch,
