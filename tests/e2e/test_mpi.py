@@ -1,9 +1,11 @@
 """Ranks across both nodes. The pods start together, and each test looks at one."""
 
 import re
+import shlex
 
 import pytest
 
+from hpk.agent.runtime.mpi.steps import on_each_node
 from tests.harness.cluster import BUSYBOX, pod_manifest
 from tests.harness.waiting import eventually
 from tests.images import mpi
@@ -100,6 +102,14 @@ def test_each_node_has_an_address_and_a_name_in_the_pod_network(pods):
     shares = re.findall(r"share (10\.244\.[\d.]+)/16 is Address: (\S+)", log(pods, "private"))
     assert len(shares) == 3 and len(set(shares)) == 2 and all(own == named for own, named in shares)
     assert log(pods, "private").count("all 2") == 3
+
+
+def test_a_helper_step_starts_although_the_ranks_hold_all_the_memory(pods):
+    """In a pod either may reach Slurm first."""
+    helper = shlex.join(on_each_node({"SLURM_JOB_NUM_NODES": "2"}))
+    script = f"srun sh -c 'echo; exec sleep 600' | {{ read -r; {helper} hostname; scancel $SLURM_JOB_ID; }}"
+    salloc = ("salloc", "--nodes=2", "--ntasks=3", "--mem-per-cpu=100M")
+    assert sorted(pods.run(*salloc, "bash", "-c", script, check=False).stdout.split()) == ["n1", "n2"]
 
 
 def test_one_failing_rank_ends_them_all_with_its_code(pods):

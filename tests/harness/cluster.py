@@ -160,7 +160,10 @@ class Cluster:
     def wait_phase(self, name: str, phase: str, timeout: float = 120) -> Any:
         """Fails at once if the pod ends in another phase."""
         pod = self.wait_for(name, lambda pod: pod["status"]["phase"] in (phase, "Succeeded", "Failed"), timeout)
-        assert pod["status"]["phase"] == phase, f"{name} ended: {json.dumps(pod['status'])}"
+        assert pod["status"]["phase"] == phase, (
+            f"{name} ended: {json.dumps(pod['status'])}\n"
+            + self.kubectl("logs", name, "--all-containers", "--tail=20", check=False).stdout
+        )
         return pod
 
     def wait_ready(self, name: str, timeout: float = 120) -> Any:

@@ -19,6 +19,7 @@ def task(module: str, *arguments: str) -> list[str]:
 def on_each_node(env: Mapping[str, str]) -> list[str]:
     nodes = env.get("SLURM_JOB_NUM_NODES", "1")
     shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1"]
+    shape.append("--mem=0")  # with memory for each CPU, Slurm 22.05 refuses even an overlapping step beside the ranks
     if names := env.get("SLURM_JOB_NODELIST"):
         shape.append(f"--nodelist={names}")
     srun = ["env", "-u", "SLURM_HOSTFILE", "-u", "SLURM_DISTRIBUTION", "srun"]  # those two place the ranks
