@@ -41,9 +41,10 @@ def pools(site: Cluster) -> dict[str, list[str]]:
 
 
 def test_bad_flags_are_refused_with_the_reason(site):
-    for flags, words in (("-pnowhere", "Invalid partition"), ("--array=1-2", "--array"), ("-N9", "PartitionNodeLimit")):
+    too_many = "PartitionNodeLimit|node configuration is not available"  # Slurm 22.05 queues it, and 24.11 refuses it
+    for flags, words in (("-pnowhere", "Invalid partition"), ("--array=1-2", "--array"), ("-N9", too_many)):
         result = site.hpk("pool", "start", flags, check=False)
-        assert result.returncode and words in result.stderr
+        assert result.returncode and re.search(words, result.stderr)
     assert set(pools(site)) <= {"short"}
 
 
