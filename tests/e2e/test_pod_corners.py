@@ -47,6 +47,13 @@ def test_a_user_other_than_root_sees_the_pods_interface_in_sys(corners):
     assert address in link
 
 
+def test_no_signal_is_ignored_or_blocked_in_a_container_or_an_exec(corners):
+    corners.apply(pod_manifest("signals", containers=[busybox("main", "", command=["sleep", "3600"])]))
+    corners.wait_ready("signals")
+    masks = corners.kubectl("exec", "signals", "--", "grep", "-h", "^Sig[IB]", "/proc/1/status", "/proc/self/status")
+    assert masks.stdout.split()[1::2] == ["0" * 16] * 4
+
+
 def test_a_pod_on_the_nodes_network_has_a_name_that_resolves(corners):
     pod = corners.wait_phase("on-node", "Succeeded")
     name, address = corners.logs("on-node").split()

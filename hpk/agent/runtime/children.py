@@ -1,23 +1,18 @@
-"""Starts and reaps processes. The agent is PID 1, so it also inherits every orphan of the pod."""
+"""Waits for processes. The agent is PID 1, so it also inherits every orphan of the pod."""
 
 import asyncio
 import contextlib
-import functools
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from hpk.agent.runtime import procfs
+from hpk.agent.runtime.spawn import Argv, spawn
 from hpk.linux import memfd_create
 
 _UNCLAIMED_SECONDS = 5
-# Slurm signals every process of a job, and a helper must last while the containers shut down.
-_JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-
-Argv = Sequence[str | Path]
 
 
 class HelperError(Exception):
@@ -28,20 +23,6 @@ class Exit(NamedTuple):
     code: int  # or 128 plus the signal
     peak_memory: int = 0  # the largest resident size of the process, or of one that it waited for
     out_of_memory: bool = False
-
-
-def spawn(argv: Argv, stdio: Sequence[int], env: Mapping[str, str], *, shielded: bool = False) -> int:
-    """Start a program in a session of its own. A `shielded` one does not hear the signals that end a job."""
-    start = functools.partial(
-        os.posix_spawnp,
-        file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)],
-        setsigmask=_JOB_SIGNALS if shielded else (),
-        setsigdef=_CATCHABLE,
-    )
-    try:
-        return start(argv[0], tuple(argv), env, setsid=True)
-    except NotImplementedError:  # a Python built against an old glibc, as conda-forge's is
-        return start("setsid", ("setsid", *argv), env)
 
 
 class Children:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.base import StartError
-from hpk.agent.runtime.children import Children, spawn
+from hpk.agent.runtime.children import Children
 from hpk.agent.runtime.process import Child, Stdio, signaller
+from hpk.agent.runtime.spawn import spawn
 from hpk.records import Json
 
 

@@ -10,10 +10,11 @@ import threading
 
 import pytest
 
-from hpk.agent.runtime.children import Children, HelperError, spawn
+from hpk.agent.runtime.children import Children, HelperError
 from hpk.agent.runtime.memory import Meter, Watchdog
 from hpk.agent.runtime.oci import capabilities
 from hpk.agent.runtime.process import Child, Stdio, signaller
+from hpk.agent.runtime.spawn import spawn
 from hpk.plan.model import Security
 
 MIB = 1 << 20

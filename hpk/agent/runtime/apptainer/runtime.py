@@ -16,11 +16,12 @@ from hpk.agent.runtime.apptainer import keeper
 from hpk.agent.runtime.apptainer.command import Launch, find_apptainer
 from hpk.agent.runtime.base import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.binds import Bind, in_mount_order, make_mount_points, outside
-from hpk.agent.runtime.children import Children, HelperError, spawn
+from hpk.agent.runtime.children import Children, HelperError
 from hpk.agent.runtime.memory import APPTAINER_PEAK, Watchdog
 from hpk.agent.runtime.process import Child, Stdio, signal_writer
 from hpk.agent.runtime.rootfs import runnable_image, unpack
 from hpk.agent.runtime.running import Parts, Run, signal_for_init, storage_eviction
+from hpk.agent.runtime.spawn import spawn
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import Volumes
 from hpk.linux import memfd_create
