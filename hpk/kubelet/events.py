@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from hpk.kube.api import MERGE, Api, ApiError, path_of
+from hpk.kube.events import event_body
 from hpk.records import Json
 from hpk.status.times import timestamp
 
@@ -75,27 +76,18 @@ class Events:
                     raise
                 count = 0
         if not count:
-            name = f"{event.name[:200].rstrip('-.')}.{time.time_ns():x}"
-            await self._api.request("POST", path_of("events", event.namespace), self._body(event, name, when))
+            body = self._body(event, when)
+            name = body["metadata"]["name"]
+            await self._api.request("POST", path_of("events", event.namespace), body)
         self._sent[event] = name, count + 1
         if len(self._sent) > REMEMBERED:
             self._sent.popitem(last=False)
 
-    def _body(self, event: _Event, name: str, when: float) -> Json:
-        about = {"namespace": event.namespace, "name": event.name, "uid": event.uid, "fieldPath": event.field}
-        return {
-            "metadata": {"name": name},
-            "involvedObject": {"apiVersion": "v1", "kind": "Pod", **about},
-            "type": "Warning" if event.warning else "Normal",
-            "reason": event.reason,
-            "message": event.message,
-            "source": {"component": "kubelet", "host": self._node},
-            "reportingComponent": "kubelet",
-            "reportingInstance": self._node,
-            "firstTimestamp": timestamp(when),
-            "lastTimestamp": timestamp(when),
-            "count": 1,
-        }
+    def _body(self, event: _Event, when: float) -> Json:
+        about = {"kind": "Pod", "namespace": event.namespace, "name": event.name, "uid": event.uid}
+        about["fieldPath"] = event.field
+        suffix, source = f"{time.time_ns():x}", {"component": "kubelet", "host": self._node}
+        return event_body(about, suffix, event.reason, event.message, warning=event.warning, source=source, when=when)
 
 
 def _field_path(pod: Json, container: str) -> str:
