@@ -255,7 +255,9 @@ def test_a_controller_replaces_the_pod_of_a_failed_node(site):
 @pytest.mark.slow
 def test_polling_backs_off(site):
     calls = site.lab.outside("/home/alice/wrap/calls")
-    stays(lambda: site.pod("steady")["status"]["phase"] == "Running", 70)
+    started(site, "quiet")
+    eventually(lambda: not any(jobs_named(site, name) for name in ("warned", "stubborn", "deadline")), 240)
+    stays(lambda: site.pod("quiet")["status"]["phase"] == "Running", 70)
     calls.write_text("")
     stays(lambda: len(calls.read_text().split()) <= 4, 60)
 
