@@ -161,7 +161,8 @@ class Pod:
             self._runners[self._actions.start].start(plan)
         for name in self._actions.due:
             if (waiting := self._waiting(name)) and waiting.reason == "CrashLoopBackOff":
-                self._reporter.event("BackOff", f"Back-off restarting failed container {name}", name, warning=True)
+                message = f"Back-off restarting failed container {name} in pod {plan.name}_{plan.namespace}({plan.uid})"
+                self._reporter.event("BackOff", message, name, warning=True)
 
     async def _watch_storage(self, parts: Surroundings) -> None:
         message = await parts.runtime.eviction()
