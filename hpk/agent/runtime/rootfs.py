@@ -92,6 +92,11 @@ class Roots:
                 await self._children.run([self._tools.program("fuse-overlayfs"), "-o", options, root.path])
             except HelperError:
                 await unpack(image, root.path, self._tools, self._children)
+        else:
+            # The kernel makes these with mode 0, which would cost the batch script a second round of removing.
+            with contextlib.suppress(OSError):
+                for name in ("work", "work/incompat", "work/incompat/volatile"):
+                    (root.folder / "work" / name).chmod(0o700)
         finally:
             os.close(scratch)
 
