@@ -1,7 +1,6 @@
 """The agent's start and end: claim the pod, run it, and leave the last report."""
 
 import asyncio
-import gc
 import os
 import resource
 import signal
@@ -27,7 +26,6 @@ SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGCONT)
 
 def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # held until the loop can take them
-    gc.freeze()  # what was imported stays, so no collection need walk it
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each peer on the pod network
     folder, scratch = PodFolder(Path(sys.argv[1])), Path(sys.argv[2])

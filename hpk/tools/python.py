@@ -11,8 +11,9 @@ PACKAGE = Path(hpk.__file__).parent
 def python_command(module: str) -> list[str]:
     """Calls a module's `main` with this Python and this hpk, whatever the environment, and without `site`."""
     code = (
-        "import gc, sys; gc.set_threshold(20000); "  # imports make no garbage, and looking for some is 5% of the start
-        f"sys.path.append(sys.argv.pop(1)); from {module} import main; sys.exit(main())"
+        "import gc, sys; gc.disable(); "  # imports make no garbage, and what they make stays
+        f"sys.path.append(sys.argv.pop(1)); from {module} import main; "
+        "gc.freeze(); gc.set_threshold(20000); gc.enable(); sys.exit(main())"
     )
     return [sys.executable, "-ISXutf8", "-c", code, str(PACKAGE.parent)]
 

@@ -12,10 +12,17 @@ from hpk.state.files import read_record, remove_tree, write_record
 from hpk.status.report import ContainerReport, Report, Run
 from tests.unit.pods import container, plan_of, pod
 
+
+def built(kind, **given):
+    """Hypothesis sees no signature, so it is told which fields to infer."""
+    needed = [each.name for each in dataclasses.fields(kind) if each.default is each.default_factory]
+    return st.builds(kind, **dict.fromkeys(needed, ...) | given)
+
+
 times = st.floats(0, 2e9)
-runs = st.builds(Run, started_at=times, finished_at=st.none() | times, message=st.text())
-containers = st.builds(ContainerReport, run=st.none() | runs, waiting=st.none() | st.builds(Cause))
-reports = st.builds(Report, started_at=times, containers=st.lists(containers, max_size=3).map(tuple))
+runs = built(Run, started_at=times, finished_at=st.none() | times, message=st.text())
+containers = built(ContainerReport, run=st.none() | runs, waiting=st.none() | built(Cause))
+reports = built(Report, started_at=times, containers=st.lists(containers, max_size=3).map(tuple))
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
@@ -88,3 +95,11 @@ def test_a_frozen_record_acts_as_a_frozen_dataclass():
     for name in ("first", "second", "other"):
         with pytest.raises(dataclasses.FrozenInstanceError):
             setattr(pair, name, 2)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"), [((), {}), (("a", "b", "c"), {}), (("a", "b"), {"reason": "a"}), (("a", "b"), {"other": 1})]
+)
+def test_a_frozen_record_refuses_missing_and_spare_values(values, named):
+    with pytest.raises(TypeError, match="Cause"):
+        Cause(*values, **named)

@@ -4,7 +4,8 @@ import errno
 import signal
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from hpk.frozen import frozen
 
 # A 32-bit x86 program may make its socket calls through socketcall(2), whose first argument is one of these.
 SOCKETCALLS = {3: "connect", 4: "listen", 5: "accept", 6: "getsockname", 7: "getpeername", 18: "accept4"}
@@ -19,7 +20,7 @@ FREQUENT_SIGNALS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     seccomp: int
     kcmp: int
