@@ -50,7 +50,7 @@ def drain(folder: ClusterFolder) -> Component:
 
 def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:
     # It serves once it has elected itself, after 5 to 10 ticks, but each tick costs idle CPU.
-    tick = 20 if info.backend == "allocation" else 100
+    tick = 20 if info.backend == "allocation" else 200
     flags = {
         "name": "hpk",
         "data-dir": info.sockets / "etcd" if info.backend == "allocation" else folder.etcd,
@@ -61,6 +61,7 @@ def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "initial-cluster": f"hpk=unix://{ETCD_PEERS}",
         "heartbeat-interval": tick,
         "election-timeout": 5 * tick,
+        "backend-batch-interval": "1s",  # another timer; a change is in the log before it is acknowledged
         "snapshot-count": 2000,  # it keeps this many changes in memory
         "max-snapshots": 2,
         "max-wals": 2,
