@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.kube.kubeconfig import load_credentials
-from hpk.records import Json
 from hpk.tools.paths import Tools
 
 FOLDER = Path.home() / "hpk-benchmarks"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks.cluster import Cluster, pod_manifest, wait_until
 from benchmarks.measure import Row, Sample, interleave
-from hpk.errors import HpkError
-from hpk.records import Json
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 
 FAST, OVERLAY, BARE = "Fast path", "Overlay alone", "bare"
 ECHO_PORT, IPERF_PORT = 15200, 15201

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks import processes
 from benchmarks.cluster import JOB_ID, Cluster, pod_manifest
 from benchmarks.measure import Row, Sample, seconds
-from hpk.errors import HpkError
-from hpk.records import Json
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 
 # The pod borrows the node's programs and libraries, so both sides run the same code.
 _BORROWED = {"/usr": "/usr", "/lib": "/usr/lib", "/lib64": "/usr/lib64", "/etc/alternatives": "/etc/alternatives"}

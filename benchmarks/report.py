@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 from benchmarks.measure import Row, Sample
-from hpk.records import Json
+from hpk.base.records import Json
 
 Results = dict[str, list[Row]]  # by benchmark
 

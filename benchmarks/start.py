@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.cluster import JOB_ID, Cluster, pod_manifest, wait_until
 from benchmarks.measure import Row, Sample, interleave, seconds
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
 
 CONCURRENCY = 4
 _numbers = itertools.count()

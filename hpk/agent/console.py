@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from hpk.agent.logbook import Logbook
 from hpk.agent.runtime.base import Process
-from hpk.plan.model import Container, Plan
+from hpk.core.codecs import logs
+from hpk.model.plan import Container, Plan
 from hpk.state.layout import PodFolder
 from hpk.state.logs import LogFiles, LogReader, LogWriter
-from hpk.streams import logs
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class Console:
         """Write the log of a run that never started."""
         writer = LogWriter(LogFiles(folder, container.name, attempt, plan.log_files), plan.log_size)
         with contextlib.suppress(OSError):  # there is no output to lose
-            writer.write([logs.Entry(logs.END, time.time_ns())])
+            writer.write([logs.LogEntry(logs.END, time.time_ns())])
         _forget(folder, container, attempt)
 
     @property

@@ -15,12 +15,13 @@ from hpk.agent.probes import Prober
 from hpk.agent.reporter import Reporter
 from hpk.agent.running import Running
 from hpk.agent.runtime.base import NotReadyError, RunningContainer, Runtime, StartError
-from hpk.frozen import frozen
-from hpk.lifecycle.actions import Observed, next_backoff
-from hpk.network.base import PodNetwork
-from hpk.plan.model import HOST_IP, POD_IP, Cause, Container, Handler, Plan, Probe
+from hpk.base.frozen import frozen
+from hpk.core.lifecycle.actions import Observed, next_backoff
+from hpk.model.cause import Cause
+from hpk.model.plan import HOST_IP, POD_IP, Container, Handler, Plan, Probe
+from hpk.model.report import ContainerReport, Run
+from hpk.podnet.interface import PodNetwork
 from hpk.state.layout import PodFolder
-from hpk.status.report import ContainerReport, Run
 
 LEAST_GRACE = 2  # between SIGTERM and SIGKILL, however long the preStop hook took
 NOT_READY_RETRY = 3

@@ -4,8 +4,8 @@ import asyncio
 import signal
 
 from hpk.agent.runtime.base import RunningContainer, StartError
-from hpk.network.base import PodNetwork
-from hpk.plan.model import Handler
+from hpk.model.plan import Handler
+from hpk.podnet.interface import PodNetwork
 
 OUTPUT_KEPT = 10 << 10
 

@@ -5,9 +5,9 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from hpk.core.codecs import logs
+from hpk.core.codecs.logs import LogEntry
 from hpk.state.logs import LogWriter
-from hpk.streams import logs
-from hpk.streams.logs import Entry
 
 BATCH = 512 << 10  # a container that is this far ahead of a working disk waits
 MAX_BACKLOG = 8 << 20  # output beyond this is dropped while the disk refuses it
@@ -19,7 +19,7 @@ class Logbook:
     def __init__(self, writer: LogWriter, warn: Callable[[str], None]) -> None:
         self.on_write: Callable[[], None] | None = None  # called once, after the next write
         self._writer, self._warn = writer, warn
-        self._entries: list[Entry] = []
+        self._entries: list[LogEntry] = []
         self._size = 0  # of `_entries`
         self._held = 0  # what the writer could not store
         self._dropped, self._why = 0, ""
@@ -58,7 +58,7 @@ class Logbook:
         if self._dropped:
             self._entries.append(logs.notice(f"{self._dropped} bytes of output are missing here: {self._why}", now))
             self._dropped = 0
-        self._entries.append(Entry(kind, now, data))
+        self._entries.append(LogEntry(kind, now, data))
         self._size += len(data) + logs.HEADER_SIZE
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())

@@ -13,11 +13,12 @@ from hpk.agent.pod import Pod
 from hpk.agent.reporter import Reporter
 from hpk.agent.runtime.signals import relay
 from hpk.agent.uplink import Uplink
-from hpk.errors import HpkError
-from hpk.plan.model import Cause, Plan
+from hpk.base.errors import HpkError
+from hpk.model.cause import Cause
+from hpk.model.plan import Plan
+from hpk.model.report import TERMINATED, TIME_LIMIT
 from hpk.state.files import read_record
 from hpk.state.layout import PodFolder
-from hpk.status.report import TERMINATED, TIME_LIMIT
 
 TWIN = 75  # the exit status when another job has the pod
 PLAN_WAIT = 120  # for a shared filesystem to show the plan on this node
@@ -58,14 +59,14 @@ def _wait_for_plan(folder: PodFolder) -> Plan:
 def _claim(folder: PodFolder, job_id: str) -> bool:
     """Of all jobs for one pod, requeued ones included, only the first gets True."""
     try:
-        descriptor = os.open(folder.claim, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        descriptor = os.open(folder.lock, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
         return False
     try:
         with open(descriptor, "w") as file:
             file.write(job_id)
     except OSError as error:  # the claim stands, since the file does
-        print(f"hpk: cannot write {folder.claim}: {error.strerror}", file=sys.stderr)
+        print(f"hpk: cannot write {folder.lock}: {error.strerror}", file=sys.stderr)
     return True
 
 

@@ -18,13 +18,14 @@ from hpk.agent.runtime.base import NotReadyError
 from hpk.agent.runtime.select import open_runtime
 from hpk.agent.streams import Streams
 from hpk.agent.uplink import Uplink
-from hpk.errors import HpkError
-from hpk.lifecycle.actions import Actions, must_end_first, next_actions, restarts_regardless
-from hpk.network.pod import open_network
-from hpk.plan.model import Cause, Plan
-from hpk.records import Json
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
+from hpk.core.lifecycle.actions import Actions, must_end_first, next_actions, restarts_regardless
+from hpk.model.cause import Cause
+from hpk.model.plan import Plan
+from hpk.model.report import DEADLINE
+from hpk.podnet.open import open_network
 from hpk.state.layout import PodFolder
-from hpk.status.report import DEADLINE
 
 DOUBT_LASTS = 60  # a SIGCONT longer ago than this was a resumption, not the start of a cancellation
 

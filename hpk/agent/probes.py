@@ -5,8 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from hpk.agent.runtime.base import StartError
-from hpk.lifecycle.probing import Tally, count
-from hpk.plan.model import Container, Handler, Probe
+from hpk.core.lifecycle.probing import Tally, count
+from hpk.model.plan import Container, Handler, Probe
 
 FIRST_LOOK = 1  # a kubelet learns of a new container, and probes its readiness, within about this many seconds
 

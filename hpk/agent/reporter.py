@@ -7,11 +7,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from hpk import records
+from hpk.base import records
 from hpk.link.client import LinkClient
+from hpk.model.report import Event, Report
 from hpk.state.files import write_record
 from hpk.state.layout import PodFolder
-from hpk.status.report import Event, Report
 
 GATHER = 0.05  # changes come in bursts, and each report costs the API server a write
 RETRY = 2

@@ -8,8 +8,8 @@ import struct
 from collections.abc import AsyncIterator
 from urllib.parse import quote, urljoin, urlsplit
 
-from hpk.network.base import PodNetwork
-from hpk.plan.model import Handler
+from hpk.model.plan import Handler
+from hpk.podnet.interface import PodNetwork
 
 AGENT = "kube-probe/1.34"
 MAX_REDIRECTS = 10

@@ -10,14 +10,14 @@ from typing import Protocol
 
 from hpk.agent.console import Console, pump
 from hpk.agent.runtime.base import Process, RunningContainer, StartError
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
+from hpk.core.codecs import logs
 from hpk.link.channel import Channel, Kind, decode
 from hpk.link.client import LinkClient
 from hpk.link.relay import relay
 from hpk.link.wire import LinkError
-from hpk.network.base import PodNetwork
-from hpk.records import Json
-from hpk.streams import logs
+from hpk.podnet.interface import PodNetwork
 
 CONNECT_SECONDS = 30
 UNREAD_OUTPUT = 1 << 20  # how much a command may print after its client has gone, before it gets SIGPIPE

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hpk import records
-from hpk.errors import HpkError
+from hpk.base import records
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.link.client import LinkClient
-from hpk.plan.model import Plan
-from hpk.records import Json
+from hpk.model.plan import Plan
 from hpk.state.layout import PodFolder
 
 POLL_LINKED = 60

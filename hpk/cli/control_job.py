@@ -7,15 +7,15 @@ import sys
 import time
 from pathlib import Path
 
-from hpk.cli.home import Home
-from hpk.cli.launch import wish_for
+from hpk.base.errors import HpkError
+from hpk.cli.launch import start_options
+from hpk.commands.home import Home
 from hpk.config.settings import Settings
 from hpk.controlplane import job
 from hpk.controlplane.folder import previous_info
-from hpk.controlplane.owner import Orders, newest_claim
+from hpk.controlplane.owner import StopRequest, newest_lease
 from hpk.controlplane.start import start
 from hpk.controlplane.stop import stop
-from hpk.errors import HpkError
 
 log = logging.getLogger("job")
 
@@ -26,17 +26,17 @@ def serve(home: Home, token: str, job_id: str) -> None:
     if not chain or chain.token != token:
         log.info("job %s is no longer wanted", job_id)
         return
-    last = newest_claim(folder)
+    last = newest_lease(folder)
     owner = last.owner() if last else None
-    orders = None
+    request = None
     if last and owner and last.number > chain.after:  # a successor, which inherits the deadline
-        orders = Orders(deadline=(last.orders() or Orders()).deadline)
+        request = StopRequest(deadline=(last.stop_request() or StopRequest()).deadline)
         if owner.ended == "drain":
             job.abandon(folder)
             return
-    wish = wish_for(home, _settings(home), "slurm")
+    wish = start_options(home, _settings(home), "slurm")
     stop(folder, "keep")
-    start(folder, wish, orders=orders, job=job_id)
+    start(folder, wish, request=request, job=job_id)
     log.info("job %s has the control plane", job_id)
     _stay(home, chain, job_id)
 
@@ -44,7 +44,7 @@ def serve(home: Home, token: str, job_id: str) -> None:
 def _stay(home: Home, chain: job.Chain, job_id: str) -> None:
     """Slurm ends the job when this process ends. On SIGTERM, the supervisor gets its own."""
     signal.signal(signal.SIGTERM, lambda *_: None)
-    claim, successor, next_try = newest_claim(home.cluster), "", 0.0
+    claim, successor, next_try = newest_lease(home.cluster), "", 0.0
     while claim and claim.alive():
         if not successor and time.monotonic() >= next_try and job.read_chain(home.cluster) == chain:
             try:

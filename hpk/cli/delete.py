@@ -2,11 +2,11 @@
 
 import click
 
-from hpk.cli.home import Home
+from hpk.base.errors import HpkError
 from hpk.cli.ui import say, step
+from hpk.commands.home import Home
 from hpk.controlplane.folder import check_format
 from hpk.controlplane.stop import shut_down
-from hpk.errors import HpkError
 from hpk.state.volumes import Volumes, remove_cluster
 
 

@@ -8,21 +8,21 @@ from collections.abc import Iterator
 
 import click
 
-from hpk.cli.home import Home, set_option
+from hpk.base.errors import HpkError
+from hpk.base.units import format_size, parse_duration
 from hpk.cli.launch import ensure_tools
 from hpk.cli.sbatch_flags import SbatchCommand
 from hpk.cli.ui import mark, note, say
+from hpk.commands.home import Home, set_option
 from hpk.config.settings import Settings
-from hpk.config.units import format_size, parse_duration
 from hpk.controlplane import findings, host
 from hpk.controlplane.findings import Finding
 from hpk.controlplane.folder import create
 from hpk.controlplane.start import reachable_file
 from hpk.controlplane.survey import filesystem_type
 from hpk.controlplane.visit import Visit, VisitError
-from hpk.errors import HpkError
-from hpk.network import choice
-from hpk.plan.flags import Flags, read_words
+from hpk.model.flags import Flags, read_words
+from hpk.podnet import choice
 from hpk.slurm import commands
 from hpk.state.files import write_atomically
 

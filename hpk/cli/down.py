@@ -2,8 +2,8 @@
 
 import click
 
-from hpk.cli.home import Home
 from hpk.cli.ui import say, step
+from hpk.commands.home import Home
 from hpk.controlplane.folder import check_format
 from hpk.controlplane.stop import shut_down
 

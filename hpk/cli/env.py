@@ -6,8 +6,8 @@ import shlex
 
 import click
 
-from hpk.cli.home import Home
 from hpk.cli.ui import say
+from hpk.commands.home import Home
 from hpk.controlplane.folder import read_info
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools

@@ -9,13 +9,13 @@ import socket
 import click
 import yaml
 
-from hpk.cli.home import Home
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.cli.ui import note, say, table
+from hpk.commands.home import Home
 from hpk.config.cluster import ClusterInfo
-from hpk.errors import HpkError
 from hpk.kube.api import Api, path_of
-from hpk.network.exposed import EGRESS_SOCKET, RELOAD, Exposure, read_exposed, write_exposed
-from hpk.records import Json
+from hpk.podnet.exposed import EGRESS_SOCKET, RELOAD, Exposure, read_exposed, write_exposed
 from hpk.state.layout import ClusterFolder
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import click
 
-from hpk.cli.home import Home
+from hpk.base.records import BadRecordError
+from hpk.base.units import format_duration, format_size
 from hpk.cli.launch import ensure_tools
 from hpk.cli.ui import note, say, step, table
-from hpk.config.units import format_duration, format_size
+from hpk.commands.home import Home
 from hpk.images.store import ImageStore
-from hpk.plan.model import Plan
-from hpk.records import BadRecordError
+from hpk.model.plan import Plan
 from hpk.state.files import read_record
 
 _PROGRESS_INTERVAL = 2  # seconds

@@ -18,26 +18,26 @@ from pathlib import Path
 import click
 from pydantic import ValidationError
 
-from hpk.cli.home import Home
-from hpk.cli.launch import ensure_tools, require_slurm, wish_for
+from hpk.base.errors import HpkError
+from hpk.base.python import module_command
+from hpk.base.records import Json
+from hpk.cli.launch import ensure_tools, require_slurm, start_options
 from hpk.cli.ui import say, step
+from hpk.commands.home import Home
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane import components
 from hpk.controlplane.child import Component
 from hpk.controlplane.folder import previous_info
-from hpk.controlplane.owner import is_local, live_owner, newest_claim
+from hpk.controlplane.owner import is_local, live_owner, newest_lease
 from hpk.controlplane.ready import Readiness
 from hpk.controlplane.start import orders_for, start
 from hpk.controlplane.stop import stop
-from hpk.errors import HpkError
 from hpk.join.invitation import GREETING, Invitation, invite, remove_node
 from hpk.join.membership import TUNNEL_SOCKET, Membership
 from hpk.kube.api import Api
-from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
-from hpk.tools.python import module_command
 
 MAX_INVITATION = 1 << 20
 
@@ -141,7 +141,7 @@ def _start(home: Home, settings: Settings, invitation: Invitation, user: Json | 
         return gateway, components.coredns(folder, info), components.kubelet(folder, after=str(info.ports.apiserver))
 
     stop(folder, "keep")
-    wish = dataclasses.replace(wish_for(home, settings, "slurm"), joined=True, node_endpoint=invitation.endpoint)
+    wish = dataclasses.replace(start_options(home, settings, "slurm"), joined=True, node_endpoint=invitation.endpoint)
     return start(folder, wish, wanted)
 
 
@@ -191,7 +191,7 @@ def _extend_lifetime(folder: ClusterFolder, settings: Settings) -> None:
     """So cluster.lifetime counts from the last contact, and ends the jobs of a cluster that never comes back."""
     while settings.cluster.lifetime:
         with contextlib.suppress(OSError):
-            if (claim := newest_claim(folder)) and (orders := claim.orders()) and not orders.stop:
+            if (claim := newest_lease(folder)) and (request := claim.stop_request()) and not request.stop:
                 claim.order(orders_for(settings))
         time.sleep(min(settings.cluster.lifetime / 3, 600))
 

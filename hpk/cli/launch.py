@@ -3,12 +3,12 @@
 import shutil
 from typing import Literal
 
-from hpk.cli.home import Home
+from hpk.base.errors import HpkError
 from hpk.cli.ui import note, step
+from hpk.commands.home import Home
 from hpk.config.settings import Settings
-from hpk.controlplane.start import Wish
-from hpk.errors import HpkError
-from hpk.network.choice import choose
+from hpk.controlplane.start import StartOptions
+from hpk.podnet.choice import choose
 from hpk.tools.paths import Tools
 
 
@@ -25,5 +25,5 @@ def ensure_tools(home: Home) -> None:
             install(home.tools, lambda text: note(f"   {text}"))
 
 
-def wish_for(home: Home, settings: Settings, backend: Literal["slurm", "local", "allocation"]) -> Wish:
-    return Wish(settings, choose(settings, home.cluster), home.tools, home.images_for(settings), backend)
+def start_options(home: Home, settings: Settings, backend: Literal["slurm", "local", "allocation"]) -> StartOptions:
+    return StartOptions(settings, choose(settings, home.cluster), home.tools, home.images_for(settings), backend)

@@ -5,9 +5,9 @@ import time
 
 import click
 
-from hpk.cli.home import Home
+from hpk.base.errors import HpkError
 from hpk.cli.ui import say
-from hpk.errors import HpkError
+from hpk.commands.home import Home
 
 ALIASES = {"kube-apiserver": "apiserver", "kube-controller-manager": "controller-manager", "scheduler": "controllers"}
 

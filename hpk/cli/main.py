@@ -8,7 +8,7 @@ from typing import cast
 
 import click
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
 
 COMMANDS = "up down delete env status logs doctor run shell expose pool image join tools".split()  # noqa: SIM905
 LIKELY = {"start": "up", "stop": "down", "help": "--help", "version": "--version", "ssh": "shell"}

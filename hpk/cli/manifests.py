@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from hpk.errors import HpkError
-from hpk.records import Json
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 
 MAX_PIPED = 64 << 20
 Source = str | bytes  # a path or a URL for kubectl, or the content of a pipe, which can be read only once

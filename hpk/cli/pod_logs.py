@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import click
 
+from hpk.base.records import Json
 from hpk.cli.ui import note
 from hpk.config.pods import PodSettings
-from hpk.records import Json
+from hpk.core.codecs.logs import STDERR
 from hpk.state.layout import ClusterFolder
 from hpk.state.logs import LogFiles, LogReader
-from hpk.streams.logs import STDERR
 
 
 class PodLogs:

@@ -5,16 +5,25 @@ from collections.abc import Iterable, Iterator
 
 import click
 
-from hpk.cli.home import Home
+from hpk.backends.pools.files import (
+    NAME,
+    OPT_OUT,
+    PoolFolder,
+    PoolState,
+    PoolWish,
+    ask_for_pool,
+    free_name,
+    pool_folders,
+)
+from hpk.backends.record import JobRecord, read_job
+from hpk.base.errors import HpkError
+from hpk.base.units import format_duration, format_size
 from hpk.cli.sbatch_flags import SbatchCommand
 from hpk.cli.ui import note, say, step, table
-from hpk.config.units import format_duration, format_size
-from hpk.errors import HpkError
-from hpk.plan.flags import read_words
-from hpk.plan.job import pool_request
+from hpk.commands.home import Home
+from hpk.core.request.job import pool_request
+from hpk.model.flags import read_words
 from hpk.slurm.allocation import Share
-from hpk.slurm.pool_files import NAME, OPT_OUT, PoolFolder, PoolState, PoolWish, ask_for_pool, free_name, pool_folders
-from hpk.slurm.record import JobRecord, read_job
 from hpk.state.layout import ClusterFolder, PodFolder
 
 

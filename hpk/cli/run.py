@@ -12,17 +12,17 @@ from collections.abc import Sequence
 
 import click
 
+from hpk.base.errors import HpkError
 from hpk.cli.env import variables
-from hpk.cli.home import Home, check_files, set_option
-from hpk.cli.launch import ensure_tools, wish_for
+from hpk.cli.launch import ensure_tools, start_options
 from hpk.cli.manifests import Source, apply, source_of
 from hpk.cli.pod_logs import PodLogs
 from hpk.cli.ui import step, warn
+from hpk.commands.home import Home, check_files, set_option
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane import sweeper, temporary
-from hpk.controlplane.owner import Orders
+from hpk.controlplane.owner import StopRequest
 from hpk.controlplane.start import start
-from hpk.errors import HpkError
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
 
@@ -60,8 +60,8 @@ def command(manifests: tuple[str, ...], assignments: tuple[str, ...], program: t
         threading.Thread(target=_end_with, args=(job_id,), daemon=True).start()
     with sweeper.standing_by(folder, job_id):
         try:
-            wish = wish_for(home, settings, "allocation")
-            status = asyncio.run(run.carry_out(start(folder, wish, orders=Orders()), logs))
+            wish = start_options(home, settings, "allocation")
+            status = asyncio.run(run.carry_out(start(folder, wish, request=StopRequest()), logs))
         except (asyncio.CancelledError, HpkError):
             if not run.signal:
                 raise

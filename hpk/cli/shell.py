@@ -7,10 +7,10 @@ import click
 
 from hpk.cli.env import variables
 from hpk.cli.expose import namespace_option
-from hpk.cli.home import Home
 from hpk.cli.ui import note
-from hpk.network.shell import run_inside
-from hpk.plan.network import DOMAIN
+from hpk.commands.home import Home
+from hpk.model.network import DOMAIN
+from hpk.podnet.shell import run_inside
 from hpk.tools.paths import Tools
 
 

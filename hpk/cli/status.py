@@ -6,12 +6,12 @@ import time
 
 import click
 
-from hpk.cli.home import Home
+from hpk.base.records import Json
+from hpk.base.units import format_duration, format_size
 from hpk.cli.ui import say, table
-from hpk.config.units import format_duration, format_size
+from hpk.commands.home import Home
 from hpk.controlplane.folder import read_info
 from hpk.controlplane.overview import overview
-from hpk.records import Json
 
 
 @click.command()

@@ -2,8 +2,8 @@
 
 import click
 
-from hpk.cli.home import Home
 from hpk.cli.ui import note, say, step
+from hpk.commands.home import Home
 from hpk.tools.install import install as install_tools
 
 

@@ -8,22 +8,22 @@ import time
 
 import click
 
-from hpk.cli.home import Home, set_option
-from hpk.cli.launch import ensure_tools, require_slurm, wish_for
+from hpk.backends.record import read_job
+from hpk.base.errors import HpkError
+from hpk.base.python import module_command
+from hpk.base.units import format_duration
+from hpk.cli.launch import ensure_tools, require_slurm, start_options
 from hpk.cli.sbatch_flags import SbatchCommand
 from hpk.cli.ui import note, say, step, warn
+from hpk.commands.home import Home, set_option
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
-from hpk.config.units import format_duration
 from hpk.controlplane import job
 from hpk.controlplane.folder import check_format, create, previous_info
-from hpk.controlplane.owner import Claim, OwnedError, is_local, newest_claim
-from hpk.controlplane.start import Wish, check_change, orders_for, start
+from hpk.controlplane.owner import Lease, OwnedError, is_local, newest_lease
+from hpk.controlplane.start import StartOptions, check_change, orders_for, start
 from hpk.controlplane.stop import stop
-from hpk.errors import HpkError
-from hpk.slurm.record import read_job
 from hpk.state.layout import ClusterFolder, PodFolder
-from hpk.tools.python import module_command
 
 LISTED = 20
 
@@ -67,14 +67,14 @@ def command(assignments: tuple[str, ...], local: bool, as_job: bool, flags: tupl
     except KeyboardInterrupt:
         note("The cluster goes on starting. `hpk down` stops it.")
         raise
-    if running and (claim := newest_claim(folder)) and (orders := claim.orders()):
-        claim.order(dataclasses.replace(orders, deadline=orders_for(settings).deadline))
+    if running and (claim := newest_lease(folder)) and (request := claim.stop_request()):
+        claim.order(dataclasses.replace(request, deadline=orders_for(settings).deadline))
     _report(info, settings.cluster.lifetime, fresh=not running)
 
 
-def _running(folder: ClusterFolder) -> Claim | None:
+def _running(folder: ClusterFolder) -> Lease | None:
     """Waits for a control plane that is on its way up or down."""
-    claim = newest_claim(folder)
+    claim = newest_lease(folder)
     owner = claim.owner() if claim else None
     if owner and not owner.ended and not is_local(owner):
         note(f"   Checking whether the control plane on {owner.host} still runs")
@@ -82,18 +82,18 @@ def _running(folder: ClusterFolder) -> Claim | None:
         if (owner := claim.owner()) and owner.components and not owner.stopping:
             return claim
         time.sleep(0.1)
-        claim = newest_claim(folder)
+        claim = newest_lease(folder)
     return None
 
 
-def _checked_wish(home: Home, settings: Settings, local: bool) -> Wish:
+def _checked_wish(home: Home, settings: Settings, local: bool) -> StartOptions:
     if not local:
         require_slurm("Load its module, or run pods on this machine with `hpk up --local`.")
     ensure_tools(home)
-    return wish_for(home, settings, "local" if local else "slurm")
+    return start_options(home, settings, "local" if local else "slurm")
 
 
-def _start_here(home: Home, wish: Wish) -> None:
+def _start_here(home: Home, wish: StartOptions) -> None:
     if "SLURM_JOB_ID" in os.environ:
         warn(f"the control plane will end with job {os.environ['SLURM_JOB_ID']}; see `hpk up --as-job` and `hpk run`")
     job.abandon(home.cluster)
@@ -105,7 +105,7 @@ def _start_here(home: Home, wish: Wish) -> None:
                 raise
 
 
-def _keep_or_restart(home: Home, settings: Settings, claim: Claim) -> None:
+def _keep_or_restart(home: Home, settings: Settings, claim: Lease) -> None:
     info, owner = previous_info(home.cluster), claim.owner()
     if info and _same(info.settings, settings):
         return
@@ -124,7 +124,7 @@ def _same(running: Settings, wanted: Settings) -> bool:
     return running.model_dump(mode="json", exclude=ignored) == wanted.model_dump(mode="json", exclude=ignored)
 
 
-def _start_as_job(home: Home, settings: Settings, words: tuple[str, ...], running: Claim | None) -> None:
+def _start_as_job(home: Home, settings: Settings, words: tuple[str, ...], running: Lease | None) -> None:
     require_slurm("Load its module.")
     folder, flags = home.cluster, job.chain_flags(settings, words)
     chain, info = job.read_chain(folder), previous_info(folder)
@@ -146,7 +146,7 @@ def _await_job(folder: ClusterFolder) -> None:
     chain, said, pause, next_look = job.read_chain(folder), "", 2.0, time.monotonic() + 2
     with step("Waiting for the control plane's job"):
         while True:
-            claim = newest_claim(folder)
+            claim = newest_lease(folder)
             owner = claim.owner() if claim and chain and claim.number > chain.after else None
             if claim and owner and owner.components and not owner.stopping and claim.alive():
                 return

@@ -6,8 +6,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from hpk.config.base import Section
-from hpk.config.units import Duration
+from hpk.config.base import Duration, Section
 
 Words = Annotated[tuple[str, ...], BeforeValidator(lambda text: shlex.split(text) if isinstance(text, str) else text)]
 

@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from hpk.base.errors import HpkError
 from hpk.config.keys import Key, choices, flatten, resolve
 from hpk.config.settings import Settings
-from hpk.errors import HpkError
 
 Change = tuple[Key, Any]  # a value of None removes the key
 _INVISIBLE = {"\t": "indent with spaces, not tabs", "\xa0": "replace the no-break spaces with plain ones"}

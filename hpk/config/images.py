@@ -1,24 +1,16 @@
 """Settings for images."""
 
-import platform
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
-from hpk.config.base import Section
+from hpk.base.machine import architecture_name, this_architecture
+from hpk.config.base import Duration, Section, Size
 from hpk.config.slurm import Flags
-from hpk.config.units import Duration, Size
 
-_ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64", "i686": "386", "armv7l": "arm"}
 _DOCKER_HUB = ("index.docker.io", "registry-1.docker.io")
-
-
-def architecture_name(machine: str) -> str:
-    """The OCI name of what `uname -m` or a person calls an architecture."""
-    machine = machine.strip().lower().removeprefix("linux/").partition("/")[0]
-    return _ARCHITECTURES.get(machine, machine)
 
 
 def registry_name(host: str) -> str:
@@ -61,7 +53,7 @@ class ImageSettings(Section):
 
     @property
     def wanted_architecture(self) -> str:
-        return self.architecture or architecture_name(platform.machine())
+        return self.architecture or this_architecture()
 
 
 def _mirror_url(text: str) -> str:

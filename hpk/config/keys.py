@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from hpk.base.errors import HpkError
 from hpk.config.settings import Settings
-from hpk.errors import HpkError
 
 Key = tuple[str, ...]
 _SWITCHES = {"true": "on", "yes": "on", "false": "off", "no": "off"}

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from hpk.config.base import Section
-from hpk.plan.policy import Ports
+from hpk.model.policy import Ports
 
 _PORTS = re.compile(r"(\d{1,5})(?:\s*-\s*(\d{1,5}))?(?:\s*/\s*(tcp|udp))?", re.ASCII | re.IGNORECASE)
 

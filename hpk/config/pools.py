@@ -2,9 +2,8 @@
 
 from pydantic import Field
 
-from hpk.config.base import Section
+from hpk.config.base import Duration, Section
 from hpk.config.slurm import Flags, Megabytes
-from hpk.config.units import Duration
 
 
 class PoolSettings(Section):

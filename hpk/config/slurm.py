@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
-from hpk.config.base import Section
-from hpk.config.units import DURATION, SIZE
-from hpk.plan.flags import FlagError, join_flags, parse_flags
+from hpk.config.base import DURATION, SIZE, Section
+from hpk.model.flags import FlagError, join_flags, parse_flags
 
 
 def _in_unit(unit: str) -> BeforeValidator:

@@ -1,6 +1,6 @@
 """What the webhook changes. Each function returns a merge patch, and warnings for whoever made the request."""
 
-from hpk.records import Json
+from hpk.base.records import Json
 
 PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 STATIC = "hpk.io/static"

@@ -5,12 +5,12 @@ import base64
 import contextlib
 import logging
 
+from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controllers import provisioner
 from hpk.controllers.admission import PROVISIONED_BY
 from hpk.kube.api import Api, ApiError, path_of
-from hpk.plan.network import NetworkPlan
-from hpk.records import Json
+from hpk.model.network import NetworkPlan
 from hpk.state.layout import ClusterFolder
 
 log = logging.getLogger(__name__)

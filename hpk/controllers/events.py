@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 import time
 
+from hpk.base.records import Json
 from hpk.kube.api import Api, ApiError, path_of
 from hpk.kube.events import event_body
-from hpk.records import Json
 
 
 async def post(api: Api, kind: str, subject: Json, reason: str, message: str, *, warning: bool = True) -> None:

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
+from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controllers import admission
 from hpk.controllers.provisioner import Provisioner
 from hpk.kube.api import MERGE, Api, ApiError, path_of
-from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 from hpk.state.volumes import Volumes
 

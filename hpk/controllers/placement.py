@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
-from hpk.plan.quantity import parse_quantity
-from hpk.records import Json
+from hpk.base.records import Json
+from hpk.base.units import parse_quantity
+from hpk.core.podspec.sources import claim_name
+from hpk.model.selectors import meets, selects
 
 CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
@@ -17,7 +19,7 @@ def objection(pod: Json, node: Json, volumes: Iterable[Json] = ()) -> str:
         if taint["effect"] != "PreferNoSchedule" and not _tolerates(spec, taint):
             return f"node(s) had untolerated taint {{{taint['key']}: {taint.get('value', '')}}}"
     affinity = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
-    if not spec.get("nodeSelector", {}).items() <= labels.items() or not _selects(affinity, node):
+    if not spec.get("nodeSelector", {}).items() <= labels.items() or not _selects_node(affinity, node):
         return "node(s) didn't match Pod's node affinity/selector"
     if not all(_reaches(node, volume) for volume in volumes):
         return "node(s) didn't match PersistentVolume's node affinity"
@@ -25,13 +27,7 @@ def objection(pod: Json, node: Json, volumes: Iterable[Json] = ()) -> str:
 
 
 def claim_names(pod: Json) -> list[str]:
-    return [
-        volume["persistentVolumeClaim"]["claimName"]
-        if "persistentVolumeClaim" in volume
-        else f"{pod['metadata']['name']}-{volume['name']}"
-        for volume in pod["spec"].get("volumes", ())
-        if "persistentVolumeClaim" in volume or "ephemeral" in volume
-    ]
+    return [name for volume in pod["spec"].get("volumes", ()) if (name := claim_name(pod, volume))]
 
 
 def best_volume(claim: Json, volumes: Iterable[Json], node: Json) -> Json | None:
@@ -56,37 +52,22 @@ def _serves(volume: Json, wanted: Json) -> bool:
         and all(spec.get(key) == wanted.get(key) for key in ("storageClassName", "volumeMode"))
         and set(wanted["accessModes"]) <= set(spec["accessModes"])
         and parse_quantity(spec["capacity"]["storage"]) >= parse_quantity(wanted["resources"]["requests"]["storage"])
-        and selector.get("matchLabels", {}).items() <= labels.items()
-        and all(_holds(term, labels) for term in selector.get("matchExpressions", ()))
+        and selects(selector, labels)
     )
 
 
 def _reaches(node: Json, volume: Json) -> bool:
-    return _selects(volume["spec"].get("nodeAffinity", {}).get("required"), node)
+    return _selects_node(volume["spec"].get("nodeAffinity", {}).get("required"), node)
 
 
-def _selects(selector: Json | None, node: Json) -> bool:
+def _selects_node(selector: Json | None, node: Json) -> bool:
     labels, fields = node["metadata"].get("labels", {}), {"metadata.name": node["metadata"]["name"]}
     return selector is None or any(
         any(term.values())  # an empty term matches no node
-        and all(_holds(entry, labels) for entry in term.get("matchExpressions", ()))
-        and all(_holds(entry, fields) for entry in term.get("matchFields", ()))
+        and all(meets(entry, labels) for entry in term.get("matchExpressions", ()))
+        and all(meets(entry, fields) for entry in term.get("matchFields", ()))
         for term in selector.get("nodeSelectorTerms") or ()
     )
-
-
-def _holds(requirement: Json, labels: dict[str, str]) -> bool:
-    value, values = labels.get(requirement["key"]), requirement.get("values", ())
-    operator: str = requirement["operator"]
-    if operator in ("In", "NotIn"):
-        return (value in values) == (operator == "In")
-    if operator in ("Exists", "DoesNotExist"):
-        return (value is not None) == (operator == "Exists")
-    try:
-        difference = int(value or "") - int(values[0])
-    except (ValueError, IndexError):
-        return False
-    return difference > 0 if operator == "Gt" else difference < 0
 
 
 def _tolerates(spec: Json, taint: Json) -> bool:

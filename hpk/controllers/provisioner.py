@@ -3,10 +3,10 @@
 import asyncio
 from pathlib import Path
 
+from hpk.base.records import Json
 from hpk.controllers import events
 from hpk.controllers.admission import PROVISIONED_BY
 from hpk.kube.api import STRATEGIC, Api, ApiError, path_of
-from hpk.records import Json
 from hpk.state.volumes import Volumes
 
 NAME = "hpk.io/shared-folder"

@@ -5,12 +5,12 @@ import collections
 import logging
 import time
 
+from hpk.base.records import Json
+from hpk.base.times import timestamp
 from hpk.controllers import events
 from hpk.controllers.placement import best_volume, claim_names, objection
 from hpk.kube.api import MERGE, STRATEGIC, Api, ApiError, path_of
 from hpk.kube.informer import Informer, Key
-from hpk.records import Json
-from hpk.status.times import timestamp
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,10 @@ import signal
 import socket
 import subprocess
 import time
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
+
+from hpk.base.frozen import frozen
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +21,7 @@ PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
-@dataclass(frozen=True)
+@frozen
 class Component:
     name: str
     argv: tuple[str, ...]

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from hpk.base.python import module_command
+from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.child import Component
-from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
-from hpk.tools.python import module_command
 
 DRAIN_SECONDS = 600
 ETCD_CLIENTS, ETCD_PEERS = "etcd:0", "etcd-peers:0"  # names of Unix sockets; etcd insists that they look like this

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import yaml
 
+from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane import pki
 from hpk.controlplane.folder import read_info
 from hpk.controlplane.pki import Certificate
-from hpk.records import Json
 from hpk.state.files import write_atomically
 from hpk.state.layout import ClusterFolder
 

@@ -2,17 +2,17 @@
 
 import ipaddress
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from hpk.base.frozen import frozen
+from hpk.base.units import format_size
 from hpk.config.settings import Settings
-from hpk.config.units import format_size
 from hpk.controlplane.survey import Answer
 
 SHARED_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs")
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     topic: str
     level: Literal["ok", "limit", "fault"]  # with a limit pods run, but lose something

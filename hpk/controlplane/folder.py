@@ -7,8 +7,8 @@ import tempfile
 
 from pydantic import ValidationError
 
+from hpk.base.errors import HpkError
 from hpk.config.cluster import ClusterInfo
-from hpk.errors import HpkError
 from hpk.state.files import write_atomically
 from hpk.state.layout import FORMAT, ClusterFolder
 

@@ -10,8 +10,8 @@ import struct
 import tempfile
 from pathlib import Path
 
+from hpk.base.errors import HpkError
 from hpk.config.cluster import Ports
-from hpk.errors import HpkError
 
 PORTS = range(20000, 30000)  # below NodePorts, and below the ports that the kernel hands to outgoing connections
 SIOCGIFADDR = 0x8915

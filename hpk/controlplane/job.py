@@ -4,17 +4,17 @@ import contextlib
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
+from hpk.base.records import BadRecordError
+from hpk.base.units import parse_duration
 from hpk.config.settings import Settings
-from hpk.config.units import parse_duration
 from hpk.controlplane.folder import cluster_id
-from hpk.controlplane.owner import newest_claim
-from hpk.errors import HpkError
-from hpk.plan.flags import Flags, flag_words, merge_flags, read_words
-from hpk.plan.job import default_flags
-from hpk.records import BadRecordError
+from hpk.controlplane.owner import newest_lease
+from hpk.core.request.job import default_flags
+from hpk.model.flags import Flags, flag_words, merge_flags, read_words
 from hpk.slurm import commands
 from hpk.slurm.site import SITE_FORMAT, read_site
 from hpk.state.files import read_record, write_atomically, write_record
@@ -25,7 +25,7 @@ DEFAULT_TIME = 12 * 3600
 LONGEST_LEAD = 3600  # how long before its time limit a job lets its successor start
 
 
-@dataclass(frozen=True)
+@frozen
 class Chain:
     token: str  # a job that has another is left over from a chain that was ended, and exits
     flags: Flags
@@ -73,7 +73,7 @@ def chain_flags(settings: Settings, words: Sequence[str]) -> Flags:
 
 def begin(folder: ClusterFolder, flags: Flags, program: Sequence[str]) -> str:
     """Submit the first job of a new chain, and return its id. Each job runs `program` with the chain's token."""
-    chain = Chain(os.urandom(8).hex(), flags, last.number if (last := newest_claim(folder)) else 0)
+    chain = Chain(os.urandom(8).hex(), flags, last.number if (last := newest_lease(folder)) else 0)
     log = shlex.quote(str(folder.logs / "job.log"))
     write_atomically(_script(folder), f"#!/bin/sh\nexec {shlex.join([*program, chain.token])} >>{log} 2>&1\n".encode())
     write_record(_record(folder), chain)

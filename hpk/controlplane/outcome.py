@@ -5,12 +5,12 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.controlplane.overview import why
 from hpk.controlplane.workloads import job_outcome
-from hpk.errors import HpkError
 from hpk.kube.api import Api, path_of
 from hpk.kube.informer import Informer
-from hpk.records import Json
 
 STUCK_SECONDS = 60
 # Nobody is there to mend these, and the allocation is being paid for.

@@ -7,16 +7,16 @@ import shutil
 import time
 from pathlib import Path
 
+from hpk.backends.jobs.usage import read_usage
+from hpk.backends.record import read_job
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.folder import lack_of_room
 from hpk.controlplane.job import read_chain
-from hpk.controlplane.owner import Orders, newest_claim
-from hpk.errors import HpkError
+from hpk.controlplane.owner import StopRequest, newest_lease
+from hpk.core.request.annotations import JOB_ID
 from hpk.kube.api import Api, path_of
-from hpk.plan.annotations import JOB_ID
-from hpk.records import Json
-from hpk.slurm.record import read_job
-from hpk.slurm.usage import read_usage
 from hpk.state.layout import ClusterFolder
 from hpk.state.volumes import Volumes
 
@@ -24,7 +24,7 @@ COUNTING_SECONDS = 2  # for each folder; a volume can hold millions of files
 
 
 def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
-    claim = newest_claim(folder)
+    claim = newest_lease(folder)
     alive = claim is not None and claim.alive()
     owner = claim.owner() if claim else None
     components = {}
@@ -44,7 +44,7 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
         "backend": info.backend,
         "api": "" if info.joined else f"https://{info.address}:{info.ports.apiserver}",
         "api_problem": f"{down[0]} is not running" if down else problem,
-        "deadline": ((claim and alive and claim.orders()) or Orders()).deadline or None,
+        "deadline": ((claim and alive and claim.stop_request()) or StopRequest()).deadline or None,
         "network": info.network.model_dump(),
         "components": {
             name: {"pid": entry["pid"] or None, "running": bool(entry["pid"]), "restarts": entry["restarts"]}

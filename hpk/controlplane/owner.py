@@ -2,7 +2,7 @@
 
 Each start claims the next number under `owners/` by renaming a folder to it, which only one can do, and removes the
 older ones. An owner that finds its folder gone has been replaced, and dies. Other hosts tell that it lives by its
-heartbeat, and ask things of it through its orders. Its files are rewritten in place: opening a file shows its newest
+heartbeat, and ask things of it through its request. Its files are rewritten in place: opening a file shows its newest
 contents even on NFS, where a renamed one can lag by a minute, and it works on a full disk.
 """
 
@@ -14,18 +14,19 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from hpk import records
-from hpk.errors import HpkError
+from hpk.base import records
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
 
 BEAT = 2.0
 PAUSE_AFTER = 8.0  # an owner that has not written its heartbeat for this long freezes its components
-LEASE = 12.0  # and after this long another may take over
+LEASE_SECONDS = 12.0  # and after this long another may take over
 CLOCK_SKEW = 360.0  # Slurm itself fails when clocks differ by more
 FILE_SIZE = 2048  # fixed, since another host may have the size in its cache
 
@@ -33,13 +34,13 @@ T = TypeVar("T")
 Stop = Literal["", "drain", "keep"]  # end the jobs, or leave them running
 
 
-@dataclass(frozen=True)
+@frozen
 class Process:
     pid: int = 0  # 0 while it does not run
     restarts: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Owner:
     host: str
     machine: str  # the boot and the PID namespace in which `pid` has a meaning
@@ -54,8 +55,8 @@ class Owner:
     reason: str = ""  # why it ended, if nobody asked it to
 
 
-@dataclass(frozen=True)
-class Orders:
+@frozen
+class StopRequest:
     stop: Stop = ""
     deadline: float = 0  # when to drain; 0 for never
 
@@ -64,7 +65,7 @@ class OwnedError(HpkError):
     """Another control plane has the folder."""
 
 
-class Claim:
+class Lease:
     def __init__(self, cluster: ClusterFolder, number: int) -> None:
         self.cluster, self.number = cluster, number
         self.root = cluster.root / "owners" / str(number)
@@ -79,11 +80,11 @@ class Claim:
         with contextlib.suppress(OSError):
             self.record(dataclasses.replace(self.owner() or this_process(), ended=ended))
 
-    def orders(self) -> Orders | None:
-        return _read(self.root / "orders", Orders)
+    def stop_request(self) -> StopRequest | None:
+        return _read(self.root / "orders", StopRequest)
 
-    def order(self, orders: Orders) -> None:
-        _overwrite(self.root / "orders", records.dumps(orders))
+    def order(self, request: StopRequest) -> None:
+        _overwrite(self.root / "orders", records.dumps(request))
 
     def beat(self) -> None:
         """Raises FileNotFoundError once another has taken over."""
@@ -116,7 +117,9 @@ class Claim:
             return True
         first = self.heartbeat()
         age = time.time() - first
-        end = time.monotonic() + (0 if age > CLOCK_SKEW else LEASE if sure else min(LEASE, LEASE - age))
+        end = time.monotonic() + (
+            0 if age > CLOCK_SKEW else LEASE_SECONDS if sure else min(LEASE_SECONDS, LEASE_SECONDS - age)
+        )
         while time.monotonic() < end:
             time.sleep(0.2)
             if (owner := self.owner()) and owner.ended:
@@ -142,27 +145,27 @@ class Claim:
             return False
 
 
-def newest_claim(folder: ClusterFolder) -> Claim | None:
+def newest_lease(folder: ClusterFolder) -> Lease | None:
     numbers = _numbers(folder)
-    return Claim(folder, max(numbers)) if numbers else None
+    return Lease(folder, max(numbers)) if numbers else None
 
 
 def live_owner(folder: ClusterFolder) -> Owner | None:
-    claim = newest_claim(folder)
+    claim = newest_lease(folder)
     return claim.owner() if claim and claim.alive() else None
 
 
-def take(folder: ClusterFolder, orders: Orders, job: str = "") -> Claim:
+def take(folder: ClusterFolder, request: StopRequest, job: str = "") -> Lease:
     """Become the owner, or raise OwnedError."""
-    last = newest_claim(folder)
+    last = newest_lease(folder)
     if last and last.alive(sure=True):
         raise OwnedError(f"another control plane uses {folder.root}")
-    claim = Claim(folder, last.number + 1 if last else 1)
+    claim = Lease(folder, last.number + 1 if last else 1)
     draft = claim.root.with_name(f".{os.urandom(4).hex()}")
     draft.mkdir(mode=0o700, parents=True)
     try:
         (draft / "owner.json").write_bytes(records.dumps(dataclasses.replace(this_process(), job=job)).ljust(FILE_SIZE))
-        (draft / "orders").write_bytes(records.dumps(orders).ljust(FILE_SIZE))
+        (draft / "orders").write_bytes(records.dumps(request).ljust(FILE_SIZE))
         (draft / "heartbeat").write_text(repr(time.time()).ljust(FILE_SIZE))
         with contextlib.suppress(OSError):
             draft.rename(claim.root)
@@ -173,7 +176,7 @@ def take(folder: ClusterFolder, orders: Orders, job: str = "") -> Claim:
     if not won or max(numbers) != claim.number:  # a slow claimant can win a number that was used and removed
         raise OwnedError(f"another control plane has just taken {folder.root}")
     for number in set(numbers) - {claim.number}:
-        shutil.rmtree(Claim(folder, number).root, ignore_errors=True)
+        shutil.rmtree(Lease(folder, number).root, ignore_errors=True)
     return claim
 
 

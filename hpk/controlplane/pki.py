@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import ipaddress
-from dataclasses import dataclass
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -11,6 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from hpk.base.frozen import frozen
 from hpk.state.files import write_atomically
 from hpk.state.layout import ClusterFolder
 
@@ -20,7 +20,7 @@ BACKDATING = datetime.timedelta(hours=1)  # other nodes' clocks may lag
 PrivateKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
 
-@dataclass(frozen=True)
+@frozen
 class Certificate:
     name: str  # of its files
     common_name: str

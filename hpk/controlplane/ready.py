@@ -6,10 +6,10 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from hpk.base.errors import HpkError
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.folder import lack_of_room
-from hpk.controlplane.owner import is_local, newest_claim
-from hpk.errors import HpkError
+from hpk.controlplane.owner import is_local, newest_lease
 from hpk.kube.api import Api, ApiError, path_of
 from hpk.state.layout import ClusterFolder
 
@@ -69,7 +69,7 @@ class Readiness:
         return any(entry["type"] == "Ready" and entry["status"] == "True" for entry in conditions)
 
     async def _listens(self, port: int) -> bool:
-        claim = newest_claim(self._folder)
+        claim = newest_lease(self._folder)
         owner = claim.owner() if claim else None
         if owner and not is_local(owner):
             return True  # a firewall may hide the port from this host
@@ -81,7 +81,7 @@ class Readiness:
         return True
 
     def check_components(self) -> None:
-        claim = newest_claim(self._folder)
+        claim = newest_lease(self._folder)
         owner = claim.owner() if claim else None
         if not claim or not owner or owner.stopping or (is_local(owner) and not claim.alive()):
             raise self._failure("supervisor", "has stopped")

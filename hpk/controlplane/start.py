@@ -7,28 +7,28 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
+from hpk.base.python import module_command
 from hpk.config.cluster import ClusterInfo, NetworkChoice
 from hpk.config.settings import Settings
 from hpk.controlplane import components, credentials, host
 from hpk.controlplane.child import Component
 from hpk.controlplane.folder import cluster_id, create, previous_info, settle_etcd
-from hpk.controlplane.owner import Claim, Orders, Stop, newest_claim, take
-from hpk.controlplane.supervisor import Duties, duties_file
-from hpk.errors import HpkError
+from hpk.controlplane.owner import Lease, Stop, StopRequest, newest_lease, take
+from hpk.controlplane.supervisor import SupervisorConfig, duties_file
 from hpk.slurm.commands import clean_environment
 from hpk.state.files import write_atomically, write_record
 from hpk.state.layout import ClusterFolder, Contact
-from hpk.tools.python import module_command
 
 Components = Callable[[ClusterFolder, ClusterInfo], tuple[Component, ...]]
 
 
-@dataclass(frozen=True)
-class Wish:
+@frozen
+class StartOptions:
     """What a start is asked for. The rest of a ClusterInfo depends on the host."""
 
     settings: Settings
@@ -40,8 +40,8 @@ class Wish:
     node_endpoint: tuple[str, int] | None = None
 
 
-def orders_for(settings: Settings) -> Orders:
-    return Orders(deadline=time.time() + settings.cluster.lifetime if settings.cluster.lifetime else 0)
+def orders_for(settings: Settings) -> StopRequest:
+    return StopRequest(deadline=time.time() + settings.cluster.lifetime if settings.cluster.lifetime else 0)
 
 
 def reachable_file(folder: ClusterFolder) -> Path:
@@ -51,16 +51,16 @@ def reachable_file(folder: ClusterFolder) -> Path:
 
 def start(
     folder: ClusterFolder,
-    wish: Wish,
+    wish: StartOptions,
     wanted: Components = components.control_plane,
     *,
-    orders: Orders | None = None,
+    request: StopRequest | None = None,
     job: str = "",
 ) -> ClusterInfo:
     """Returns once the supervisor runs in the background. Raises OwnedError if another has the folder."""
-    last = newest_claim(folder)
+    last = newest_lease(folder)
     before = last.owner() if last else None
-    with claimed(folder, orders or orders_for(wish.settings), job) as (claim, ended), claim.beating():
+    with claimed(folder, request or orders_for(wish.settings), job) as (claim, ended), claim.beating():
         settle_etcd(folder, copy=bool(before and not before.ended and before.host != socket.gethostname()))
         info = _prepare(claim, wish, ended, wanted, job)
         with (folder.logs / "supervisor.log").open("ab") as log:
@@ -81,13 +81,13 @@ def start(
 
 
 @contextlib.contextmanager
-def claimed(folder: ClusterFolder, orders: Orders, job: str = "") -> Iterator[tuple[Claim, Stop]]:
+def claimed(folder: ClusterFolder, request: StopRequest, job: str = "") -> Iterator[tuple[Lease, Stop]]:
     """Yields the claim and how the last owner left the jobs. An error gives the folder up again."""
     create(folder)
-    last = newest_claim(folder)
+    last = newest_lease(folder)
     owner = last.owner() if last else None
     ended: Stop = "drain" if not last or (owner and owner.ended == "drain") else "keep"
-    claim = take(folder, orders, job)
+    claim = take(folder, request, job)
     try:
         yield claim, ended
     except BaseException:
@@ -95,7 +95,7 @@ def claimed(folder: ClusterFolder, orders: Orders, job: str = "") -> Iterator[tu
         raise
 
 
-def _prepare(claim: Claim, wish: Wish, ended: Stop, wanted: Components, job: str) -> ClusterInfo:
+def _prepare(claim: Lease, wish: StartOptions, ended: Stop, wanted: Components, job: str) -> ClusterInfo:
     """Write all that the supervisor and its components will read."""
     folder, previous = claim.cluster, previous_info(claim.cluster)
     if previous:
@@ -114,7 +114,7 @@ def _prepare(claim: Claim, wish: Wish, ended: Stop, wanted: Components, job: str
     )
     claim.beat()
     write_atomically(folder.info, info.model_dump_json(indent=1).encode(), durable=True)
-    duties = Duties(
+    duties = SupervisorConfig(
         components=wanted(folder, info),
         sockets=str(info.sockets),
         drain=components.drain(folder),

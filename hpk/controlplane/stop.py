@@ -7,19 +7,19 @@ import signal
 import time
 from pathlib import Path
 
+from hpk.base.errors import HpkError
 from hpk.controlplane import components, job
 from hpk.controlplane.child import Child
 from hpk.controlplane.folder import read_info
-from hpk.controlplane.owner import Claim, Orders, Stop, is_local, newest_claim
+from hpk.controlplane.owner import Lease, Stop, StopRequest, is_local, newest_lease
 from hpk.controlplane.start import claimed, remove_sockets
 from hpk.controlplane.supervisor import run_to_end
-from hpk.errors import HpkError
 from hpk.state.layout import ClusterFolder
 
 
 def stop(folder: ClusterFolder, how: Stop) -> None:
     """Returns once the processes are gone, and with "drain" the jobs too, even if the control plane had died."""
-    claim = newest_claim(folder)
+    claim = newest_lease(folder)
     if not claim:
         return
     if claim.alive():
@@ -40,8 +40,8 @@ def shut_down(folder: ClusterFolder, how: Stop) -> None:
         job.cancel(folder)
 
 
-def order_stop(claim: Claim, how: Stop) -> None:
-    claim.order(dataclasses.replace(claim.orders() or Orders(), stop=how))
+def order_stop(claim: Lease, how: Stop) -> None:
+    claim.order(dataclasses.replace(claim.stop_request() or StopRequest(), stop=how))
     owner = claim.owner()
     if (
         owner and is_local(owner) and owner.components
@@ -50,7 +50,7 @@ def order_stop(claim: Claim, how: Stop) -> None:
             os.kill(owner.pid, signal.SIGUSR1)
 
 
-def _await_end(claim: Claim) -> None:
+def _await_end(claim: Lease) -> None:
     owner = claim.owner()
     deadline = time.monotonic() + components.DRAIN_SECONDS + 60
     while claim.alive():
@@ -60,7 +60,7 @@ def _await_end(claim: Claim) -> None:
 
 
 def _drain_alone(folder: ClusterFolder) -> None:
-    with claimed(folder, Orders()) as (claim, _):
+    with claimed(folder, StopRequest()) as (claim, _):
         if info := read_info(folder):
             remove_sockets(info)
             child = Child(components.drain(folder), folder.logs, Path("/"))

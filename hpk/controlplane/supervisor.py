@@ -1,6 +1,6 @@
 """Keeps the components running: `python -m hpk.controlplane.supervisor CLUSTER_DIR CLAIM`.
 
-It imports only the standard library, to stay small. SIGUSR1 makes it read its orders now, and SIGTERM stops it and
+It imports only the standard library, to stay small. SIGUSR1 makes it read its request now, and SIGTERM stops it and
 leaves the jobs running.
 """
 
@@ -15,11 +15,11 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
+from hpk.base.frozen import frozen
 from hpk.controlplane.child import Child, Component, rotate
-from hpk.controlplane.owner import BEAT, PAUSE_AFTER, Claim, Orders, Process, Stop, this_process
+from hpk.controlplane.owner import BEAT, PAUSE_AFTER, Lease, Process, Stop, StopRequest, this_process
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
 from hpk.state.volumes import remove_cluster
@@ -29,8 +29,8 @@ log = logging.getLogger("supervisor")
 SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP}
 
 
-@dataclass(frozen=True)
-class Duties:
+@frozen
+class SupervisorConfig:
     components: tuple[Component, ...]  # in the order of starting; they stop in reverse
     sockets: str  # the components' working folder, removed at the end
     drain: Component  # ends all jobs
@@ -41,17 +41,17 @@ class Duties:
     parent: int = 0  # the process that a temporary cluster belongs to; if that is killed, the cluster removes itself
 
 
-def duties_file(claim: Claim) -> Path:
+def duties_file(claim: Lease) -> Path:
     return claim.root / "duties.json"
 
 
 class Supervisor:
-    def __init__(self, claim: Claim, duties: Duties) -> None:
+    def __init__(self, claim: Lease, duties: SupervisorConfig) -> None:
         self._claim, self._duties = claim, duties
         self._children = [self._child(component) for component in duties.components]
         self._owner = dataclasses.replace(this_process(), job=duties.job, api=duties.api)
         self._recorded = False
-        self._orders = Orders()
+        self._orders = StopRequest()
         self._renew_at = duties.renew_at
         self._beaten = time.monotonic()
 
@@ -66,7 +66,7 @@ class Supervisor:
         rotated = time.monotonic()
         while True:
             with contextlib.suppress(OSError):
-                self._orders = self._claim.orders() or self._orders
+                self._orders = self._claim.stop_request() or self._orders
             if self._orders.stop:
                 return self._orders.stop, ""
             if 0 < self._orders.deadline <= time.time():
@@ -179,8 +179,8 @@ def run_to_end(child: Child) -> bool:
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    claim = Claim(ClusterFolder(Path(sys.argv[1])), int(sys.argv[2]))
-    duties = read_record(duties_file(claim), Duties)
+    claim = Lease(ClusterFolder(Path(sys.argv[1])), int(sys.argv[2]))
+    duties = read_record(duties_file(claim), SupervisorConfig)
     if duties:
         Supervisor(claim, duties).run()
 

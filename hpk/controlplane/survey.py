@@ -7,17 +7,17 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from hpk.network.switch.start import is_default
+from hpk.base.frozen import frozen
+from hpk.podnet.fastpath.start import is_default
 from hpk.state.files import read_record, write_record
 from hpk.tools.paths import Tools
 
 QUESTION, ANSWER = "question.json", "answer.json"
 
 
-@dataclass(frozen=True)
+@frozen
 class Question:
     tools: str
     folders: tuple[str, ...]  # that the node must see, each with an entry named as the token
@@ -27,7 +27,7 @@ class Question:
     network_trial: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Answer:
     """A field that is named after a facility holds why it does not work, or nothing if it does."""
 

@@ -14,11 +14,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from hpk.backends.pools.steps import overlapping_step
+from hpk.base.python import module_command
 from hpk.controlplane import temporary
 from hpk.slurm.commands import clean_environment
-from hpk.slurm.steps import overlapping_step
 from hpk.state.layout import ClusterFolder
-from hpk.tools.python import module_command
 
 # Takes a pipe that closes when `hpk run` ends, the folder, and the command that removes it.
 _WAIT = """

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from hpk.backends.record import read_job
+from hpk.base.errors import HpkError
 from hpk.controlplane.folder import previous_info
 from hpk.controlplane.job import listed
-from hpk.controlplane.owner import CLOCK_SKEW, Claim, is_local, newest_claim
+from hpk.controlplane.owner import CLOCK_SKEW, Lease, is_local, newest_lease
 from hpk.controlplane.start import remove_sockets
 from hpk.controlplane.stop import order_stop, stop
-from hpk.errors import HpkError
-from hpk.slurm.record import read_job
 from hpk.state.layout import ClusterFolder, PodFolder
 from hpk.state.volumes import remove_cluster
 
@@ -24,7 +24,7 @@ PATIENCE = 15  # for pods to end after SIGTERM; Slurm's SIGKILL follows after Ki
 def new_folder(runs: Path, job_id: str) -> ClusterFolder:
     for path in runs.glob("*"):  # a node failure or SIGKILL leaves no time to clean up
         with contextlib.suppress(OSError, HpkError):
-            if _abandoned(path, newest_claim(ClusterFolder(path))):
+            if _abandoned(path, newest_lease(ClusterFolder(path))):
                 _remove(ClusterFolder(path))
     return ClusterFolder(runs / f"{job_id}-{os.urandom(3).hex()}")
 
@@ -36,7 +36,7 @@ def await_end(job_id: str) -> None:
 
 def dispose(folder: ClusterFolder, out_of_time: Callable[[], bool]) -> None:
     """End the pods and the processes, and remove the folder, which cannot wait once time has run out."""
-    claim = newest_claim(folder)
+    claim = newest_lease(folder)
     owner = claim.owner() if claim else None
     if claim and owner and owner.pid != os.getpid() and claim.alive():
         order_stop(claim, "keep" if _all_ended(folder) else "drain")
@@ -62,7 +62,7 @@ def _all_ended(folder: ClusterFolder) -> bool:
     return True
 
 
-def _abandoned(path: Path, claim: Claim | None) -> bool:
+def _abandoned(path: Path, claim: Lease | None) -> bool:
     owner = claim.owner() if claim else None
     if claim and owner and is_local(owner) and not owner.ended:
         return not claim.alive()

@@ -6,23 +6,23 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hpk.backends.script import render
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
+from hpk.base.python import PACKAGE, python_command
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane.job import listed
 from hpk.controlplane.ready import last_lines
 from hpk.controlplane.survey import ANSWER, QUESTION, Answer, Question
-from hpk.errors import HpkError
-from hpk.plan.flags import Flags, flag_words, merge_flags
-from hpk.plan.job import JobRequest, default_flags
+from hpk.core.request.job import JobRequest, default_flags
+from hpk.model.flags import Flags, flag_words, merge_flags
 from hpk.slurm import commands
-from hpk.slurm.script import render
 from hpk.state.files import read_record, remove_tree, write_record
 from hpk.state.layout import PodFolder
-from hpk.tools.python import PACKAGE, python_command
 
 SIZE: Flags = {"nodes": "1", "ntasks": "1", "mem": "512M", "time": "5"}
 FILE_LAG = 15  # how long the answer may take to appear here once the job has ended
@@ -34,7 +34,7 @@ class VisitError(HpkError):
         self.topic, self.advice = topic, advice
 
 
-@dataclass(frozen=True)
+@frozen
 class Visit:
     settings: Settings
     tools: Path
@@ -55,7 +55,7 @@ class Visit:
                 cleanup.callback(remove_tree, place / token)
             # It says nothing to anyone. The node's connections wait in its queue, to be told by the token.
             listener = cleanup.enter_context(socket.create_server(("", 0)))
-            trial = tuple(python_command("hpk.network.trial"))
+            trial = tuple(python_command("hpk.podnet.trial"))
             places, port = tuple(map(str, self.shared)), listener.getsockname()[1]
             write_record(folder.root / QUESTION, Question(str(self.tools), places, token, self.addresses, port, trial))
             folder.script.write_text(self._script(folder))

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Collection
 
+from hpk.base.records import Json
 from hpk.kube.api import Api, path_of
-from hpk.records import Json
 
 KINDS = {
     "Deployment": "apps/v1/deployments",

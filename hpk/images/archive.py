@@ -4,26 +4,26 @@ import os
 import posixpath
 import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from pydantic import Field, RootModel
 
+from hpk.base.frozen import frozen
 from hpk.images import oci, unpack
 from hpk.images.errors import PullError
 
 _MAX_MEMBERS, _MAX_LINKS = 100_000, 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Span:
     path: str
     offset: int
     size: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Packed:
     names: tuple[str, ...]
     digest: str  # of its manifest, or of its configuration if it has none

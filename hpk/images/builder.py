@@ -10,16 +10,16 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpk.base.python import module_command
 from hpk.config.settings import Settings
 from hpk.images import sif
 from hpk.images.catalog import Catalog
 from hpk.images.convert import Recipe
 from hpk.images.errors import PullError
 from hpk.images.flatten import Layer
-from hpk.plan.flags import Flags, flag_words, merge_flags, parse_flags
+from hpk.model.flags import Flags, flag_words, merge_flags, parse_flags
 from hpk.slurm import commands
 from hpk.state.files import write_record
-from hpk.tools.python import module_command
 
 _CHILDREN = 2  # at once; each takes some 200 MB on the login node
 _JOB: Flags = {"nodes": "1", "ntasks": "1", "cpus-per-task": "2", "mem": "2G", "time": "60"}

@@ -18,13 +18,14 @@ import os
 import shutil
 import time
 from collections.abc import AsyncIterator, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from hpk.base.frozen import frozen
+from hpk.base.records import BadRecordError
 from hpk.images.errors import PullError
 from hpk.images.names import Reference
-from hpk.plan.model import Image
-from hpk.records import BadRecordError
+from hpk.model.plan import Image
 from hpk.state.files import read_record, write_atomically, write_record
 
 FORMAT = "1"
@@ -32,7 +33,7 @@ _ABANDONED_AFTER = 86400  # seconds without a change to a work folder
 _NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "quota full")  # as text, since a child may say it
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     name: str
     image: Image  # on disk its path is a bare file name, so that the folder can move

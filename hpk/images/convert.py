@@ -5,11 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
-from hpk import records
-from hpk.errors import HpkError
+from hpk.base import records
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
 from hpk.images import flatten, sif
 from hpk.images.errors import PullError
 
@@ -17,7 +17,7 @@ _MAX_THREADS = 4  # a login node is shared
 _COMPRESSION = {"zstd": ("-Xcompression-level", "3"), "gzip": ("-Xcompression-level", "4"), "lz4": ()}
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     layers: tuple[flatten.Layer, ...]
     config: str  # JSON, for sif.Sif.config

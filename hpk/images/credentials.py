@@ -7,16 +7,17 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
+from hpk.base.frozen import frozen
+from hpk.base.records import Json
 from hpk.config.images import registry_name
-from hpk.records import Json
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Login:
     place: str  # a host, which may have wildcards, and perhaps the start of a repository's path
     username: str

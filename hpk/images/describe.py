@@ -4,8 +4,9 @@ import re
 import subprocess
 from pathlib import Path
 
+from hpk.base.machine import DEFAULT_PATH
 from hpk.images import oci, sif
-from hpk.plan.model import Image
+from hpk.model.plan import Image
 
 _RUNSCRIPT = "/.singularity.d/runscript"
 _DEFINED_ENVIRONMENT = ".singularity.d/env/9[01]-environment.sh"  # a definition file's %environment
@@ -14,7 +15,6 @@ _UNLESS_SET = re.compile(r""""\$\{\w+:-(".*")\}"$""", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"""\s*(?:export\s+)?([A-Za-z_]\w*)=((?:"[^"`\\]*"|'[^']*'|[^\s"'`;&|()\\])*)\s*(?:#.*)?""")
 _PIECE = re.compile(r"""'([^']*)'|"([^"]*)"|([^'"]+)""")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})")
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_SCRIPT, _MAX_VALUE = 2**16, 2**15
 
 
@@ -44,7 +44,7 @@ def with_assignments(environment: tuple[str, ...], script: str) -> tuple[str, ..
 
     def value_of(variable: re.Match[str]) -> str:
         name = variable[1] or variable[2]
-        return values.get(name) or variable[3] or (_DEFAULT_PATH if name == "PATH" else "")
+        return values.get(name) or variable[3] or (DEFAULT_PATH if name == "PATH" else "")
 
     for line in script.splitlines():
         if (assignment := _ASSIGNMENT.fullmatch(line)) and "$(" not in line:

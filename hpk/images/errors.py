@@ -1,6 +1,6 @@
 """Why an image cannot be had."""
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
 
 
 class PullError(HpkError):

@@ -5,15 +5,15 @@ import io
 import tarfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import IO
 
+from hpk.base.frozen import frozen
 from hpk.images import unpack
 from hpk.images.errors import PullError
 from hpk.images.tree import Folder, Inode, Tree
 
 
-@dataclass(frozen=True)
+@frozen
 class Layer:
     """A stretch of a file that holds a tar stream, perhaps compressed."""
 

@@ -2,9 +2,9 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
+from hpk.base.frozen import frozen
 from hpk.config.images import registry_name
 from hpk.images.errors import InvalidNameError
 
@@ -17,7 +17,7 @@ _MAX_REPOSITORY = 255
 _MAX_NAME = 1024
 
 
-@dataclass(frozen=True)
+@frozen
 class Reference:
     registry: str
     repository: str

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from hpk.config.images import architecture_name
+from hpk.base.machine import architecture_name
 from hpk.images.errors import PullError
 from hpk.images.names import DIGEST
 

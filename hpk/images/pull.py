@@ -17,7 +17,7 @@ from hpk.images.flatten import Layer
 from hpk.images.names import Reference
 from hpk.images.registry import Repository
 from hpk.images.transport import Transport, is_loopback
-from hpk.plan.model import Image
+from hpk.model.plan import Image
 
 Progress = Callable[[int, int], None]  # bytes downloaded, of how many
 _DOWNLOADS = 4

@@ -3,9 +3,9 @@
 import os
 import struct
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
+from hpk.base.frozen import frozen
 from hpk.images.errors import PullError
 
 SQUASHFS_OFFSET = 32768  # in the files that hpk writes
@@ -25,7 +25,7 @@ _ARCHITECTURES = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
+@frozen
 class Sif:
     offset: int  # of the root squashfs
     architecture: str

@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hpk.base.records import Json
 from hpk.config.settings import Settings
 from hpk.images import credentials, describe, names
 from hpk.images.builder import Builder
 from hpk.images.catalog import Catalog, Entry
 from hpk.images.errors import InvalidNameError, PullError
 from hpk.images.importer import Importer
-from hpk.plan.model import Image
-from hpk.records import Json
+from hpk.model.plan import Image
 from hpk.tools.paths import Tools
 
 if TYPE_CHECKING:

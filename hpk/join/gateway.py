@@ -11,13 +11,13 @@ import socket
 import sys
 from pathlib import Path
 
+from hpk.base.records import Json
+from hpk.base.streams import Stream
 from hpk.config.cluster import ClusterInfo
 from hpk.join.invitation import API, KUBELET, NOTE_SECONDS, Routes
 from hpk.join.membership import TUNNEL_SOCKET, Membership
 from hpk.join.mux import Mux
-from hpk.link.tls import Identity
-from hpk.network.pipe import Stream
-from hpk.records import Json
+from hpk.link.tls import TlsIdentity
 from hpk.state.layout import ClusterFolder
 
 log = logging.getLogger("gateway")
@@ -37,7 +37,7 @@ class Gateway:
         folder, ports = self._folder, self._info.ports
         files = folder.certificate("link-server"), folder.key("link-server"), folder.certificate("link-ca")
         await asyncio.start_server(
-            self._serve_pod, "0.0.0.0", ports.webhook, ssl=Identity(*files, server=True).context()
+            self._serve_pod, "0.0.0.0", ports.webhook, ssl=TlsIdentity(*files, server=True).context()
         )
         await asyncio.start_server(self._serve_api, "0.0.0.0" if self._api_is_open else "127.0.0.1", ports.apiserver)
         invitation = self._membership.invitation()

@@ -14,13 +14,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.join.invitation import GREETING, KUBELET, Invitation, invite, remove_node
 from hpk.join.membership import kubeconfig_of
 from hpk.join.mux import Mux
 from hpk.join.ssh import Values, ssh_command
 from hpk.kube.api import MERGE, Api, path_of
-from hpk.records import Json
 
 log = logging.getLogger("tunnel")
 

@@ -9,10 +9,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
+from hpk.base.streams import Stream
 from hpk.kube.api import Api, ApiError, path_of
-from hpk.network.pipe import Stream
-from hpk.records import Json
 
 GREETING = b"\nhpk tunnel 1\n"  # what a login shell prints before this is skipped
 API, KUBELET = "api", "kubelet"  # targets in the tunnel; the others are IP:PORT

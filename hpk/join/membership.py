@@ -5,8 +5,8 @@ import urllib.parse
 
 from pydantic import ValidationError
 
+from hpk.base.records import Json
 from hpk.join.invitation import Invitation
-from hpk.records import Json
 from hpk.state.files import write_atomically
 from hpk.state.layout import ClusterFolder
 

@@ -12,8 +12,8 @@ import struct
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from hpk.network.pipe import Stream
-from hpk.records import Json
+from hpk.base.records import Json
+from hpk.base.streams import Stream
 
 HEADER = struct.Struct("!BQI")  # kind, lane, length
 CHUNK = 64 << 10

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, StringConstraints
 
-from hpk.records import Json
+from hpk.base.records import Json
 from hpk.state.files import write_atomically
 
 _KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|sk)-\S+)[ \t]+(AAAA[A-Za-z0-9+/]+=*)")

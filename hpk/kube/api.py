@@ -8,9 +8,9 @@ from typing import Any, Self, cast
 
 import aiohttp
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.kube.kubeconfig import load_credentials
-from hpk.records import Json
 
 MERGE = "application/merge-patch+json"
 STRATEGIC = "application/strategic-merge-patch+json"

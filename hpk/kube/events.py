@@ -1,7 +1,7 @@
 """The body of an Event."""
 
-from hpk.records import Json
-from hpk.status.times import timestamp
+from hpk.base.records import Json
+from hpk.base.times import timestamp
 
 
 def event_body(

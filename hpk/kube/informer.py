@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from hpk.base.records import Json
 from hpk.kube.api import Api, ApiError
-from hpk.records import Json
 
 log = logging.getLogger(__name__)
 

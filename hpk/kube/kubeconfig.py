@@ -2,18 +2,18 @@
 
 import base64
 import ssl
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from hpk.errors import HpkError
-from hpk.linux import memfd_create
-from hpk.records import Json
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
+from hpk.base.libc import memfd_create
+from hpk.base.records import Json
 
 
-@dataclass(frozen=True)
+@frozen
 class Credentials:
     server: str
     tls: ssl.SSLContext

@@ -4,12 +4,12 @@ import asyncio
 import collections
 import logging
 import time
-from dataclasses import dataclass
 
+from hpk.base.frozen import frozen
+from hpk.base.records import Json
+from hpk.base.times import timestamp
 from hpk.kube.api import MERGE, Api, ApiError, path_of
 from hpk.kube.events import event_body
-from hpk.records import Json
-from hpk.status.times import timestamp
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ BUSY = 0.25
 MESSAGE_LENGTH = 2048
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Event:
     namespace: str
     name: str

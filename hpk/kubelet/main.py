@@ -11,23 +11,23 @@ import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from hpk.backends.open import open_backend
+from hpk.base.errors import HpkError
 from hpk.config.cluster import ClusterInfo
-from hpk.errors import HpkError
 from hpk.images.store import ImageStore
 from hpk.kube.api import Api, path_of
 from hpk.kube.informer import Informer
 from hpk.kubelet import metrics
-from hpk.kubelet.context import Context
+from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.events import Events
+from hpk.kubelet.inputs.objects import Objects
+from hpk.kubelet.inputs.planner import Planner, Supplies
 from hpk.kubelet.network.cluster import ClusterNetwork
 from hpk.kubelet.node import Node
-from hpk.kubelet.objects import Objects
-from hpk.kubelet.planner import Planner, Supplies
+from hpk.kubelet.pods.state import Kit
+from hpk.kubelet.pods.workers import Workers
 from hpk.kubelet.server import app
-from hpk.kubelet.state import Kit
-from hpk.kubelet.workers import Workers
 from hpk.link.server import LinkServer
-from hpk.slurm.open import open_backend
 from hpk.state.layout import ClusterFolder
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class _StoppedError(Exception):
 
 
 @contextlib.asynccontextmanager
-async def _assembled(folder: ClusterFolder) -> AsyncIterator[tuple[Context, Workers, Supplies]]:
+async def _assembled(folder: ClusterFolder) -> AsyncIterator[tuple[Dependencies, Workers, Supplies]]:
     info = ClusterInfo.model_validate_json(folder.info.read_bytes())
     task = asyncio.current_task()
     assert task
@@ -72,18 +72,18 @@ async def _assembled(folder: ClusterFolder) -> AsyncIterator[tuple[Context, Work
             async with asyncio.TaskGroup() as tasks:
                 backend = open_backend(folder, info, lambda uid: workers.wake(uid))
                 pods = Informer(api, path_of("pods"), fields=f"spec.nodeName={info.settings.node.name}")
-                context = Context(folder, info, api, links, backend, tasks, pods)
+                deps = Dependencies(folder, info, api, links, backend, tasks, pods)
                 events = Events(api, info.settings.node.name)
                 images = ImageStore(info.images, info.tools, info.settings)
-                supplies = Supplies(context, Objects(context), images, ClusterNetwork(context), events)
+                supplies = Supplies(deps, Objects(deps), images, ClusterNetwork(deps), events)
                 kit = Kit(info, api, links, backend, events, tasks.create_task, lambda uid: Planner(supplies, uid))
                 workers = Workers(kit, folder)
-                context.known, context.wake = workers.known, workers.replan
+                deps.known, deps.replan = workers.known, workers.replan
                 await workers.adopt()
                 for work in (backend.run(), events.run(), pods.run()):
-                    context.spawn(work)
+                    deps.spawn(work)
                 with contextlib.closing(workers):
-                    yield context, workers, supplies
+                    yield deps, workers, supplies
                 raise _StoppedError
         except* _StoppedError:
             pass
@@ -92,17 +92,17 @@ async def _assembled(folder: ClusterFolder) -> AsyncIterator[tuple[Context, Work
 
 
 async def _serve(folder: ClusterFolder) -> None:
-    async with _assembled(folder) as (context, workers, supplies):
+    async with _assembled(folder) as (deps, workers, supplies):
         for uid, plan in workers.plans().items():
             supplies.network.adopt(uid, plan.network)
         await supplies.start()
-        await context.pods.synced.wait()
-        workers.follow(context.pods)
-        await context.links.start(context.info.ports.link)
-        await app.start(context)
-        metrics.watch(context.known)
-        context.spawn(Node(context).run())
-        log.info("node %s is up with %d pods", context.info.settings.node.name, len(context.known))
+        await deps.pods.synced.wait()
+        workers.follow(deps.pods)
+        await deps.links.start(deps.info.ports.link)
+        await app.start(deps)
+        metrics.watch(deps.known)
+        deps.spawn(Node(deps).run())
+        log.info("node %s is up with %d pods", deps.info.settings.node.name, len(deps.known))
         while True:
             await asyncio.sleep(COLLECT_EVERY)
             plans = workers.plans().values()
@@ -113,16 +113,16 @@ async def _serve(folder: ClusterFolder) -> None:
 
 
 async def _drain(folder: ClusterFolder) -> None:
-    async with _assembled(folder) as (context, workers, _):
-        grace = context.info.settings.pods.shutdown_grace
+    async with _assembled(folder) as (deps, workers, _):
+        grace = deps.info.settings.pods.shutdown_grace
         workers.shut_down(grace)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_API_WAIT):
-                await context.pods.synced.wait()
-            workers.follow(context.pods)
+                await deps.pods.synced.wait()
+            workers.follow(deps.pods)
         with contextlib.suppress(OSError, HpkError):  # without the link, signals and the state folder serve
-            await context.links.start(context.info.ports.link)
+            await deps.links.start(deps.info.ports.link)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace + DRAIN_WAIT):
                 await workers.drained()
-        await context.backend.shut_down()
+        await deps.backend.shut_down()

@@ -7,7 +7,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from hpk.kubelet.context import KnownPod
+from hpk.kubelet.dependencies import KnownPod
 
 
 class _Pods(Collector):

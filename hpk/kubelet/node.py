@@ -6,13 +6,13 @@ import platform
 import time
 from importlib import metadata
 
+from hpk.base.records import Json
+from hpk.base.times import timestamp
 from hpk.config.cluster import ClusterInfo
+from hpk.core.podspec.support import TAINT
 from hpk.kube.api import MERGE, ApiError, path_of
-from hpk.kubelet.context import Context
-from hpk.plan.site import Site
-from hpk.plan.support import TAINT
-from hpk.records import Json
-from hpk.status.times import timestamp
+from hpk.kubelet.dependencies import Dependencies
+from hpk.model.site import Site
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,9 @@ _CONDITIONS = (
 
 
 class Node:
-    def __init__(self, context: Context) -> None:
-        self._context, self._api = context, context.api
-        self._name = context.info.settings.node.name
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps, self._api = deps, deps.api
+        self._name = deps.info.settings.node.name
         self._path = path_of("nodes", name=self._name)
         self._posted: Site | None = None
 
@@ -47,7 +47,7 @@ class Node:
                 await asyncio.sleep(RENEW_EVERY)
 
     async def _keep_node(self) -> Json:
-        info, site = self._context.info, self._context.backend.site
+        info, site = self._deps.info, self._deps.backend.site
         node = await self._api.get(self._path)
         if node is None:
             spec = {"taints": [{"key": TAINT, "value": "hpk", "effect": "NoSchedule"}]} if info.joined else {}

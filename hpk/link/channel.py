@@ -5,8 +5,8 @@ import json
 import struct
 from enum import IntEnum
 
+from hpk.base.records import Json
 from hpk.link.wire import LinkError, Wire
-from hpk.records import Json
 
 VERSION = 1
 CHUNK = 64 << 10  # what a sender of data should put in one frame

@@ -7,12 +7,12 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.link.channel import VERSION, Channel
 from hpk.link.outbox import Outbox
-from hpk.link.tls import CLOSE_SECONDS, SERVER_NAME, Identity, keep_alive
+from hpk.link.tls import CLOSE_SECONDS, SERVER_NAME, TlsIdentity, keep_alive
 from hpk.link.wire import LinkError, Wire
-from hpk.records import Json
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder, Contact, PodFolder
 
@@ -39,7 +39,7 @@ class LinkClient:
         """
         cluster = folder.cluster if isinstance(folder, PodFolder) else folder
         name = "link-agent"
-        self._identity = Identity(
+        self._identity = TlsIdentity(
             cluster.certificate(name), cluster.key(name), cluster.certificate("link-ca"), server=False
         )
         self._contact, self._uid = cluster.contact, uid

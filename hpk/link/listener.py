@@ -8,7 +8,7 @@ import socket
 import ssl
 from collections.abc import Callable
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
 from hpk.link.tls import CLOSE_SECONDS, keep_alive
 
 log = logging.getLogger(__name__)

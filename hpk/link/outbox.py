@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from hpk.base.records import Json
 from hpk.link.channel import MAX_MESSAGE, Channel, Kind, encode
 from hpk.link.wire import LinkError
-from hpk.records import Json
 
 
 class Outbox:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
+from hpk.base.records import Json
 from hpk.link.channel import VERSION, Channel
 from hpk.link.listener import Listener
 from hpk.link.outbox import Outbox
-from hpk.link.tls import Identity, keep_alive
+from hpk.link.tls import TlsIdentity, keep_alive
 from hpk.link.wire import LinkError, Wire
-from hpk.records import Json
 from hpk.state.layout import ClusterFolder
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class _Agent:
 class LinkServer:
     def __init__(self, folder: ClusterFolder) -> None:
         name = "link-server"
-        identity = Identity(folder.certificate(name), folder.key(name), folder.certificate("link-ca"), server=True)
+        identity = TlsIdentity(folder.certificate(name), folder.key(name), folder.certificate("link-ca"), server=True)
         self._listener = Listener(lambda: Wire(self._on_connect), identity.context)
         self._agents: dict[str, _Agent] = {}
         self._subscribers: list[Callable[[str, Json], None]] = []

@@ -10,7 +10,7 @@ CLOSE_SECONDS = 3600
 SILENCE_SECONDS = 30
 
 
-class Identity:
+class TlsIdentity:
     """A certificate, its key, and the authorities that peers must come from."""
 
     def __init__(self, certificate: Path, key: Path, *authorities: Path, server: bool, optional: bool = False) -> None:

@@ -5,7 +5,7 @@ import errno
 from collections.abc import Callable
 from typing import cast
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
 
 _READ_AHEAD = 128 << 10
 _UNREACHABLE = errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH

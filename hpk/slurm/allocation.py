@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from hpk.plan.hostlist import expand_hosts
-from hpk.plan.job import JobRequest, warning_lead
-from hpk.plan.notation import parse_time
+from hpk.base.frozen import frozen
+from hpk.base.units import parse_time
+from hpk.core.request.job import JobRequest, warning_lead
+from hpk.model.hostlist import expand_hosts
 
 _NODES = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=([\d,-]+) Mem=(\d+)(?: GRES=(\S*))?", re.MULTILINE)
 _TIMES = re.compile(r"^\s+RunTime=(\S+) TimeLimit=(\S+)", re.MULTILINE)
@@ -14,7 +15,7 @@ _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)??(?::(\d+)(?:\(|,|$)|\(
 _DEFAULT_MILLICORES = 100  # booked for a pod that requests no CPU
 
 
-@dataclass(frozen=True)
+@frozen
 class Share:
     """Part of a node. GPUs are places in the list of those that the job has there."""
 
@@ -25,7 +26,7 @@ class Share:
     tasks: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Need:
     millicores: int  # this and the memory are for each task
     memory: int
@@ -40,7 +41,7 @@ class Need:
         return cls(millicores, request.pool_memory, request.gpu_count, request.tasks, nodes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Allocation:
     job_id: str
     nodes: tuple[Share, ...]

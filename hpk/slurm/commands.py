@@ -5,8 +5,9 @@ import contextlib
 import os
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from hpk.base.frozen import frozen
 
 TIMEOUT = 60.0
 NOT_FOUND = 127
@@ -15,7 +16,7 @@ _OF_AN_OUTER_JOB = ("APPTAINER", "SINGULARITY", "PMI_", "PMIX_", "CUDA_VISIBLE_"
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")  # these say how to reach Slurm
 
 
-@dataclass(frozen=True)
+@frozen
 class Result:
     code: int | None  # None if it was given up on, so what it did is unknown
     out: str = ""

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
-from hpk.plan.notation import parse_time
+from hpk.base.frozen import frozen
+from hpk.base.units import parse_time
 from hpk.slurm.commands import NOT_FOUND, Result
 
 # The free text comes last, so a bar or a line break in it cannot shift a field.
@@ -37,7 +37,7 @@ _NO_ANSWER = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Row:
     """One of the user's jobs."""
 
@@ -59,7 +59,7 @@ class Row:
         return self.state in _WAITING
 
 
-@dataclass(frozen=True)
+@frozen
 class Reply:
     """What came of a submission. After `doubt` the job may or may not exist; after `full` it is worth trying later."""
 
@@ -67,7 +67,7 @@ class Reply:
     text: str  # the job's id, or Slurm's message
 
 
-@dataclass(frozen=True)
+@frozen
 class Unreachable:
     message: str
 

@@ -1,27 +1,23 @@
 """Learns what the site has."""
 
 import os
-import platform
 import re
 
-from hpk.plan.hostlist import expand_hosts
-from hpk.plan.notation import parse_time
-from hpk.plan.resources import GPU_RESOURCES
-from hpk.plan.site import Partition, Site
-
-__all__ = ["SITE_FORMAT", "Site", "read_site", "this_machine"]
+from hpk.base.machine import this_architecture
+from hpk.base.units import parse_time
+from hpk.core.podspec.resources import GPU_RESOURCES
+from hpk.model.hostlist import expand_hosts
+from hpk.model.site import Partition, Site
 
 SITE_FORMAT = "%P|%l|%c|%m|%G|%N"
 _LINE = re.compile(r"([^|*]+)(\*?)\|([^|]*)\|(\d+)\+?\|(\d+)\+?\|([^|]*)\|(.+)")
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::([^:,(]+))?(?::no_consume)?:(\d+)")
 _AMD = re.compile(r"amd|radeon|instinct|gfx|mi\d\d", re.IGNORECASE)
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def this_machine() -> Site:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    machine = platform.machine()
-    return Site(len(os.sched_getaffinity(0)), memory, architecture=_ARCHITECTURES.get(machine, machine))
+    return Site(len(os.sched_getaffinity(0)), memory, architecture=this_architecture())
 
 
 def read_site(text: str) -> Site:

@@ -2,7 +2,7 @@
 
 import re
 
-from hpk.plan.model import Cause
+from hpk.model.cause import Cause
 
 _BY_STATE = {
     "TIMEOUT": "TimeLimit",

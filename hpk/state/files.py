@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hpk import records
+from hpk.base import records
 
 T = TypeVar("T")
 

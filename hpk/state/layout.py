@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hpk.frozen import frozen
+from hpk.base.frozen import frozen
 
 FORMAT = 1
 
@@ -25,36 +25,86 @@ class PodFolder:
         self.plan = root / "plan.json"  # kubelet
         self.job = root / "job.json"  # back end
         self.script = root / "job.sh"  # back end
-        self.claim = root / "claim"  # the first agent to start; holds its job's id
+        self.lock = root / "claim"  # the first agent to start, which alone runs the pod; holds its job's id
+        self.hosts = root / "hosts"  # back end; the node of each rank of a pod that is a step
         self.report = root / "report.json"  # agent
         self.output = root / "job.out"  # the batch script and the agent
         self.exit = root / "exit"  # the batch script, last of all; holds the parent's exit status
         self.logs = root / "logs"  # agent
-        self.shared = root / "shared"  # emptyDirs that several nodes must see
+        self.shared = root / "shared"  # agent; what several nodes must see
+        self.shared_volumes = self.shared / "volumes"
+        self.ranks = self.shared / "ranks"  # what each start of the ranks reads
 
     @property
     def cluster(self) -> "ClusterFolder":
         return ClusterFolder(self.root.parent.parent)
 
 
+class PoolFolder(PodFolder):
+    """A pool's job is kept as a pod's is. The folder's name is the pool's key: pool.NAME.RANDOM."""
+
+    def __init__(self, cluster: "ClusterFolder", key: str) -> None:
+        super().__init__(cluster.pools / key)
+        self.name = key.split(".")[1]
+        self.spec = self.root / "wish.json"  # whoever asks for the pool
+        self.stop = self.root / "stop"  # hpk pool
+        self.state = self.root / "state.json"  # back end
+        self.used = self.root / "used"  # back end; changes while steps start
+
+
+class LeaseFolder:
+    """One control plane's hold on the state folder. The highest number is the one in force."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.owner = root / "owner.json"  # that control plane
+        self.heartbeat = root / "heartbeat"  # that control plane
+        self.stop_request = root / "orders"  # hpk up and hpk down, from any host
+        self.supervisor_config = root / "duties.json"  # whoever starts the supervisor
+
+
 class ClusterFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.format = root / "format"  # control plane; holds FORMAT
-        self.info = root / "cluster.json"  # control plane; a hpk.config.cluster.ClusterInfo
-        self.contact = root / "contact.json"  # control plane; a Contact
+        # The control plane writes these.
+        self.format = root / "format"  # holds FORMAT
+        self.id = root / "id"
+        self.info = root / "cluster.json"  # a hpk.config.cluster.ClusterInfo
+        self.contact = root / "contact.json"  # a Contact
+        self.reachable = root / "reachable"  # the address at which `hpk doctor` reached this host from a node
         self.kubeconfig = root / "kubeconfig"  # the user's
         self.service_kubeconfig = root / "service.kubeconfig"  # the kubelet's and the controllers'
-        self.pki = root / "pki"  # control plane
+        self.pki = root / "pki"
         self.etcd = root / "etcd"
+        self.conf = root / "conf"  # the components' configuration files
         self.logs = root / "logs"
+        self.leases = root / "owners"
+        self.control_job = root / "control-job.json"  # the chain of jobs of `hpk up --as-job`
+        self.control_script = root / "control-job.sh"
+        # The provisioner writes these.
+        self.volumes = root / "volumes"  # unless volumes.folder names another place
+        self.provisioned = root / "provisioned"  # for each volume, a link to its folder
+        # The kubelet writes these.
         self.pods = root / "pods"
-        self.trash = root / "trash"  # kubelet; pods' folders on their way out
-        self.network = root / "network"  # kubelet
-        self.slurm = root / "slurm"  # back end: pools, usage
+        self.trash = root / "trash"  # pods' folders on their way out
+        self.network = root / "network"  # one file for each key of hpk.podnet.protocol
+        self.network_finding = self.network / "finding.json"  # whether the compute nodes allow the overlay
+        self.slurm = root / "slurm"
+        self.pools = self.slurm / "pools"
+        self.usage = self.slurm / "usage.json"  # the core-hours used
+        # Commands write these.
+        self.exposed = self.network / "exposed.json"  # hpk expose
+        self.invitation = root / "invitation.json"  # hpk join
+        self.token = root / "token"  # hpk join, and then the gateway
 
     def pod(self, uid: str) -> PodFolder:
         return PodFolder(self.pods / uid)
+
+    def lease(self, number: int) -> LeaseFolder:
+        return LeaseFolder(self.leases / str(number))
+
+    def log(self, component: str) -> Path:
+        return self.logs / f"{component}.log"
 
     def certificate(self, name: str) -> Path:
         return self.pki / f"{name}.crt"

@@ -11,9 +11,9 @@ import time
 from collections import deque
 from pathlib import Path
 
+from hpk.core.codecs import logs
+from hpk.core.codecs.logs import LogEntry
 from hpk.state.layout import PodFolder
-from hpk.streams import logs
-from hpk.streams.logs import Entry
 
 _BLOCK = 256 << 10  # more than the largest entry
 
@@ -71,7 +71,7 @@ class LogWriter:
     def backlog(self) -> int:
         return sum(map(len, self._unwritten))
 
-    def write(self, entries: list[Entry]) -> None:
+    def write(self, entries: list[LogEntry]) -> None:
         """Raises OSError. The entries are then kept, and the next call writes them first."""
         for entry in entries:
             self._queue(entry)
@@ -82,7 +82,7 @@ class LogWriter:
             self._unwritten.popleft()
             self._number, self._offset = self._number + 1, 0
 
-    def _queue(self, entry: Entry) -> None:
+    def _queue(self, entry: LogEntry) -> None:
         data = entry.data
         while True:
             room = min(self._size - self._planned - 2 * logs.HEADER_SIZE, logs.MAX_DATA)
@@ -94,11 +94,11 @@ class LogWriter:
                 if not (data := data[cut:]):
                     return
             else:
-                self._append(Entry(logs.NEXT, entry.time))
+                self._append(LogEntry(logs.NEXT, entry.time))
                 self._unwritten.append(bytearray())
                 self._planned = 0
 
-    def _append(self, entry: Entry) -> None:
+    def _append(self, entry: LogEntry) -> None:
         encoded = logs.encode(entry)
         self._unwritten[-1] += encoded
         self._planned += len(encoded)
@@ -133,7 +133,7 @@ class LogReader:
     def position(self) -> tuple[int, int]:
         return self.number, self._offset
 
-    def read(self, *, last_try: bool = False) -> list[Entry]:
+    def read(self, *, last_try: bool = False) -> list[LogEntry]:
         """The next entries, markers included; none if there are no more for now. `last_try` waits for nothing."""
         if self.ended:
             return []
@@ -163,13 +163,13 @@ class LogReader:
             self.close()
             return b""
 
-    def _step_over(self, block: bytes, last_try: bool) -> list[Entry]:
+    def _step_over(self, block: bytes, last_try: bool) -> list[LogEntry]:
         """Pass damage, a file that was cut short, or one that rotation has removed, unless it is best to wait."""
         skip = logs.next_header(block) or (_BLOCK - logs.HEADER_SIZE if len(block) == _BLOCK else 0)
         later = [] if skip else [number for number in self._files.numbers() if number > self.number]
         if later and later[-1] - self.number >= self._files.kept:
             self._move_to(later[0])
-            return [Entry(logs.NEXT, 0)]
+            return [LogEntry(logs.NEXT, 0)]
         if not (skip or later) or not (last_try or self._has_had_time(block[skip:] if skip else self._start(later[0]))):
             return []
         notice = logs.notice(f"output is missing here: {self._files.path(self.number)} is damaged", time.time_ns())

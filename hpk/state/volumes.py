@@ -9,7 +9,7 @@ from hpk.state.layout import ClusterFolder
 
 class Volumes:
     def __init__(self, folder: ClusterFolder) -> None:
-        self._records = folder.root / "provisioned"  # for each volume, a link to its folder
+        self._records = folder.provisioned
 
     def create(self, name: str, place: Path) -> Path:
         """May be repeated. The record comes first, so that no folder is ever without one."""

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
+from hpk.base.python import module_command
 from hpk.tools.download import Channel
 from hpk.tools.lock import Package, read_lock
 from hpk.tools.paths import USER_PROGRAMS, Tools
-from hpk.tools.python import module_command
 
 Progress = Callable[[str], None]
 DOWNLOADS_AT_ONCE = 3

@@ -2,15 +2,15 @@
 
 import os
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
 
 SUBDIRS = {"x86_64": "linux-64"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Package:
     subdir: str
     name: str

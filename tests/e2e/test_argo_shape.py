@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from hpk.records import Json
+from hpk.base.records import Json
 from tests.harness.cluster import BUSYBOX, Cluster, pod_manifest
 from tests.harness.waiting import eventually
 

@@ -24,7 +24,7 @@ from aiohttp.test_utils import TestServer as Server
 from hpk.config.settings import Settings
 from hpk.images.errors import PullError
 from hpk.images.store import ImageStore
-from hpk.plan.model import Image
+from hpk.model.plan import Image
 from hpk.tools.paths import Tools
 from tests.harness.lab import Lab
 from tests.images.registry import Registry, answer, cut_short

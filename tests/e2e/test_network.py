@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
-from hpk.network import dns
-from hpk.plan.network import NODE_DNS
-from hpk.records import Json
+from hpk.base.records import Json
+from hpk.model.network import NODE_DNS
+from hpk.podnet.gateway import dns
 from tests.harness.cluster import Cluster, pod_manifest
 from tests.harness.lab import REGISTRY
 from tests.harness.network import fetch, ip_of, service, web_pod

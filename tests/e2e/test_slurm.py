@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from hpk.slurm.usage import read_usage
+from hpk.backends.jobs.usage import read_usage
 from hpk.state.layout import ClusterFolder
 from tests.harness.cluster import Cluster, pod_manifest
 from tests.harness.factory import Factory

@@ -12,8 +12,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
+from hpk.base.records import Json
 from hpk.kube.kubeconfig import load_credentials
-from hpk.records import Json
 from tests.harness.lab import REGISTRY, Lab, Result, Word
 from tests.harness.waiting import eventually
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hpk.records import Json
+from hpk.base.records import Json
 from hpk.tools.paths import Tools
 from tests.harness.cluster import Cluster
 from tests.harness.factory import Factory

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hpk.records import Json
+from hpk.base.records import Json
 from tests.harness.cluster import Cluster, pod_manifest
 
 # The batch script starts again inside a user namespace with the limit, which holds for all that are made below it.

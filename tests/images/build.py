@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpk.config.images import architecture_name
+from hpk.base.machine import architecture_name
 from hpk.images.names import parse
 from tests.harness.cluster import Cluster
 from tests.images.root import CONSTRAINTS, Root, run

@@ -8,7 +8,7 @@ import tarfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hpk.config.images import architecture_name
+from hpk.base.machine import architecture_name
 from hpk.images.oci import digest_of
 
 ARCHITECTURE = architecture_name(platform.machine())

@@ -1,8 +1,8 @@
 """Small API objects and plans for unit tests."""
 
-from hpk.plan.model import Container, Image, Plan
-from hpk.plan.pod import plan_pod
-from hpk.plan.sources import Sources, containers_of
+from hpk.core.podspec.pod import plan_pod
+from hpk.core.podspec.sources import Sources, containers_of
+from hpk.model.plan import Container, Image, Plan
 
 IMAGE = Image("example/image@sha256:0", "/images/0.sif", 0, cmd=("sh",))
 

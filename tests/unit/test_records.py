@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk import records
-from hpk.frozen import frozen
-from hpk.plan.model import Cause, Plan
+from hpk.base import records
+from hpk.base.frozen import frozen
+from hpk.model.cause import Cause
+from hpk.model.plan import Plan
+from hpk.model.report import ContainerReport, Report, Run
 from hpk.state.files import read_record, remove_tree, write_record
-from hpk.status.report import ContainerReport, Report, Run
 from tests.unit.pods import container, plan_of, pod
 
 

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import Protocol
 
-from hpk.frozen import frozen
-from hpk.plan.model import Cause, Container, Plan
+from hpk.base.frozen import frozen
+from hpk.model.cause import Cause
+from hpk.model.plan import Container, Plan
 
 
 class NotReadyError(Exception):

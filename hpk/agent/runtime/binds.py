@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from hpk.agent.runtime.paths import in_root
-from hpk.frozen import frozen
+from hpk.base.frozen import frozen
 
 
 @frozen

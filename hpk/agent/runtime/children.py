@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hpk.agent.runtime import procfs
 from hpk.agent.runtime.spawn import Argv, spawn
-from hpk.linux import memfd_create
+from hpk.base.libc import memfd_create
 
 _UNCLAIMED_SECONDS = 5
 

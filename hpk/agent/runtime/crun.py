@@ -13,7 +13,7 @@ from hpk.agent.runtime.base import StartError
 from hpk.agent.runtime.children import Children
 from hpk.agent.runtime.process import Child, Stdio, signaller
 from hpk.agent.runtime.spawn import spawn
-from hpk.records import Json
+from hpk.base.records import Json
 
 
 class Crun:

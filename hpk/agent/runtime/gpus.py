@@ -5,19 +5,19 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from hpk.agent.runtime.base import NotReadyError
 from hpk.agent.runtime.binds import Bind
 from hpk.agent.runtime.paths import in_root
-from hpk.plan.hostlist import expand_hosts
-from hpk.plan.model import Container, Plan
+from hpk.base.frozen import frozen
+from hpk.model.hostlist import expand_hosts
+from hpk.model.plan import Container, Plan
 
 LIBRARY_CACHE = "/etc/ld.so.cache"
 
 
-@dataclass(frozen=True)
+@frozen
 class Vendor:
     variable: str
     control: str  # the device that shows its driver to be loaded
@@ -59,7 +59,7 @@ VENDORS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuAccess:
     binds: tuple[Bind, ...]
     visible: dict[str, list[str]]  # by variable

@@ -16,11 +16,11 @@ from hpk.agent.runtime.memory import Watchdog
 from hpk.agent.runtime.rootfs import Root, Roots, runnable_image
 from hpk.agent.runtime.running import Parts, Run, storage_eviction
 from hpk.agent.runtime.sandbox import Sandbox, mount_proc
-from hpk.agent.runtime.tasks import Tasks
 from hpk.agent.runtime.users import TERMINAL, environment, find_user
 from hpk.agent.runtime.volumes import Volumes
-from hpk.network.base import PodNetwork
-from hpk.plan.model import Container, Mount, Plan
+from hpk.base.tasks import TaskSet
+from hpk.model.plan import Container, Mount, Plan
+from hpk.podnet.interface import PodNetwork
 from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
 
@@ -67,7 +67,7 @@ class NestedRuntime:
         linux.mount_tmpfs(self._memory, 0o700)
         tools = Tools(Path(plan.tools))
         self._volumes = volumes
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._sandbox = Sandbox(plan, self._memory, network)
         self._roots = Roots(scratch, tools, children)
         self._crun = Crun(tools.program("crun"), self._memory, children, network.spawn)

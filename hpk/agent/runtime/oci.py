@@ -5,8 +5,8 @@ from pathlib import Path, PurePosixPath
 
 from hpk.agent.runtime.binds import Bind, in_mount_order
 from hpk.agent.runtime.users import User
-from hpk.plan.model import Container, Security
-from hpk.records import Json
+from hpk.base.records import Json
+from hpk.model.plan import Container, Security
 
 _DEFAULT_CAPABILITIES = """
     AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP SETUID

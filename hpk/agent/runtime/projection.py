@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpk.plan.model import File
+from hpk.model.plan import File
 from hpk.state.files import remove_tree
 
 _DATA = "..data"

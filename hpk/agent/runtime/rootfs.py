@@ -8,18 +8,17 @@ from pathlib import Path
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.base import NotReadyError, StartError
 from hpk.agent.runtime.children import Children, HelperError
-from hpk.plan.model import Container, Image
+from hpk.base.machine import architecture_name
+from hpk.model.plan import Container, Image
 from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
-
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def runnable_image(container: Container) -> Image:
     image = container.image
     assert image, "a blocked container is never started"
     machine = os.uname().machine
-    node = _ARCHITECTURES.get(machine, machine)
+    node = architecture_name(machine)
     if image.architecture not in ("", node, machine):
         raise StartError(
             f"image {container.image_name} is built for {image.architecture}, but node {os.uname().nodename} is {node}"

@@ -15,7 +15,7 @@ from hpk.agent.runtime.memory import KILLED, Meter, Watchdog
 from hpk.agent.runtime.paths import disk_usage
 from hpk.agent.runtime.process import Child
 from hpk.agent.runtime.volumes import Volumes, size_text
-from hpk.plan.model import Container, Plan
+from hpk.model.plan import Container, Plan
 
 _MAX_MESSAGE = 4096
 _MAX_FILE_ALLOWANCE = 128 << 20

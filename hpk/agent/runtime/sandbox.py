@@ -10,8 +10,8 @@ from pathlib import Path
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.base import NotReadyError
 from hpk.agent.runtime.binds import Bind
-from hpk.network.base import PodNetwork
-from hpk.plan.model import Plan
+from hpk.model.plan import Plan
+from hpk.podnet.interface import PodNetwork
 
 _SHM_SIZE = 64 << 20
 _CGROUPS = Path("/sys/fs/cgroup")

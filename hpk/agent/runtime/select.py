@@ -10,8 +10,8 @@ from hpk.agent.runtime.base import Runtime
 from hpk.agent.runtime.children import Children
 from hpk.agent.runtime.scratch import sweep
 from hpk.agent.runtime.volumes import Volumes
-from hpk.network.base import PodNetwork
-from hpk.plan.model import Plan
+from hpk.model.plan import Plan
+from hpk.podnet.interface import PodNetwork
 from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
 

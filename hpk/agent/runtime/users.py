@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from hpk.agent.runtime.base import NotReadyError
 from hpk.agent.runtime.paths import in_root
-from hpk.plan.model import Container, Security
+from hpk.base.machine import DEFAULT_PATH
+from hpk.model.plan import Container, Security
 
 TERMINAL = {"TERM": "xterm"}
 _MAX_TABLE = 10 << 20
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class User(NamedTuple):

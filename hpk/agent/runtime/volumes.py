@@ -11,7 +11,7 @@ from hpk.agent.runtime.base import NotReadyError
 from hpk.agent.runtime.binds import Bind
 from hpk.agent.runtime.paths import disk_usage, open_sub_path
 from hpk.agent.runtime.projection import project
-from hpk.plan.model import Mount, Volume
+from hpk.model.plan import Mount, Volume
 
 _HOST_TYPES: dict[str, tuple[Callable[[int], bool], str]] = {
     "Directory": (stat.S_ISDIR, "directory"),

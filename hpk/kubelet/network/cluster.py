@@ -4,21 +4,21 @@ import asyncio
 import dataclasses
 import logging
 
-from hpk import records
-from hpk.kubelet.context import Context
+from hpk.base import records
+from hpk.base.addresses import nth
+from hpk.base.records import Json
+from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.network import planning
-from hpk.kubelet.network.entrance import Entrance
 from hpk.kubelet.network.home import HomeEndpoints
 from hpk.kubelet.network.members import Members
+from hpk.kubelet.network.proxy import Proxy
 from hpk.kubelet.network.publisher import Publisher
 from hpk.kubelet.network.services import Names, Services, cluster_ip_of
-from hpk.network.choice import Finding, remember
-from hpk.network.view import HOSTS, JOIN, NODES, PREFIX, SHARES, SHELL, AgentContact, Entry
-from hpk.plan.addresses import nth
-from hpk.plan.network import API_NAME, NetworkPlan
-from hpk.plan.policy import Identity, identity_of, policy_for
-from hpk.records import Json
-from hpk.status.report import Report
+from hpk.model.network import API_NAME, NetworkPlan
+from hpk.model.policy import Identity, identity_of, policy_for
+from hpk.model.report import Report
+from hpk.podnet.choice import Finding, remember
+from hpk.podnet.protocol import HOSTS, JOIN, NODES, PREFIX, SHARES, SHELL, AgentContact, Entry
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ HOSTS_PAUSE = 0.2
 
 
 class ClusterNetwork:
-    def __init__(self, context: Context) -> None:
-        self._context, self._info = context, context.info
-        self._publisher = Publisher(context.folder.network, context.links)
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps, self._info = deps, deps.info
+        self._publisher = Publisher(deps.folder.network, deps.links)
         self._members = Members(self._info.settings.network.pod_cidr, self._publisher)
         self._pod_names: dict[str, Names] = {}  # by UID, of pods that have no address of ours
         self._share_names: dict[str, Names] = {}  # by UID
@@ -39,10 +39,10 @@ class ClusterNetwork:
         self._finding: Finding | None = None
 
     async def start(self) -> None:
-        context = self._context
-        self._namespaces = context.informer("namespaces")
-        self._policies = context.informer("networking.k8s.io/v1/networkpolicies")
-        services, slices = context.informer("services"), context.informer("discovery.k8s.io/v1/endpointslices")
+        deps = self._deps
+        self._namespaces = deps.informer("namespaces")
+        self._policies = deps.informer("networking.k8s.io/v1/networkpolicies")
+        services, slices = deps.informer("services"), deps.informer("discovery.k8s.io/v1/endpointslices")
         await asyncio.to_thread(self._publisher.inherit)
         for informer in (self._namespaces, self._policies, services, slices):
             await informer.synced.wait()
@@ -52,15 +52,13 @@ class ClusterNetwork:
         if self._info.joined:
             slices.listen(HomeEndpoints(self._info.settings.node.name, self._common.pod_cidr, self._publisher).on_slice)
         self._services = Services(services, slices, self._publisher, self._hosts_stale.set)
-        self._namespaces.listen(self._on_namespace)
-        self._policies.listen(self._on_policy)
-        context.links.subscribe(self._on_message)
-        context.spawn(self._publisher.write_files())
-        context.spawn(self._keep_hosts())
+        deps.links.subscribe(self._on_message)
+        deps.spawn(self._publisher.write_files())
+        deps.spawn(self._keep_hosts())
         asyncio.get_running_loop().call_later(INHERITANCE, self._publisher.drop_inherited)
         if self._common.mode != "overlay":
             self._want_hosts()
-        await Entrance(context, self._publisher, self._members, self._services).start()
+        await Proxy(deps, self._publisher, self._members, self._services).start()
 
     def plan_for(self, pod: Json, previous: NetworkPlan | None, nodes: int = 1) -> NetworkPlan:
         """`nodes` is how many of the job's nodes join the pod network. Raises RefusedError."""
@@ -105,7 +103,7 @@ class ClusterNetwork:
             self._publisher.publish(NODES, Entry(names={NODES: tuple(sorted(self._nodes))}))
         if contact.port:
             self._members.locate(uid, 0, contact)
-        elif report.pod_ip and uid not in self._pod_names and (known := self._context.known.get(uid)):
+        elif report.pod_ip and uid not in self._pod_names and (known := self._deps.known.get(uid)):
             name = f"{report.pod_ip.replace('.', '-')}.{known.pod['metadata']['namespace']}.pod"
             self._pod_names[uid] = {name: (report.pod_ip,)}
             self._hosts_stale.set()
@@ -138,22 +136,9 @@ class ClusterNetwork:
             return
         self._finding = finding
         try:
-            remember(self._context.folder, finding)
+            remember(self._deps.folder, finding)
         except OSError as error:
             log.warning("cannot record what node %s allows: %s", finding.node, error)
-
-    def _on_namespace(self, old: Json | None, new: Json | None) -> None:
-        if new and (old["metadata"].get("labels") if old else None) != new["metadata"].get("labels"):
-            self._replan(new["metadata"]["name"])
-
-    def _on_policy(self, old: Json | None, new: Json | None) -> None:
-        if policy := new or old:
-            self._replan(policy["metadata"]["namespace"])
-
-    def _replan(self, namespace: str) -> None:
-        for uid, known in self._context.known.items():
-            if known.pod["metadata"]["namespace"] == namespace and not known.over:
-                self._context.wake(uid)
 
     def _on_message(self, sender: str, message: Json) -> None:
         if message["type"] == PREFIX + HOSTS:
@@ -177,7 +162,7 @@ class ClusterNetwork:
             plan = dataclasses.replace(self._common, ip=ip, fast_path=False, may_fall_back=False)
             if plan.mode != "overlay":
                 plan = dataclasses.replace(plan, mode="host", host_network=True)
-            self._context.links.send(sender, {"type": JOIN, "plan": records.to_json(plan)})
+            self._deps.links.send(sender, {"type": JOIN, "plan": records.to_json(plan)})
         if message.get("contact"):
             self._members.locate(owner, int(index or 0), records.loads(AgentContact, message["contact"].encode()))
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from hpk.base.addresses import within
+from hpk.base.records import Json
 from hpk.kubelet.network.publisher import NOTHING, Publisher
-from hpk.network.view import Entry
-from hpk.plan.addresses import within
-from hpk.records import Json
+from hpk.podnet.protocol import Entry
 
 
 class HomeEndpoints:

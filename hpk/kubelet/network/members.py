@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from hpk.base.addresses import number_of, span, text_of
 from hpk.kubelet.network.publisher import NOTHING, Publisher
-from hpk.network.view import AgentContact, Entry, Peer
-from hpk.plan.addresses import number_of, span, text_of
-from hpk.plan.policy import Identity
-from hpk.plan.refusal import RefusedError
+from hpk.model.cause import RefusedError
+from hpk.model.policy import Identity
+from hpk.podnet.protocol import AgentContact, Entry, Peer
 
 
 @dataclass

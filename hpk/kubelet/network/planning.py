@@ -1,11 +1,11 @@
 """The part of a pod's network plan that follows from the pod and the settings alone."""
 
+from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.config.network import NetworkSettings, parse_ports
-from hpk.plan.network import Dns, NetworkPlan
-from hpk.plan.policy import Party, Policy, Rule
-from hpk.plan.refusal import RefusedError
-from hpk.records import Json
+from hpk.model.cause import RefusedError
+from hpk.model.network import Dns, NetworkPlan
+from hpk.model.policy import Party, Policy, Rule
 
 FAST_PATH = "slurm-job.hpk.io/fast-path"
 _SWITCH = {"auto": None, "on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}

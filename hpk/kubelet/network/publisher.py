@@ -1,13 +1,13 @@
-"""Publishes the entries of hpk.network.view: to the agents that asked for them, and to the state folder."""
+"""Publishes the entries of hpk.podnet.protocol: to the agents that asked for them, and to the state folder."""
 
 import asyncio
 import logging
 from pathlib import Path
 
-from hpk import records
+from hpk.base import records
+from hpk.base.records import Json
 from hpk.link.server import LinkServer
-from hpk.network.view import HELLO, PREFIX, Entry
-from hpk.records import Json
+from hpk.podnet.protocol import HELLO, PREFIX, Entry
 from hpk.state.files import read_record, write_record
 
 log = logging.getLogger(__name__)

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
+from hpk.base.addresses import within
+from hpk.base.records import Json
 from hpk.kube.informer import Informer, Key
 from hpk.kubelet.network.publisher import NOTHING, Publisher
-from hpk.network.view import NODE_PORTS, Entry, Service, ServicePort
-from hpk.plan.addresses import within
-from hpk.plan.network import DOMAIN
-from hpk.records import Json
+from hpk.model.network import DOMAIN
+from hpk.podnet.protocol import NODE_PORTS, Entry, Service, ServicePort
 
 Names = dict[str, tuple[str, ...]]
 

@@ -10,7 +10,7 @@ import contextlib
 import logging
 
 from hpk.kube.api import ApiError, path_of
-from hpk.kubelet.context import Context
+from hpk.kubelet.dependencies import Dependencies
 
 log = logging.getLogger(__name__)
 
@@ -20,23 +20,23 @@ _NAMESPACE, _SERVICE = "kube-system", "hpk-metrics"  # the kubelet's certificate
 _API_SERVICE = path_of("apiregistration.k8s.io/v1/apiservices", name=f"{VERSION}.{GROUP}")
 
 
-async def keep_registered(context: Context) -> None:
+async def keep_registered(deps: Dependencies) -> None:
     try:
-        await _register_when_possible(context)
+        await _register_when_possible(deps)
         await asyncio.Event().wait()
     finally:
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(2):
-                await _withdraw(context)
+                await _withdraw(deps)
 
 
-async def _register_when_possible(context: Context) -> None:
+async def _register_when_possible(deps: Dependencies) -> None:
     delay = 0.1
     while True:
         try:
             # One that a crash left behind has been found unavailable, and is tried again only after a back-off.
-            if await _withdraw(context):
-                await _register(context)
+            if await _withdraw(deps):
+                await _register(deps)
             return
         except ApiError as error:
             log.warning("cannot register the metrics API yet: %s", error)
@@ -44,16 +44,16 @@ async def _register_when_possible(context: Context) -> None:
         delay = min(delay * 2, 30)
 
 
-async def _withdraw(context: Context) -> bool:
+async def _withdraw(deps: Dependencies) -> bool:
     """False if the user has put a metrics server of their own in its place."""
-    if found := await context.api.get(_API_SERVICE):
+    if found := await deps.api.get(_API_SERVICE):
         if (found["spec"].get("service") or {}).get("name") != _SERVICE:
             return False
-        await context.api.request("DELETE", _API_SERVICE)
+        await deps.api.request("DELETE", _API_SERVICE)
     return True
 
 
-async def _register(context: Context) -> None:
+async def _register(deps: Dependencies) -> None:
     service = {
         "apiVersion": "v1",
         "kind": "Service",
@@ -69,10 +69,10 @@ async def _register(context: Context) -> None:
             "version": VERSION,
             "groupPriorityMinimum": 100,
             "versionPriority": 100,
-            "service": {"namespace": _NAMESPACE, "name": _SERVICE, "port": context.info.ports.kubelet},
-            "caBundle": base64.b64encode(context.folder.certificate("ca").read_bytes()).decode(),
+            "service": {"namespace": _NAMESPACE, "name": _SERVICE, "port": deps.info.ports.kubelet},
+            "caBundle": base64.b64encode(deps.folder.certificate("ca").read_bytes()).decode(),
         },
     }
     for path, body in (path_of("services", _NAMESPACE, _SERVICE), service), (_API_SERVICE, api_service):
         params = {"fieldManager": "hpk", "force": "true"}
-        await context.api.request("PATCH", path, body, params=params, content_type="application/apply-patch+yaml")
+        await deps.api.request("PATCH", path, body, params=params, content_type="application/apply-patch+yaml")

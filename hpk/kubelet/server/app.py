@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from hpk.kubelet.context import Context
+from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.server import api_service
 from hpk.kubelet.server.auth import Guard
 from hpk.kubelet.server.forward import PortForward
@@ -21,11 +21,11 @@ from hpk.link.listener import Listener
 MAX_URL = 1 << 20  # it holds the command of an exec
 
 
-async def start(context: Context) -> None:
+async def start(deps: Dependencies) -> None:
     """Return once the port listens."""
-    guard = Guard(context, admit=lambda transport: listener.admit(transport))
+    guard = Guard(deps, admit=lambda transport: listener.admit(transport))
     runner = web.AppRunner(
-        _application(context, guard),
+        _application(deps, guard),
         access_log=None,
         logger=_quiet_logger(),
         max_line_size=MAX_URL,
@@ -34,18 +34,18 @@ async def start(context: Context) -> None:
     await runner.setup()
     assert runner.server
     listener: Listener = Listener(runner.server, guard.identity.context)
-    listener.start(context.info.ports.kubelet, "127.0.0.1" if context.info.node_endpoint else "")
-    context.spawn(_close_at_the_end(listener, runner))
-    if not context.info.joined:
-        context.spawn(api_service.keep_registered(context))
+    listener.start(deps.info.ports.kubelet, "127.0.0.1" if deps.info.node_endpoint else "")
+    deps.spawn(_close_at_the_end(listener, runner))
+    if not deps.info.joined:
+        deps.spawn(api_service.keep_registered(deps))
 
 
-def _application(context: Context, guard: Guard) -> web.Application:
+def _application(deps: Dependencies, guard: Guard) -> web.Application:
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
     async def pods(_: web.Request) -> web.Response:
-        items = [known.pod for known in context.known.values()]
+        items = [known.pod for known in deps.known.values()]
         return web.json_response({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items})
 
     async def metrics(_: web.Request) -> web.Response:
@@ -53,10 +53,10 @@ def _application(context: Context, guard: Guard) -> web.Application:
 
     app = web.Application(middlewares=[guard.check])
     app.add_routes([web.get("/healthz", healthz), web.get("/pods", pods), web.get("/metrics", metrics)])
-    meter = Meter(context)
-    for part in Logs(context), RemoteCommands(context), PortForward(context), Stats(context, meter):
+    meter = Meter(deps)
+    for part in Logs(deps), RemoteCommands(deps), PortForward(deps), Stats(deps, meter):
         app.add_routes(part.routes())
-    app.add_routes(MetricsApi(context, meter).routes())
+    app.add_routes(MetricsApi(deps, meter).routes())
     return app
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from hpk.base.records import Json
 from hpk.kube.api import ApiError
-from hpk.kubelet.context import Context
-from hpk.link.tls import Identity
-from hpk.records import Json
+from hpk.kubelet.dependencies import Dependencies
+from hpk.link.tls import TlsIdentity
 
 ALLOWED_SECONDS, DENIED_SECONDS = 60, 10  # how long the API server's answer is kept
 MAX_ANSWERS = 1024
@@ -27,13 +27,13 @@ _CHANGE_THINGS = {"exec", "attach", "portForward"}  # need "create", also when a
 
 
 class Guard:
-    def __init__(self, context: Context, admit: Callable[[asyncio.BaseTransport], None]) -> None:
+    def __init__(self, deps: Dependencies, admit: Callable[[asyncio.BaseTransport], None]) -> None:
         """`admit` hears of each connection whose caller has authenticated."""
-        self._context, self._admit = context, admit
-        folder = context.folder
-        aggregators = [] if context.info.joined else [folder.certificate("front-proxy-ca")]
+        self._deps, self._admit = deps, admit
+        folder = deps.folder
+        aggregators = [] if deps.info.joined else [folder.certificate("front-proxy-ca")]
         files = folder.certificate("kubelet"), folder.key("kubelet"), folder.certificate("ca"), *aggregators
-        self.identity = Identity(*files, server=True, optional=True)
+        self.identity = TlsIdentity(*files, server=True, optional=True)
         self._aggregator_issuers = [_subject(authority) for authority in aggregators]
         self._answers: dict[bytes, tuple[float, Json]] = {}
         self._second = self._reviews = 0
@@ -69,11 +69,11 @@ class Guard:
         raise web.HTTPUnauthorized(text="Unauthorized")
 
     async def _authorize(self, user: Json, section: str) -> None:
-        if not self._context.info.joined and "system:masters" in (user["groups"] or ()):
+        if not self._deps.info.joined and "system:masters" in (user["groups"] or ()):
             return
         verb = "create" if section in _CHANGE_THINGS else "get"
         subresources = _SUBRESOURCES.get(section, ["proxy"])
-        node = {"verb": verb, "version": "v1", "resource": "nodes", "name": self._context.info.settings.node.name}
+        node = {"verb": verb, "version": "v1", "resource": "nodes", "name": self._deps.info.settings.node.name}
         for subresource in subresources:
             spec = {**user, "resourceAttributes": {**node, "subresource": subresource}}
             if (await self._review(_ACCESS_REVIEWS, spec)).get("allowed"):
@@ -87,7 +87,7 @@ class Guard:
         if expiry < time.monotonic():
             if path == _TOKEN_REVIEWS:
                 self._count_token_review()
-            answer = (await self._context.api.request("POST", path, {"spec": spec}, timeout=10))["status"]
+            answer = (await self._deps.api.request("POST", path, {"spec": spec}, timeout=10))["status"]
             seconds = ALLOWED_SECONDS if answer.get("allowed") or answer.get("authenticated") else DENIED_SECONDS
             self._answers[key] = time.monotonic() + seconds, answer
             if len(self._answers) > MAX_ANSWERS:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from hpk.kubelet.context import Context, KnownPod
+from hpk.core.codecs import channels, spdy
+from hpk.core.codecs.errors import ProtocolError
+from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.lookup import find_pod, wait_for_link
 from hpk.kubelet.server.upgrade import Spdy, SpdyUpgrade, WebSocket, is_websocket
 from hpk.link.channel import CHUNK
 from hpk.link.relay import receive_all, send_all
 from hpk.link.wire import LinkError
-from hpk.streams import channels, spdy
-from hpk.streams.errors import ProtocolError
 
 MAX_CONNECTIONS = 1024  # at once, for one client
 MAX_PORTS = 100  # over a plain WebSocket, where a byte numbers the channels
@@ -36,10 +36,10 @@ class _Connection:
             if self._open:
                 await self._inbox.put(data[start : start + CHUNK])
 
-    async def run(self, context: Context, known: KnownPod, port: int, write: Write, complain: Write) -> None:
+    async def run(self, deps: Dependencies, known: KnownPod, port: int, write: Write, complain: Write) -> None:
         """Return when the pod has no more to send."""
         try:
-            agent = await context.links.open(known.folder.uid, {"kind": "connect", "port": port})
+            agent = await deps.links.open(known.folder.uid, {"kind": "connect", "port": port})
         except LinkError as error:
             self.close()
             name = known.pod["metadata"]["name"]
@@ -62,28 +62,28 @@ class _Connection:
 
 
 class PortForward:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
 
     def routes(self) -> list[web.RouteDef]:
         path = "/portForward/{namespace}/{pod}"
         return [web.get(path, self._serve), web.post(path, self._serve)]
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
-        known = find_pod(self._context, request)
-        await wait_for_link(self._context, known, "port-forward")
+        known = find_pod(self._deps, request)
+        await wait_for_link(self._deps, known, "port-forward")
         if not is_websocket(request):
             upgrade = SpdyUpgrade(request, [channels.PORT_FORWARD])
             with contextlib.suppress(ConnectionError, ProtocolError):
                 async with upgrade.connection() as connection:
-                    await _SpdySession(self._context, known, connection).run()
+                    await _SpdySession(self._deps, known, connection).run()
             return upgrade.response
         socket = WebSocket(request, [*channels.WEBSOCKET_PROTOCOLS, channels.TUNNELLED_PORT_FORWARD])
         ports = [] if socket.protocol == channels.TUNNELLED_PORT_FORWARD else _ports(request)
         with contextlib.suppress(ConnectionError, ProtocolError):
             await socket.open()
             await (
-                self._forward(known, socket, ports) if ports else _SpdySession(self._context, known, Spdy(socket)).run()
+                self._forward(known, socket, ports) if ports else _SpdySession(self._deps, known, Spdy(socket)).run()
             )
         return socket.response
 
@@ -103,7 +103,7 @@ class PortForward:
 
         def run(channel: int) -> Awaitable[None]:
             write, complain = functools.partial(socket.send, channel), functools.partial(socket.send, channel + 1)
-            return connections[channel].run(self._context, known, ports[channel // 2], write, complain)
+            return connections[channel].run(self._deps, known, ports[channel // 2], write, complain)
 
         async def pass_output() -> None:
             await asyncio.gather(*map(run, connections), return_exceptions=True)
@@ -137,8 +137,8 @@ class _Pair:
 
 
 class _SpdySession:
-    def __init__(self, context: Context, known: KnownPod, client: Spdy) -> None:
-        self._context, self._known, self._client = context, known, client
+    def __init__(self, deps: Dependencies, known: KnownPod, client: Spdy) -> None:
+        self._deps, self._known, self._client = deps, known, client
         self._pairs: dict[str, _Pair] = {}  # by request id
         self._running: dict[int, _Pair] = {}  # by data stream
 
@@ -182,7 +182,7 @@ class _SpdySession:
 
         with contextlib.suppress(ConnectionError):
             try:
-                await pair.connection.run(self._context, self._known, port, writer("data"), writer("error"))
+                await pair.connection.run(self._deps, self._known, port, writer("data"), writer("error"))
                 await writer("data")(b"")
             finally:
                 pair.connection.close()

@@ -3,25 +3,25 @@
 import asyncio
 import contextlib
 import time
-from dataclasses import dataclass
 from datetime import datetime
 
 from aiohttp import web
 
+from hpk.base.frozen import frozen
+from hpk.base.records import Json
 from hpk.config.pods import PodSettings
-from hpk.kubelet.context import Context, KnownPod
+from hpk.core.codecs.logs import View, notice
+from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.lookup import find_pod
-from hpk.records import Json
+from hpk.model.report import ContainerReport, Run
 from hpk.state.logs import LogFiles, LogReader, find_tail
-from hpk.status.report import ContainerReport, Run
-from hpk.streams.logs import View, notice
 
 FIRST_POLL, LAST_POLL = 0.05, 2.0
 
 _WAITING = {"ErrImagePull": "image can't be pulled", "ImagePullBackOff": "trying and failing to pull image"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     follow: bool
     previous: bool
@@ -32,10 +32,10 @@ class Options:
 
 
 class Logs:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
         self._followers: dict[str, set[asyncio.Event]] = {}
-        context.links.subscribe(self._on_message)
+        deps.links.subscribe(self._on_message)
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/containerLogs/{namespace}/{pod}/{container}", self._serve)]
@@ -46,9 +46,9 @@ class Logs:
                 news.set()
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
-        options, known, name = _options(request), find_pod(self._context, request), request.match_info["container"]
+        options, known, name = _options(request), find_pod(self._deps, request), request.match_info["container"]
         run = _choose_run(known, name, options.previous)
-        source = _Source(known, name, run.attempt, self._context.info.settings.pods)
+        source = _Source(known, name, run.attempt, self._deps.info.settings.pods)
         response = web.StreamResponse(headers={"Content-Type": "text/plain"})
         await response.prepare(request)
         news, uid = asyncio.Event(), known.folder.uid
@@ -96,7 +96,7 @@ class Logs:
                     return
                 else:
                     if delay == FIRST_POLL:
-                        self._context.links.send(log.known.folder.uid, {"type": "logs-wanted"})
+                        self._deps.links.send(log.known.folder.uid, {"type": "logs-wanted"})
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(news.wait(), delay)
                     delay = FIRST_POLL if news.is_set() else min(delay * 2, LAST_POLL)

@@ -5,7 +5,7 @@ import json
 
 from aiohttp import web
 
-from hpk.kubelet.context import Context, KnownPod
+from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.link.client import LAST_DELAY
 
 REDIAL_SECONDS = LAST_DELAY + 2  # after a restart of the kubelet, an agent that can reach it is back by then
@@ -17,18 +17,18 @@ def failure(kind: type[web.HTTPError], reason: str, message: str) -> web.HTTPErr
     return kind(text=json.dumps({**status, "code": kind.status_code}), content_type="application/json")
 
 
-def find_pod(context: Context, request: web.Request) -> KnownPod:
+def find_pod(deps: Dependencies, request: web.Request) -> KnownPod:
     name = request.match_info["pod"]
-    known = context.find(request.match_info["namespace"], name)
+    known = deps.find(request.match_info["namespace"], name)
     if known is None:
         raise web.HTTPNotFound(text=f'pod "{name}" does not exist')
     return known
 
 
-async def wait_for_link(context: Context, known: KnownPod, purpose: str) -> None:
+async def wait_for_link(deps: Dependencies, known: KnownPod, purpose: str) -> None:
     name = known.pod["metadata"]["name"]
     deadline = asyncio.get_running_loop().time() + REDIAL_SECONDS
-    while not context.links.connected(known.folder.uid):
+    while not deps.links.connected(known.folder.uid):
         if known.over or known.report is None:
             raise web.HTTPBadRequest(text=f'pod "{name}" is not running')
         if asyncio.get_running_loop().time() > deadline:
@@ -36,7 +36,7 @@ async def wait_for_link(context: Context, known: KnownPod, purpose: str) -> None
                 web.HTTPServiceUnavailable,
                 "ServiceUnavailable",
                 f'{purpose} needs a link from pod "{name}" to the kubelet, and there is none: '
-                f"node {known.report.node} cannot reach {context.info.address} port {context.info.ports.link}. "
+                f"node {known.report.node} cannot reach {deps.info.address} port {deps.info.ports.link}. "
                 "Status and logs still arrive through the state folder. `hpk doctor` tests the way back",
             )
         await asyncio.sleep(0.1)

@@ -4,19 +4,19 @@ import time
 
 from aiohttp import web
 
+from hpk.base.records import Json
 from hpk.kube.api import ApiError, path_of
-from hpk.kubelet.context import Context
+from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.server.api_service import GROUP, VERSION
 from hpk.kubelet.server.lookup import failure
 from hpk.kubelet.server.usage import LEAST_WINDOW, Meter, Reading, Used
-from hpk.records import Json
 
 _API = f"{GROUP}/{VERSION}"
 
 
 class MetricsApi:
-    def __init__(self, context: Context, meter: Meter) -> None:
-        self._context, self._meter = context, meter
+    def __init__(self, deps: Dependencies, meter: Meter) -> None:
+        self._deps, self._meter = deps, meter
 
     def routes(self) -> list[web.RouteDef]:
         handlers = {
@@ -42,7 +42,7 @@ class MetricsApi:
         """The Node stands for no one machine, so its usage is that of its pods."""
         items = []
         for node in await self._selected(request, "nodes"):
-            if node["metadata"]["name"] == self._context.info.settings.node.name:
+            if node["metadata"]["name"] == self._deps.info.settings.node.name:
                 used, readings = await self._meter.read_node()
                 window = min((reading.window for reading in readings), default=LEAST_WINDOW)
                 items.append({**_header(node, time.time(), window), "usage": _usage(used)})
@@ -50,7 +50,7 @@ class MetricsApi:
 
     async def _pods(self, request: web.Request) -> web.Response:
         uids = [pod["metadata"]["uid"] for pod in await self._selected(request, "pods")]
-        readings = await self._meter.read(self._context.known[uid] for uid in uids if uid in self._context.known)
+        readings = await self._meter.read(self._deps.known[uid] for uid in uids if uid in self._deps.known)
         return _answer(request, "PodMetrics", [_pod_metrics(reading) for reading in readings])
 
     async def _selected(self, request: web.Request, resource: str) -> list[Json]:
@@ -60,12 +60,10 @@ class MetricsApi:
         namespace, name = request.match_info.get("namespace", ""), request.match_info.get("name")
         selectors = {key: request.query[key] for key in ("labelSelector", "fieldSelector") if request.query.get(key)}
         if resource == "pods" and not selectors:
-            items = [pod for key, pod in sorted(self._context.pods.objects.items()) if namespace in ("", key[0])]
+            items = [pod for key, pod in sorted(self._deps.pods.objects.items()) if namespace in ("", key[0])]
         else:
             try:
-                items = (await self._context.api.request("GET", path_of(resource, namespace), params=selectors))[
-                    "items"
-                ]
+                items = (await self._deps.api.request("GET", path_of(resource, namespace), params=selectors))["items"]
             except ApiError as error:
                 if error.status == 400:
                     raise failure(web.HTTPBadRequest, "BadRequest", str(error)) from error

@@ -6,15 +6,15 @@ from typing import Protocol
 
 from aiohttp import web
 
-from hpk.kubelet.context import Context, KnownPod
+from hpk.base.records import Json
+from hpk.core.codecs import channels, spdy
+from hpk.core.codecs.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT
+from hpk.core.codecs.errors import ProtocolError
+from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.lookup import find_pod, wait_for_link
 from hpk.kubelet.server.upgrade import Spdy, SpdyUpgrade, WebSocket, is_websocket
 from hpk.link.channel import CHUNK, Channel, Kind, decode
 from hpk.link.wire import LinkError
-from hpk.records import Json
-from hpk.streams import channels, spdy
-from hpk.streams.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT
-from hpk.streams.errors import ProtocolError
 
 SET_UP_SECONDS = 30  # for a SPDY client to open its streams
 FAREWELL_SECONDS = 30  # for the command to take the input of a client that has left
@@ -29,17 +29,17 @@ class Client(Protocol):
 
 
 class RemoteCommands:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
 
     def routes(self) -> list[web.RouteDef]:
         path = "/{kind:exec|attach}/{namespace}/{pod}/{container}"
         return [web.get(path, self._serve), web.post(path, self._serve)]
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
-        known, order = find_pod(self._context, request), _order(request)
+        known, order = find_pod(self._deps, request), _order(request)
         _check_running(known, order["container"])
-        await wait_for_link(self._context, known, order["kind"])
+        await wait_for_link(self._deps, known, order["kind"])
         wanted = [number for name, number in channels.STREAM_TYPES.items() if order.get(name)]
         if is_websocket(request):
             socket = WebSocket(request, channels.WEBSOCKET_PROTOCOLS)
@@ -59,7 +59,7 @@ class RemoteCommands:
 
     async def _run(self, known: KnownPod, order: Json, client: Client, version: int) -> None:
         try:
-            with contextlib.closing(await self._context.links.open(known.folder.uid, order)) as agent:
+            with contextlib.closing(await self._deps.links.open(known.folder.uid, order)) as agent:
                 status = channels.status(version, exit_code=await _converse(client, agent))
         except (LinkError, ProtocolError) as error:
             doing = "executing command in" if order["kind"] == "exec" else "attaching to"

@@ -9,15 +9,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hpk.kubelet.context import Context
+from hpk.base.records import Json
+from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.server.metrics_api import timestamp
 from hpk.kubelet.server.usage import Meter, Reading, Used
-from hpk.records import Json
 
 
 class Stats:
-    def __init__(self, context: Context, meter: Meter) -> None:
-        self._context, self._meter = context, meter
+    def __init__(self, deps: Dependencies, meter: Meter) -> None:
+        self._deps, self._meter = deps, meter
         self._started = time.time()
 
     def routes(self) -> list[web.RouteDef]:
@@ -30,7 +30,7 @@ class Stats:
 
     async def _summary(self, _: web.Request) -> web.Response:
         used, readings = await self._meter.read_node()
-        node = {"nodeName": self._context.info.settings.node.name, **_figures(used, time.time(), self._started)}
+        node = {"nodeName": self._deps.info.settings.node.name, **_figures(used, time.time(), self._started)}
         return web.json_response({"node": node, "pods": [_pod_summary(reading) for reading in readings]})
 
 

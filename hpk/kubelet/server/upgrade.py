@@ -8,10 +8,10 @@ from typing import Protocol
 
 from aiohttp import WSMsgType, web
 
+from hpk.core.codecs import channels, spdy
+from hpk.core.codecs.errors import ProtocolError
 from hpk.kubelet.server.lookup import failure
 from hpk.link.wire import Wire
-from hpk.streams import channels, spdy
-from hpk.streams.errors import ProtocolError
 
 MAX_WEBSOCKET_MESSAGE = 32 << 20  # as on a real kubelet; Python clients send a whole file in one
 # The client hangs up first. If the kubelet did, the client's next ping would reset the connection, and with it

@@ -4,30 +4,30 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from hpk.kubelet.context import Context, KnownPod
-from hpk.records import Json
+from hpk.base.frozen import frozen
+from hpk.base.records import Json
+from hpk.kubelet.dependencies import Dependencies, KnownPod
 
 ANSWER_SECONDS = 3
 LEAST_WINDOW, GOOD_WINDOW, MOST_WINDOW = 1, 10, 90  # seconds between the two samples that give a CPU rate
 
 
-@dataclass(frozen=True)
+@frozen
 class Sample:
     clock: float  # the agent's
     time: float  # the kubelet's, in seconds since the epoch
     containers: dict[str, tuple[float, int]]  # CPU seconds, and bytes of memory
 
 
-@dataclass(frozen=True)
+@frozen
 class Used:
     cpu_seconds: float
     cores: float
     memory: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Reading:
     known: KnownPod
     time: float
@@ -45,16 +45,16 @@ def add_up(parts: Iterable[Used]) -> Used:
 
 
 class Meter:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, deps: Dependencies) -> None:
         self.cpu_seconds = 0.0  # of all pods, as far as samples show; it never falls, as a counter must not
-        self._context = context
+        self._deps = deps
         self._samples: dict[str, deque[Sample]] = {}
         self._answers: dict[str, asyncio.Future[None]] = {}
-        context.links.subscribe(self._on_message)
+        deps.links.subscribe(self._on_message)
 
     async def read(self, pods: Iterable[KnownPod]) -> list[Reading]:
         """Pods that do not run, or whose link is down, are left out."""
-        linked = [known for known in pods if self._context.links.connected(known.folder.uid)]
+        linked = [known for known in pods if self._deps.links.connected(known.folder.uid)]
         await self._ask(linked)
         if unsettled := [known for known in linked if not self._reading(known)]:
             await asyncio.sleep(LEAST_WINDOW)
@@ -62,14 +62,14 @@ class Meter:
         return [reading for known in linked if (reading := self._reading(known)) and reading.containers]
 
     async def read_node(self) -> tuple[Used, list[Reading]]:
-        readings = await self.read(self._context.known.values())
+        readings = await self.read(self._deps.known.values())
         total = add_up(reading.total for reading in readings)
         return Used(self.cpu_seconds, total.cores, total.memory), readings
 
     async def _ask(self, pods: list[KnownPod]) -> None:
         answers = []
         for uid in (known.folder.uid for known in pods):
-            if self._context.links.send(uid, {"type": "usage-wanted"}):
+            if self._deps.links.send(uid, {"type": "usage-wanted"}):
                 answers.append(self._answers.setdefault(uid, asyncio.get_running_loop().create_future()))
         if answers:
             await asyncio.wait(answers, timeout=ANSWER_SECONDS)

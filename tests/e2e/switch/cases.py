@@ -467,7 +467,7 @@ def stranger(server):
         assert peer == (CLIENT, 4)
         greet(sock)
         return
-    from hpk.network.switch.handshake import COMMIT, Handshake
+    from hpk.podnet.fastpath.handshake import COMMIT, Handshake
 
     agent = NODE, int(os.environ["SWITCH_PORT"])
 

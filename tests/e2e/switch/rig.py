@@ -14,11 +14,11 @@ import sys
 import tempfile
 from types import SimpleNamespace
 
-from hpk.network.directory import UnknownError
-from hpk.network.namespace import Namespace
-from hpk.network.router import Route
-from hpk.network.switch import context
-from hpk.network.switch.start import open_switch
+from hpk.podnet.directory import UnknownError
+from hpk.podnet.fastpath import context
+from hpk.podnet.fastpath.start import open_switch
+from hpk.podnet.namespace import Namespace
+from hpk.podnet.router import Route
 
 NODE, SERVER, CLIENT, SERVICE = "192.0.2.1", "10.244.0.2", "10.244.0.3", "10.96.0.20"
 NO_WAY_IN, NO_WAY_OUT, UNKNOWN = 7001, 7002, 7003  # ports with a verdict of their own

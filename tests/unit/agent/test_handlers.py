@@ -7,7 +7,7 @@ import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from hpk.agent.handlers import run_handler
-from hpk.plan.model import Handler
+from hpk.model.plan import Handler
 
 LONG_NAME = "s" * 300
 

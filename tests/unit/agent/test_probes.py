@@ -2,7 +2,7 @@ import asyncio
 
 from hpk.agent.probes import Prober
 from hpk.agent.runtime.base import StartError
-from hpk.plan.model import Container, Handler, Probe
+from hpk.model.plan import Container, Handler, Probe
 
 EAGER = Probe(Handler("exec"), period=0, failure_threshold=2)
 

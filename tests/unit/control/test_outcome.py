@@ -5,10 +5,10 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.controlplane import outcome
 from hpk.controlplane.outcome import Outcome
-from hpk.errors import HpkError
-from hpk.records import Json
 
 META = {"name": "a", "uid": "1"}
 

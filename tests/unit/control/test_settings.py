@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk.cli.home import Home
+from hpk.base.errors import HpkError
+from hpk.base.units import format_duration, format_size, parse_duration, parse_size
+from hpk.commands.home import Home
 from hpk.config.keys import all_fields
 from hpk.config.settings import Settings
-from hpk.config.units import format_duration, format_size, parse_duration, parse_size
-from hpk.errors import HpkError
 
 
 @pytest.fixture

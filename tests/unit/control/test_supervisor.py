@@ -13,15 +13,15 @@ from typing import Any
 
 import pytest
 
+from hpk.base.errors import HpkError
+from hpk.base.python import module_command
 from hpk.controlplane import owner
 from hpk.controlplane.child import Component
 from hpk.controlplane.folder import create, settle_etcd
-from hpk.controlplane.owner import Claim, Orders, OwnedError, take
-from hpk.controlplane.supervisor import Duties, duties_file
-from hpk.errors import HpkError
+from hpk.controlplane.owner import Lease, OwnedError, StopRequest, take
+from hpk.controlplane.supervisor import SupervisorConfig, duties_file
 from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder
-from hpk.tools.python import module_command
 from tests.harness.waiting import eventually
 
 
@@ -33,12 +33,12 @@ def folder(tmp_path: Path) -> ClusterFolder:
 
 
 @contextlib.contextmanager
-def supervised(folder: ClusterFolder, **changes: Any) -> Iterator[tuple[Claim, subprocess.Popen[bytes]]]:
-    claim, sockets = take(folder, Orders()), folder.root.parent / "sockets"
+def supervised(folder: ClusterFolder, **changes: Any) -> Iterator[tuple[Lease, subprocess.Popen[bytes]]]:
+    claim, sockets = take(folder, StopRequest()), folder.root.parent / "sockets"
     sockets.mkdir()
     components = tuple(Component(name, ("/bin/sleep", "600"), grace=0) for name in ("etcd", "kubelet"))
     drain = Component("kubelet", ("/bin/touch", str(folder.root / "drained")), grace=60)
-    duties = Duties(components, str(sockets), drain, ("/bin/echo", "1e12"), renew_at=1e12)
+    duties = SupervisorConfig(components, str(sockets), drain, ("/bin/echo", "1e12"), renew_at=1e12)
     write_record(duties_file(claim), dataclasses.replace(duties, **changes))
     with subprocess.Popen(module_command("hpk.controlplane.supervisor", folder.root, claim.number)) as process:
         try:
@@ -47,7 +47,7 @@ def supervised(folder: ClusterFolder, **changes: Any) -> Iterator[tuple[Claim, s
             process.kill()
 
 
-def pid(claim: Claim, name: str) -> int:
+def pid(claim: Lease, name: str) -> int:
     return eventually(lambda: (record := claim.owner()) and record.components[name].pid)
 
 
@@ -57,7 +57,7 @@ def state(process: int) -> str:
     return "Z"
 
 
-def elsewhere(claim: Claim) -> None:
+def elsewhere(claim: Lease) -> None:
     claim.record(dataclasses.replace(owner.this_process(), host="another"))
 
 
@@ -66,7 +66,7 @@ def test_it_restarts_what_dies_and_drains_at_the_deadline(folder: ClusterFolder)
         first = pid(claim, "kubelet")
         os.kill(first, signal.SIGKILL)
         eventually(lambda: pid(claim, "kubelet") != first)
-        claim.order(Orders(deadline=time.time()))
+        claim.order(StopRequest(deadline=time.time()))
         process.send_signal(signal.SIGUSR1)
         assert process.wait(60) == 0
     record = claim.owner()
@@ -77,7 +77,7 @@ def test_it_restarts_what_dies_and_drains_at_the_deadline(folder: ClusterFolder)
 
 def test_a_failed_drain_is_not_recorded_as_one(folder: ClusterFolder) -> None:
     with supervised(folder, drain=Component("kubelet", ("/bin/false",), grace=60)) as (claim, process):
-        claim.order(Orders(stop="drain"))
+        claim.order(StopRequest(stop="drain"))
         process.wait(60)
     record = claim.owner()
     assert record and record.ended == "keep"
@@ -118,9 +118,9 @@ def test_a_temporary_cluster_removes_itself_without_its_parent(folder: ClusterFo
 
 
 def test_of_many_claimants_one_wins(folder: ClusterFolder) -> None:
-    def attempt(_: int) -> Claim | None:
+    def attempt(_: int) -> Lease | None:
         with contextlib.suppress(OwnedError):
-            return take(folder, Orders())
+            return take(folder, StopRequest())
         return None
 
     for _ in range(20):
@@ -132,14 +132,14 @@ def test_of_many_claimants_one_wins(folder: ClusterFolder) -> None:
 def test_an_owner_on_another_host_is_replaced_only_once_it_is_silent(
     folder: ClusterFolder, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    claim = take(folder, Orders())
+    claim = take(folder, StopRequest())
     elsewhere(claim)
     monkeypatch.setattr(owner, "BEAT", 0.05)
     with claim.beating(), pytest.raises(OwnedError):
-        take(folder, Orders())
-    monkeypatch.setattr(owner, "LEASE", 0.3)
+        take(folder, StopRequest())
+    monkeypatch.setattr(owner, "LEASE_SECONDS", 0.3)
     assert eventually(lambda: not claim.alive(sure=True))
-    assert take(folder, Orders()).number == claim.number + 1
+    assert take(folder, StopRequest()).number == claim.number + 1
     with pytest.raises(FileNotFoundError):
         claim.beat()
 

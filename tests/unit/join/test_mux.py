@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator
 
 import pytest
 
+from hpk.base.records import Json
+from hpk.base.streams import Stream
 from hpk.join.mux import CHUNK, HEADER, WINDOW, Kind, Mux
-from hpk.network.pipe import Stream
-from hpk.records import Json
 
 
 async def pair() -> tuple[Stream, Stream]:

@@ -10,18 +10,20 @@ from types import SimpleNamespace
 
 import pytest
 
+from hpk.backends.jobs.queue import SlurmQueue
+from hpk.backends.router import Pooled
 from hpk.config.settings import Settings
+from hpk.core.request.job import JobRequest
 from hpk.kube.informer import Informer
 from hpk.kubelet.events import Events
-from hpk.kubelet.state import Kit, Planned
-from hpk.kubelet.workers import Workers
-from hpk.plan.job import JobRequest
-from hpk.slurm.pooled import Pooled
-from hpk.slurm.scheduler import Slurm
+from hpk.kubelet.pods.state import Kit, Planned
+from hpk.kubelet.pods.workers import Workers
+from hpk.slurm.client import Slurm
 from hpk.state.layout import ClusterFolder
+from tests.unit.clock import simulate
 from tests.unit.kubelet.world import Agent, FakeApi, FakeLinks
 from tests.unit.pods import plan_of
-from tests.unit.slurm.fake import FakeSlurm, simulate
+from tests.unit.slurm.fake import FakeSlurm
 
 PODS = 12
 SEEDS = int(os.environ.get("HPK_SEEDS", 20))
@@ -70,8 +72,15 @@ class Simulation:
         settings = Settings()
         async with asyncio.TaskGroup() as tasks:
             scripts = (lambda folder, request: "",) * 2
-            slurm = Slurm(self.folder, "c1", self.slurm)
-            backend = Pooled(self.folder, settings, slurm, scripts, lambda uid: workers.wake(uid))
+            slurm = Slurm(self.slurm)
+            backend = Pooled(
+                self.folder,
+                settings,
+                slurm,
+                SlurmQueue(slurm, self.folder, "c1"),
+                scripts,
+                lambda uid: workers.wake(uid),
+            )
             info, events = SimpleNamespace(settings=settings, address="login"), Events(self.api, "node")
             workers = Workers(Kit(info, self.api, self.links, backend, events, tasks.create_task, Planner), self.folder)
             pods = Informer(self.api, "/api/v1/pods")

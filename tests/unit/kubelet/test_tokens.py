@@ -2,9 +2,9 @@ import time
 
 import pytest
 
+from hpk.base.times import timestamp
 from hpk.kube.api import ApiError
-from hpk.kubelet.tokens import Tokens
-from hpk.status.times import timestamp
+from hpk.kubelet.inputs.tokens import Tokens
 from tests.unit.pods import container, pod
 
 VOLUME = {"name": "v", "projected": {"sources": [{"serviceAccountToken": {"path": "t", "expirationSeconds": 600}}]}}

@@ -8,11 +8,12 @@ import dataclasses
 import itertools
 import time
 
-from hpk import records
+from hpk.base import records
 from hpk.kube.api import ApiError
-from hpk.plan.model import Cause, Plan
+from hpk.model.cause import Cause
+from hpk.model.plan import Plan
+from hpk.model.report import TERMINATED, ContainerReport, Report, Run
 from hpk.state.files import read_record
-from hpk.status.report import TERMINATED, ContainerReport, Report, Run
 from tests.unit.pods import pod
 
 
@@ -104,7 +105,7 @@ class Agent:
             self.job.end("FAILED")
             return
         self._truths[uid] = "not run"
-        self._write(self._folder.claim, self.job.id.encode())
+        self._write(self._folder.lock, self.job.id.encode())
         try:
             await self._run_container(uid)
         finally:

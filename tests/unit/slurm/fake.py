@@ -1,46 +1,18 @@
-"""A Slurm in memory that prints what the real one does, and an event loop on which waiting takes no time."""
+"""A Slurm in memory that prints what the real one does."""
 
 import asyncio
-import selectors
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
 
 from hpk.slurm.commands import NOT_FOUND, Result
 
-T = TypeVar("T")
 TIMED_OUT = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation\n"
 AT_LIMIT = (
     "sbatch: error: QOSMaxSubmitJobPerUserLimit\nsbatch: error: Batch job submission failed: Job violates "
     "accounting/QOS policy (job submit limit, user's size and/or time limits)\n"
 )
 BAD_ACCOUNT = "sbatch: error: Batch job submission failed: Invalid account or account/partition combination specified\n"
-
-
-class _Selector(selectors.DefaultSelector):
-    clock = 0.0
-
-    def select(self, timeout: float | None = None) -> Any:
-        ready = super().select(None if timeout is None else 0)
-        if timeout and not ready:
-            self.clock += timeout
-        return ready
-
-
-class _Loop(asyncio.SelectorEventLoop):
-    def __init__(self) -> None:
-        self._ticker = _Selector()
-        super().__init__(self._ticker)
-
-    def time(self) -> float:
-        return self._ticker.clock
-
-
-def simulate(work: Coroutine[Any, Any, T]) -> T:
-    """As asyncio.run, but the loop's clock starts at 0 and jumps to the next timer. Threads get no time to finish."""
-    with asyncio.Runner(loop_factory=_Loop) as runner:
-        return runner.run(work)
 
 
 @dataclass

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk.plan.flags import FlagError, join_flags, merge_flags, parse_flags
-from hpk.plan.hostlist import expand_hosts
-from hpk.plan.notation import parse_time
+from hpk.base.units import parse_time
+from hpk.model.flags import FlagError, join_flags, merge_flags, parse_flags
+from hpk.model.hostlist import expand_hosts
 
 
 @pytest.mark.parametrize(

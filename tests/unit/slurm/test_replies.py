@@ -3,9 +3,9 @@
 import pytest
 
 from hpk.slurm.allocation import Share, read_allocation
+from hpk.slurm.client import output_pattern
 from hpk.slurm.commands import Result, clean_environment, run
 from hpk.slurm.replies import Row, read_history, read_queue, read_submission
-from hpk.slurm.scheduler import output_pattern
 from hpk.slurm.site import read_site
 from hpk.slurm.verdicts import never_starts, verdict
 

@@ -17,18 +17,18 @@ from hpk.agent.console import Console
 from hpk.agent.running import Running
 from hpk.agent.runtime.base import StartError, Usage
 from hpk.agent.streams import Streams
+from hpk.base.records import Json
 from hpk.config.settings import Settings
 from hpk.controlplane import pki
 from hpk.controlplane.pki import Certificate
+from hpk.core.codecs import spdy
 from hpk.kubelet.server import app
 from hpk.link.client import LinkClient
 from hpk.link.server import LinkServer
-from hpk.plan.model import Container, Plan
-from hpk.records import Json
+from hpk.model.plan import Container, Plan
+from hpk.model.report import ContainerReport, Report, Run
 from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder, Contact, PodFolder
-from hpk.status.report import ContainerReport, Report, Run
-from hpk.streams import spdy
 
 CERTIFICATES = [
     Certificate("link-ca", "link"),

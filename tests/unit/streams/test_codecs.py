@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk.streams import channels, spdy
-from hpk.streams.errors import ProtocolError
+from hpk.core.codecs import channels, spdy
+from hpk.core.codecs.errors import ProtocolError
 
 ids = st.integers(1, 2**31 - 1)
 words = st.integers(0, 2**32 - 1)

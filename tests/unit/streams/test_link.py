@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
 from hpk.controlplane import pki
-from hpk.errors import HpkError
 from hpk.link import listener
 from hpk.link.channel import Channel, Kind
 from hpk.link.client import LinkClient
 from hpk.link.server import LinkServer
-from hpk.link.tls import SERVER_NAME, Identity
+from hpk.link.tls import SERVER_NAME, TlsIdentity
 from hpk.link.wire import LinkError
-from hpk.records import Json
 from hpk.state.files import write_record
 from hpk.state.layout import Contact
 from tests.unit.streams.rig import CERTIFICATES, make_folder, until
@@ -43,7 +43,7 @@ class Pair:
 
     def tls(self, name: str) -> ssl.SSLContext:
         files = self.folder.certificate(name), self.folder.key(name), self.folder.certificate("link-ca")
-        return Identity(*files, server=False).context()
+        return TlsIdentity(*files, server=False).context()
 
     async def hung_up_on(self, data: bytes, tls: ssl.SSLContext | None = None) -> bool:
         name = SERVER_NAME if tls else None

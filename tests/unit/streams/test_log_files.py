@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpk.core.codecs import logs
+from hpk.core.codecs.logs import END, STDOUT, LogEntry, View
 from hpk.state.layout import PodFolder
 from hpk.state.logs import LogFiles, LogReader, LogWriter, find_tail
-from hpk.streams import logs
-from hpk.streams.logs import END, STDOUT, Entry, View
 
 FUTURE = 9 * 10**18  # entries that never grow old
 
@@ -23,8 +23,8 @@ def files(tmp_path: Path) -> LogFiles:
     return LogFiles(PodFolder(tmp_path), "main", 0, kept=5)
 
 
-def out(*data: bytes, when: int = FUTURE) -> list[Entry]:
-    return [Entry(STDOUT, when, piece) for piece in data]
+def out(*data: bytes, when: int = FUTURE) -> list[LogEntry]:
+    return [LogEntry(STDOUT, when, piece) for piece in data]
 
 
 def read(reader: LogReader, view: View | None = None, *, last_try: bool = False) -> bytes:
@@ -45,7 +45,7 @@ def test_output_and_its_tail_come_back_exactly_across_rotation(written: list[byt
         writer = LogWriter(files, 300)
         for piece in written:
             writer.write(out(piece))
-        writer.write([Entry(END, FUTURE)])
+        writer.write([LogEntry(END, FUTURE)])
         assert files.ended() and all(files.path(number).stat().st_size <= 300 for number in files.numbers())
         whole = b"".join(written)
         with opened(files) as reader:
@@ -73,7 +73,7 @@ def test_lines_are_held_back_but_never_lost(written: list[bytes]) -> None:
 
 
 def test_a_line_has_one_timestamp_however_it_was_cut() -> None:
-    entries = [Entry(STDOUT, 10**9 + 5, b"a\n\nb"), Entry(STDOUT, 2 * 10**9, b"c\nd")]
+    entries = [LogEntry(STDOUT, 10**9 + 5, b"a\n\nb"), LogEntry(STDOUT, 2 * 10**9, b"c\nd")]
     first, second = b"1970-01-01T00:00:01.000000005Z ", b"1970-01-01T00:00:02.000000000Z "
     assert View(timestamps=True).render(entries) == first + b"a\n" + first + b"\n" + first + b"bc\n" + second + b"d"
     assert View(since=2 * 10**9, limit=2).render(entries) == b"c\n"
@@ -91,7 +91,7 @@ def test_old_files_go_and_a_follower_that_fell_behind_goes_on(files: LogFiles) -
 
 
 def test_a_reader_waits_for_bytes_and_files_that_come_late(files: LogFiles) -> None:
-    LogWriter(files, 200).write([*out(b"a" * 30 + b"\n", b"b" * 30 + b"\n", b"c" * 30 + b"\n"), Entry(END, FUTURE)])
+    LogWriter(files, 200).write([*out(b"a" * 30 + b"\n", b"b" * 30 + b"\n", b"c" * 30 + b"\n"), LogEntry(END, FUTURE)])
     first, second = files.path(0).read_bytes(), files.path(1).read_bytes()
     files.path(0).write_bytes(first[:50] + bytes(10) + first[60:])  # the length has arrived, but not this page
     with opened(files) as reader:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from hpk.agent import logbook
-from hpk.plan.model import Cause
+from hpk.model.cause import Cause
 from tests.unit.streams.rig import Rig, until
 
 LOGS = "/containerLogs/ns/p/main"

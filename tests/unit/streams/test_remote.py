@@ -11,9 +11,9 @@ from urllib.parse import quote
 import aiohttp
 import pytest
 
+from hpk.core.codecs import channels, spdy
+from hpk.core.codecs.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT
 from hpk.kubelet.server import lookup
-from hpk.streams import channels, spdy
-from hpk.streams.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT
 from tests.unit.streams.rig import HostProcess, Rig, until
 
 EXEC, ATTACH, FORWARD = "/exec/ns/p/main", "/attach/ns/p/main", "/portForward/ns/p"

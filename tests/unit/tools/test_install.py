@@ -18,7 +18,7 @@ from typing import Any
 
 import pytest
 
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
 from hpk.tools import download
 from hpk.tools.install import install, install_packages
 from hpk.tools.lock import Package, read_lock

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hpk.agent.runtime.binds import Bind
-from hpk.frozen import frozen
+from hpk.base.frozen import frozen
 from hpk.tools.paths import Tools
 
 _MAX_STRING = (128 << 10) - len("SINGULARITYENV_=\0")  # the kernel's limit for one variable

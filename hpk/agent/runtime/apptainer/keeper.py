@@ -11,9 +11,9 @@ import sys
 import termios
 import threading
 
-from hpk import records
 from hpk.agent.runtime import linux, procfs
 from hpk.agent.runtime.apptainer.command import Launch, command, environment
+from hpk.base import records
 
 CONTROL, RECORD = 3, 4  # descriptors: the pipe, and a file that holds the Launch
 START_ERROR = 128

@@ -10,7 +10,6 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpk import records
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.apptainer import keeper
 from hpk.agent.runtime.apptainer.command import Launch, find_apptainer
@@ -24,12 +23,13 @@ from hpk.agent.runtime.running import Parts, Run, signal_for_init, storage_evict
 from hpk.agent.runtime.spawn import spawn
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import Volumes
-from hpk.linux import memfd_create
-from hpk.network.base import PodNetwork
-from hpk.plan.model import Container, Plan
+from hpk.base import records
+from hpk.base.libc import memfd_create
+from hpk.base.python import python_command
+from hpk.model.plan import Container, Plan
+from hpk.podnet.interface import PodNetwork
 from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
-from hpk.tools.python import python_command
 
 
 class ApptainerRuntime:

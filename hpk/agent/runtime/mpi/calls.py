@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.base import NotReadyError, Process, StartError
 from hpk.agent.runtime.paths import in_root
-from hpk.agent.runtime.tasks import Tasks
+from hpk.base.frozen import frozen
+from hpk.base.tasks import TaskSet
 
 MOUNT_PATH = "/.hpk"
 _WITH_VALUE = {
@@ -20,7 +20,7 @@ _WITH_VALUE = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     flags: tuple[str, ...]
     argv: tuple[str, ...]  # empty for a question such as --version
@@ -46,7 +46,7 @@ class Calls:
     def __init__(self, folder: Path, start: Callable[[Call], Awaitable[Process]]) -> None:
         self.folder = folder
         self._start = start
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         for name in ("bin", "calls"):
             (folder / name).mkdir(parents=True)
         (folder / "bin/srun").write_bytes(Path(__file__).with_name("srun.sh").read_bytes())

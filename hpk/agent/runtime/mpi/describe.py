@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from hpk.agent.runtime.apptainer.command import Launch, find_apptainer
@@ -13,18 +12,19 @@ from hpk.agent.runtime.mpi.rank import Ranks
 from hpk.agent.runtime.rootfs import runnable_image
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import Volumes
-from hpk.errors import HpkError
-from hpk.network.base import PodNetwork
-from hpk.network.names import node_file
-from hpk.network.node import read_contact
-from hpk.plan.model import Container, Image
-from hpk.plan.network import API_NAME
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
+from hpk.model.network import API_NAME
+from hpk.model.plan import Container, Image
+from hpk.podnet.interface import PodNetwork
+from hpk.podnet.names import node_file
+from hpk.podnet.node import read_contact
 from hpk.state.files import write_atomically
 from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
 
 
-@dataclass(frozen=True)
+@frozen
 class FirstNode:
     """What the agent has set up for the pod."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hpk.agent.runtime.base import StartError
 from hpk.agent.runtime.mpi import launcher
-from hpk.linux import memfd_create
+from hpk.base.libc import memfd_create
 
 _START_SECONDS = 120
 _OUTPUT_SECONDS = 60

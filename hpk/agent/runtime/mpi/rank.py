@@ -14,8 +14,8 @@ from hpk.agent.runtime.apptainer.keeper import START_ERROR, Keeper, contained
 from hpk.agent.runtime.binds import Bind, in_mount_order
 from hpk.agent.runtime.memory import APPTAINER_PEAK, KILLED, Meter, Watchdog
 from hpk.agent.runtime.scratch import base_on_this_node, scratch_folder
-from hpk.errors import HpkError
-from hpk.frozen import frozen
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
 from hpk.state.files import read_record
 
 OUT_OF_MEMORY = "oom"

@@ -18,10 +18,9 @@ from hpk.agent.runtime.mpi.describe import FirstNode, describe
 from hpk.agent.runtime.mpi.outside import Command, Outside
 from hpk.agent.runtime.process import Child, Stdio, signal_writer
 from hpk.agent.runtime.running import Parts, Run, signal_for_init
-from hpk.agent.runtime.tasks import Tasks
-from hpk.agent.runtime.users import DEFAULT_PATH
-from hpk.plan.launch import Parallel
-from hpk.plan.model import Container, Mount, Plan, Volume
+from hpk.base.machine import DEFAULT_PATH
+from hpk.base.tasks import TaskSet
+from hpk.model.plan import Container, Mount, Parallel, Plan, Volume
 from hpk.state.files import write_record
 
 _KILL_SECONDS = 5
@@ -39,7 +38,7 @@ class ParallelRuntime:
         self._mpi: str | None = None
         self._share = ""
         self._held = contextlib.ExitStack()
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._calls = Calls(node.scratch / "srun", self._answer) if parallel.launcher == "once" else None
         self._caller: tuple[Container, RunningContainer] | None = None
 

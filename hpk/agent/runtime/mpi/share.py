@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.binds import Bind
-from hpk.errors import HpkError
+from hpk.base.errors import HpkError
 
 MAX_MESSAGE = 1 << 14
 _START_SECONDS = 120

@@ -11,11 +11,11 @@ from pathlib import Path
 from hpk.agent.runtime import linux
 from hpk.agent.runtime.mpi.share import MAX_MESSAGE, is_own
 from hpk.agent.runtime.scratch import base_on_this_node, scratch_folder
-from hpk.agent.runtime.tasks import Tasks
-from hpk.errors import HpkError
-from hpk.network.base import PodNetwork
-from hpk.network.share import open_share
-from hpk.plan.model import Plan
+from hpk.base.errors import HpkError
+from hpk.base.tasks import TaskSet
+from hpk.model.plan import Plan
+from hpk.podnet.interface import PodNetwork
+from hpk.podnet.member import open_share
 from hpk.state.files import read_record
 from hpk.state.layout import PodFolder
 
@@ -28,7 +28,7 @@ class ShareServer:
     def __init__(self, name: str, network: PodNetwork) -> None:
         self._network = network
         self._relays: dict[int, asyncio.Task[asyncio.Server]] = {}
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         listener.bind(f"\0{name}")
         listener.listen(1024)

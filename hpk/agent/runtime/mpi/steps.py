@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from hpk.agent.runtime.mpi.outside import Outside
-from hpk.plan.launch import Parallel
-from hpk.tools.python import python_command
+from hpk.base.python import python_command
+from hpk.model.plan import Parallel
 
 _PREFERRED = ("pmix", "pmi2")
 

@@ -1,0 +1,80 @@
+"""Decides what a look at the queue means for one pod's job. No I/O and no clock."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hpk.backends.record import JobRecord
+from hpk.base.frozen import frozen
+from hpk.model.cause import Cause
+from hpk.model.job import Job
+from hpk.slurm.replies import Row
+from hpk.slurm.verdicts import never_starts, verdict, with_advice
+
+REFUSED = "SlurmRefused"
+
+
+@frozen
+class Sight:
+    """What a look found, which began after the last submission had returned."""
+
+    rows: Sequence[Row]  # all jobs that carry the pod's UID
+    claim: str = ""
+    output: str = ""  # the end of the job's output, once no row is alive
+    traces: bool = False  # its script has left files
+    settled: bool = True  # a submission in doubt would have shown by now, and slurmctld has saved what it accepted
+
+
+def follow(record: JobRecord, sight: Sight) -> tuple[JobRecord, list[str]]:
+    """The new record, and the jobs to cancel."""
+    live = [row for row in sight.rows if not row.over]
+    if not live:
+        return _without_job(record, sight), []
+    # A twin is left alone until the claim shows, since until then either may be the one that runs the pod.
+    doomed = [row for row in live if sight.claim and row.id != sight.claim]
+    if len(doomed) < len(live):
+        row = min(live, key=lambda row: (row.id != sight.claim, row.waiting, row.id != record.job.id))
+        record = _with_job(record, row, claimed=sight.claim == row.id)
+        record = replace(record, saved=record.saved or (row.waiting and sight.settled))
+    return record, [row.id for row in (live if record.ending else doomed) if row.state != "COMPLETING"]
+
+
+def _with_job(record: JobRecord, row: Row, *, claimed: bool) -> JobRecord:
+    old = record.job
+    waits = row.waiting and old.phase != "running"
+    job = Job("queued" if waits else "running", row.id, row.state, row.nodes or old.node)
+    if record.ending:
+        return replace(record, job=replace(job, phase="queued", cause=old.cause) if old.phase == "queued" else old)
+    if not row.waiting:
+        return replace(record, job=job)
+    if claimed and not waits:
+        cause = Cause("Preempted", f"Slurm requeued job {row.id}, and a pod runs at most once")
+        return replace(record, job=replace(job, cause=cause), ending="overruled")
+    if not never_starts(row.reason):
+        message = f"Slurm job {row.id} is waiting: {row.reason}"
+        return replace(record, job=replace(job, cause=Cause("SlurmPending", message) if row.reason else None))
+    cause = Cause(REFUSED, f"Slurm job {row.id} can never start: {with_advice(row.reason)}")
+    # Reasons can be stale, so it takes two looks. A pod that must persist keeps its job: that costs no calls at all.
+    certain = old.cause == cause and waits and not record.persist
+    return replace(record, job=replace(job, cause=cause), ending="refused" if certain else "")
+
+
+def _without_job(record: JobRecord, sight: Sight) -> JobRecord:
+    old = record.job
+    job_id = sight.claim or old.id
+    # slurmctld saves its state every few seconds, so its crash can take the newest jobs along before they start.
+    lost = old.phase == "queued" and not (record.saved or record.ending or sight.claim or sight.traces)
+    if job_id and lost and all(row.id != job_id for row in sight.rows):
+        return replace(record, job=Job("held"), saved=True)  # only once, lest a blind squeue cause a flood
+    if not job_id:  # any rows are of jobs that never ran the pod, or ran it before `hpk down`
+        if not sight.settled:
+            return record
+        if not record.ending:
+            return replace(record, job=Job("held", cause=old.cause))
+    row = next((row for row in sight.rows if row.id == job_id), Row(job_id, ""))
+    job = Job("ended", job_id, row.state, row.nodes or old.node)
+    if record.ending == "refused" and not sight.claim:
+        return replace(record, job=replace(job, phase="refused", cause=old.cause))
+    cause = old.cause if record.ending == "overruled" else verdict(job_id, row.state, sight.output)
+    if record.ending == "cancelled" and cause and cause.reason == "Cancelled":
+        cause = None
+    return replace(record, job=replace(job, cause=cause))

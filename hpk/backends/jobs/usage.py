@@ -1,0 +1,62 @@
+"""The core-hours that a cluster's jobs have used."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import field
+from pathlib import Path
+
+from hpk.base.frozen import frozen
+from hpk.base.records import BadRecordError
+from hpk.slurm.replies import Row
+from hpk.state.files import read_record, write_record
+from hpk.state.layout import ClusterFolder
+
+log = logging.getLogger(__name__)
+
+
+@frozen
+class Charge:
+    cpus: int
+    elapsed: int
+    at: float  # seconds since the epoch
+
+
+@frozen
+class Usage:
+    core_seconds: int = 0
+    jobs: dict[str, Charge] = field(default_factory=dict)  # what that sum holds of the jobs that Slurm still lists
+
+    @property
+    def core_hours(self) -> float:
+        return self.core_seconds / 3600
+
+    def after(self, rows: Iterable[Row], now: float) -> "Usage":
+        total, jobs = self.core_seconds, {}
+        for row in rows:
+            old = self.jobs.get(row.id)
+            if row.elapsed > (old.elapsed if old else 0):
+                total += row.cpus * (row.elapsed - (old.elapsed if old else 0))
+                jobs[row.id] = Charge(row.cpus, row.elapsed, now)
+            elif old:
+                jobs[row.id] = old
+        return Usage(total, jobs)
+
+
+def read_usage(folder: ClusterFolder) -> Usage:
+    """As of the kubelet's last look at the queue."""
+    try:
+        return read_record(_path(folder), Usage) or Usage()
+    except (BadRecordError, OSError) as error:
+        log.warning("core-hours are counted anew: %s", error)
+        return Usage()
+
+
+def keep_usage(folder: ClusterFolder, usage: Usage) -> None:
+    try:
+        write_record(_path(folder), usage)
+    except OSError as error:
+        log.warning("cannot write %s: %s", _path(folder), error.strerror)
+
+
+def _path(folder: ClusterFolder) -> Path:
+    return folder.slurm / "usage.json"

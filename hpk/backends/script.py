@@ -1,0 +1,114 @@
+"""Renders a pod's batch script. Slurm's flags are not in it: they go on the command line."""
+
+import functools
+import os
+import re
+import shlex
+from pathlib import Path
+
+import jinja2
+
+from hpk.base.errors import HpkError
+from hpk.base.python import PACKAGE, python_command
+from hpk.config.cluster import ClusterInfo
+from hpk.core.request.job import JobRequest
+from hpk.core.request.parallel import is_parallel
+from hpk.model.plan import Plan
+from hpk.state.files import read_record
+from hpk.state.layout import PodFolder
+from hpk.tools.paths import Tools
+
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})", re.ASCII)
+
+
+class Shell(str):
+    """Text that is already shell code. Every other value is quoted."""
+
+
+def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: bool) -> str:
+    """`step` is for a pod in a pool or an allocation. Raises HpkError if the site's template is faulty."""
+    settings, tools = info.settings.runtime, Tools(info.tools)
+    cni = _cni_network(folder) if info.settings.network.cni else ""
+    parent = "apptainer" if cni else settings.parent
+    if parent == "auto":
+        parent = "unshare" if step else "apptainer"
+    site_apptainer = settings.apptainer or ("apptainer" if cni else "")  # only a setuid one can join a network
+    if site_apptainer:
+        environment = Shell('LD_LIBRARY_PATH="$HPK_LIBRARY_PATH"')
+    else:
+        environment = Shell(f'PATH={shlex.quote(str(tools.runtime_bin))}:"$PATH"')
+    values = {
+        "pod_folder": folder.root,
+        "job": request,
+        "step": step,
+        "machine": os.uname().machine,
+        "prologue": settings.prologue,
+        "scratch": _expanding(settings.scratch),
+        "parent": parent,
+        "apptainer": site_apptainer or tools.program("apptainer"),
+        "cni": cni,
+        "site_apptainer": site_apptainer,
+        "apptainer_environment": environment,
+        "library_path": _python_library_path(),
+        "launcher": python_command("hpk.agent.runtime.mpi.launcher") if is_parallel(request) else [],
+        "mpi": info.settings.slurm.mpi,
+        "agent": python_command("hpk.agent.main"),
+    }
+    try:
+        return _template(settings.template).render(values)
+    except (jinja2.TemplateError, OSError, TypeError, ValueError) as error:
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise HpkError(f"cannot use runtime.template ({settings.template}{line}): {error}") from error
+
+
+def _cni_network(folder: PodFolder) -> str:
+    plan = read_record(folder.plan, Plan)
+    return plan.network.cni if plan and plan.network.mode == "cni" else ""
+
+
+def _template(path: Path | None) -> jinja2.Template:
+    return _compiled(path.read_text("utf-8-sig")) if path else _environment().get_template("job.sh.j2")
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(text: str) -> jinja2.Template:
+    return _environment().from_string(text)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(PACKAGE / "templates"),
+        undefined=jinja2.StrictUndefined,
+        finalize=_quoted,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+        comment_start_string="{##",  # the shell has ${#name}
+    )
+    environment.filters["shell"] = Shell
+    return environment
+
+
+def _quoted(value: object) -> str:
+    if isinstance(value, Shell):
+        return value
+    return shlex.join(map(str, value)) if isinstance(value, list | tuple) else shlex.quote(str(value))
+
+
+def _expanding(path: str) -> Shell:
+    """Quote all but $NAME. A variable that is not set ends the script, which names it."""
+    pieces, done = [], 0
+    for match in _VARIABLE.finditer(path):
+        pieces += [path[done : match.start()], Shell(f'"${{{match[1] or match[2]}:?is needed by runtime.scratch}}"')]
+        done = match.end()
+    return Shell("".join(_quoted(piece) for piece in [*pieces, path[done:]] if piece))
+
+
+@functools.cache
+def _python_library_path() -> str:
+    """The part of LD_LIBRARY_PATH that this Python has needed, as one from a module may."""
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    loaded = {os.path.dirname(line[line.index("/") :]) for line in lines if "/" in line}
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    return ":".join(folder for folder in folders if folder.startswith("/") and os.path.realpath(folder) in loaded)

@@ -1,0 +1,113 @@
+"""What an agent must do next, as a pure function of the plan, the containers' states and the time."""
+
+from collections.abc import Mapping
+
+from hpk.base.frozen import frozen
+from hpk.model.plan import Container, Plan
+from hpk.model.report import Run
+
+FIRST_BACKOFF = 10
+LONGEST_BACKOFF = 300
+BACKOFF_RESET = 600  # a run this long clears the back-off
+
+
+@frozen
+class Observed:
+    run: Run | None = None
+    starting: bool = False  # from the decision to start until the postStart hook has ended
+    has_started: bool = False  # a run of it has passed its startup probe
+    replaced: bool = False  # its run was stopped for a new image, so it restarts whatever its policy
+    unhealthy: bool = False  # its run was stopped by a probe, which is a failure whatever its exit code
+    not_before: float = 0
+
+    @property
+    def running(self) -> bool:
+        return self.run is not None and self.run.finished_at is None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.run is not None and not self.running and self.run.exit_code == 0 and not self.replaced
+
+
+@frozen
+class Actions:
+    start: str | None = None  # one at a time, since a postStart hook holds up the next container
+    replace: tuple[str, ...] = ()  # running from an image that the plan no longer names
+    due: tuple[str, ...] = ()  # all that would start, but for their turn, their back-off or being blocked
+    initialized: bool = False
+    complete: bool = False  # the pod has its result; stop what still runs
+    wake_at: float | None = None
+
+
+def next_actions(plan: Plan, observed: Mapping[str, Observed], now: float) -> Actions:
+    main = [container for container in plan.containers if container.role == "main"]
+    reached, initialized = _reached(plan, observed)
+    failed_init = any(
+        container.role == "init"
+        and _is_done(container, observed[container.name])
+        and not observed[container.name].succeeded
+        for container in reached
+    )
+    if failed_init or all(_is_done(container, observed[container.name]) for container in main):
+        return Actions(initialized=initialized, complete=True)
+
+    due = [container for container in reached if _is_due(container, observed[container.name])]
+    free = [container.name for container in due if container.blocked is None]
+    busy = any(state.starting for state in observed.values())
+    return Actions(
+        start=None if busy else next((name for name in free if observed[name].not_before <= now), None),
+        replace=tuple(container.name for container in reached if _is_outdated(container, observed[container.name])),
+        due=tuple(container.name for container in due),
+        initialized=initialized,
+        wake_at=min((observed[name].not_before for name in free if observed[name].not_before > now), default=None),
+    )
+
+
+def must_end_first(plan: Plan, name: str) -> list[str]:
+    """When a pod stops, a sidecar outlives the main containers and the sidecars that started after it."""
+    container = plan.container(name)
+    if container.role != "sidecar":
+        return []
+    later = plan.containers[plan.containers.index(container) + 1 :]
+    return [other.name for other in later if other.role != "ephemeral"]
+
+
+def restarts_regardless(container: Container, state: Observed) -> bool:
+    """Whether its run is followed by another whatever the exit code, because the agent stopped it."""
+    return state.replaced or (state.unhealthy and container.restart != "Never")
+
+
+def next_backoff(previous: float | None, ran_for: float) -> float:
+    """The wait before a restart: none after the first run, then 10 s, doubling to 5 min."""
+    if previous is None or ran_for >= BACKOFF_RESET:
+        return 0
+    return min(max(previous * 2, FIRST_BACKOFF), LONGEST_BACKOFF)
+
+
+def _reached(plan: Plan, observed: Mapping[str, Observed]) -> tuple[list[Container], bool]:
+    """The containers whose turn has come, and whether the main ones are among them."""
+    for index, container in enumerate(plan.containers):
+        state = observed[container.name]
+        if (container.role == "init" and not state.succeeded) or (
+            container.role == "sidecar" and not state.has_started
+        ):
+            ephemeral = [other for other in plan.containers if other.role == "ephemeral"]
+            return [*plan.containers[: index + 1], *ephemeral], False
+    return list(plan.containers), True
+
+
+def _is_due(container: Container, state: Observed) -> bool:
+    if state.starting or state.running:
+        return False
+    if state.run is None or restarts_regardless(container, state) or container.restart == "Always":
+        return True
+    return container.restart == "OnFailure" and state.run.exit_code != 0
+
+
+def _is_done(container: Container, state: Observed) -> bool:
+    return not (state.starting or state.running or _is_due(container, state))
+
+
+def _is_outdated(container: Container, state: Observed) -> bool:
+    changed = state.run is not None and state.run.image_name != container.image_name
+    return changed and state.running and not state.replaced

@@ -1,0 +1,98 @@
+"""The parts of a pod spec that hpk refuses, and those that it runs without."""
+
+from collections.abc import Iterator
+
+from hpk.base.records import Json
+from hpk.core.podspec.resources import GPU_RESOURCES
+from hpk.core.podspec.sources import claim_name, containers_of, mounted_volumes
+from hpk.core.podspec.volumes import KINDS, kind_of
+from hpk.model.cause import Cause, RefusedError
+
+TAINT = "virtual-kubelet.io/provider"  # of the Node, in someone else's cluster
+_RESOURCES = {"cpu", "memory", "ephemeral-storage", *GPU_RESOURCES}
+_NODE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
+
+
+def check_supported(pod: Json, *, joined: bool) -> None:
+    """Raises RefusedError where running the pod anyway would give a wrong result."""
+    for problem in _refusals(pod, joined):
+        raise RefusedError("Unsupported", problem)
+
+
+def support_warnings(pod: Json, *, joined: bool) -> list[Cause]:
+    warnings = [Cause("IgnoredField", message) for message in _ignored(pod)]
+    if joined and (missing := [taint for taint in _NODE_TAINTS if not _tolerates_for_ever(pod, taint)]):
+        message = (
+            f"spec.tolerations does not tolerate {' and '.join(missing)} without a time limit, "
+            "so a long break in the connection to the Slurm site evicts this pod"
+        )
+        warnings.append(Cause("MissingToleration", message))
+    return warnings
+
+
+def _refusals(pod: Json, joined: bool) -> Iterator[str]:
+    spec = pod["spec"]
+    for volume in mounted_volumes(pod):
+        kind, field = kind_of(volume), f"spec.volumes[{volume['name']}]"
+        if kind not in KINDS:
+            yield f"{field}.{kind}: hpk cannot mount this type of volume; it has {', '.join(KINDS)}"
+        elif joined and claim_name(pod, volume):
+            yield f"{field}.{kind}: this cluster's volumes do not reach the Slurm site; use a hostPath of the site"
+        elif kind == "hostPath" and not volume[kind]["path"].strip("/."):
+            yield f"{field}.hostPath.path: hpk cannot mount a node's whole root; name a folder"
+        elif (medium := volume.get("emptyDir", {}).get("medium", "")) not in ("", "Memory"):
+            yield f"{field}.emptyDir.medium: hpk does not support {medium}"
+    is_daemon = any(owner["kind"] == "DaemonSet" for owner in pod["metadata"].get("ownerReferences", ()))
+    if joined and is_daemon and not any(toleration.get("key") == TAINT for toleration in spec.get("tolerations", ())):
+        yield f"spec.tolerations: a DaemonSet runs at the Slurm site only if it tolerates {TAINT} by name"
+    if spec.get("os", {}).get("name", "linux") != "linux":
+        yield "spec.os.name: hpk runs only Linux containers"
+    if spec.get("resourceClaims"):
+        yield "spec.resourceClaims: hpk has no dynamic resource allocation; ask for nvidia.com/gpu or amd.com/gpu"
+    for _, container in containers_of(pod):
+        if container.get("volumeDevices"):
+            yield f"containers[{container['name']}].volumeDevices: block devices need root"
+
+
+def _ignored(pod: Json) -> Iterator[str]:
+    spec = pod["spec"]
+    for key in ("hostPID", "hostIPC"):
+        if spec.get(key):
+            yield f"spec.{key} is ignored: a pod sees only its own processes and IPC objects"
+    if spec.get("runtimeClassName"):
+        yield "spec.runtimeClassName is ignored: hpk has one runtime"
+    yield from _ignored_security("spec.securityContext", spec.get("securityContext", {}))
+    for _, container in containers_of(pod):
+        field = f"containers[{container['name']}]"
+        yield from _ignored_security(f"{field}.securityContext", container.get("securityContext", {}))
+        for name in sorted(container.get("resources", {}).get("limits", {}).keys() - _RESOURCES):
+            yield f"{field}.resources.limits.{name} is ignored: ask Slurm for it with the flags annotation"
+        if not spec.get("hostNetwork") and any(port.get("hostPort") for port in container.get("ports", ())):
+            yield f"{field}.ports.hostPort is ignored: use a Service, or hostNetwork"
+        if any(mount.get("mountPropagation") == "Bidirectional" for mount in container.get("volumeMounts", ())):
+            yield f"{field}.volumeMounts.mountPropagation is ignored: a container's mounts never reach the node"
+        if any(mount.get("recursiveReadOnly") == "Enabled" for mount in container.get("volumeMounts", ())):
+            yield f"{field}.volumeMounts.recursiveReadOnly is ignored: mounts below the volume stay writable"
+
+
+def _ignored_security(field: str, context: Json) -> Iterator[str]:
+    if context.get("privileged"):
+        yield f"{field}.privileged gives all capabilities inside the pod's user namespace, and none on the node"
+    if context.get("supplementalGroups"):
+        yield f"{field}.supplementalGroups is ignored: a container has the groups of the user who runs the job"
+    if context.get("seLinuxOptions"):
+        yield f"{field}.seLinuxOptions is ignored: labelling needs root"
+    if context.get("procMount") == "Unmasked":
+        yield f"{field}.procMount is ignored"
+    for key in ("seccompProfile", "appArmorProfile"):
+        if context.get(key, {}).get("type") == "Localhost":
+            yield f"{field}.{key} is ignored: hpk loads no profiles from the node"
+
+
+def _tolerates_for_ever(pod: Json, taint: str) -> bool:
+    matching = [
+        toleration
+        for toleration in pod["spec"].get("tolerations", ())
+        if toleration.get("key", "") in ("", taint) and toleration.get("effect", "") in ("", "NoExecute")
+    ]
+    return bool(matching) and "tolerationSeconds" not in matching[0]

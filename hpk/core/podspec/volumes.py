@@ -1,0 +1,108 @@
+"""A pod's volumes, reduced to the three kinds that an agent knows."""
+
+import base64
+from collections.abc import Iterator
+
+from hpk.base.records import Json
+from hpk.base.units import parse_quantity
+from hpk.core.podspec.downward import field_value, resource_value
+from hpk.core.podspec.resources import AGENT_MEMORY, memory
+from hpk.core.podspec.sources import BlockedError, Sources, claim_name, projections, token_key
+from hpk.model.plan import File, Volume
+
+FILE_KINDS = ("configMap", "secret", "downwardAPI", "projected")
+KINDS = ("emptyDir", "hostPath", "persistentVolumeClaim", "ephemeral", *FILE_KINDS)
+
+
+def kind_of(volume: Json) -> str:
+    return next((key for key in volume if key != "name"), "emptyDir")
+
+
+def plan_volume(pod: Json, volume: Json, sources: Sources) -> Volume:
+    """Raises BlockedError."""
+    name, kind = volume["name"], kind_of(volume)
+    spec = volume.get(kind) or {}
+    if kind == "emptyDir":
+        limit = int(parse_quantity(spec.get("sizeLimit", 0))) or None
+        if spec.get("medium") != "Memory":
+            return Volume(name, "empty", size_limit=limit)
+        return Volume(
+            name, "empty", memory=True, size_limit=min(filter(None, (limit, _memory_limit(pod))), default=None)
+        )
+    if kind == "hostPath":
+        return Volume(name, "host", path=spec["path"], path_type=spec.get("type", ""))
+    if claim := claim_name(pod, volume):
+        return _claimed(pod, volume, claim, sources)
+    if kind not in FILE_KINDS:
+        raise BlockedError(f"hpk does not support {kind} volumes")
+    default_mode = spec.get("defaultMode", 0o644)
+    files = {
+        path: File(path, base64.b64encode(data).decode(), default_mode if mode is None else mode)
+        for source in projections(volume)
+        for path, data, mode in _project(pod, source, sources)
+    }
+    return Volume(name, "files", files=tuple(files[path] for path in sorted(files)))
+
+
+def _memory_limit(pod: Json) -> int | None:
+    """The whole pod's, which it has only if it sets one, or if each of its containers does."""
+
+    def is_limited(holder: Json) -> bool:
+        return bool(parse_quantity(holder.get("resources", {}).get("limits", {}).get("memory", 0)))
+
+    spec = pod["spec"]
+    limited = is_limited(spec) or all(map(is_limited, spec.get("initContainers", []) + spec["containers"]))
+    return memory(spec, 0) - AGENT_MEMORY if limited else None
+
+
+def _project(pod: Json, source: Json, sources: Sources) -> Iterator[tuple[str, bytes, int | None]]:
+    for kind, spec in source.items():
+        if kind in ("configMap", "secret"):
+            yield from _keys(kind.lower() + "s", spec, sources)
+        elif kind == "serviceAccountToken":
+            if token_key(spec) not in sources.tokens:
+                raise BlockedError("the API server has not issued the service account's token")
+            yield spec["path"], sources.tokens[token_key(spec)].encode(), None
+        elif kind == "downwardAPI":
+            for item in spec.get("items", ()):
+                if "fieldRef" in item:
+                    text = field_value(pod, item["fieldRef"]["fieldPath"])
+                else:
+                    text = resource_value(pod, item["resourceFieldRef"], "", sources.allocation)
+                yield item["path"], text.encode(), item.get("mode")
+        else:
+            raise BlockedError(f"hpk does not support projected.sources.{kind}")
+
+
+def _keys(resource: str, spec: Json, sources: Sources) -> Iterator[tuple[str, bytes, int | None]]:
+    optional = spec.get("optional", False)
+    data = sources.data(resource, spec.get("name", ""), optional=optional)
+    for item in spec.get("items") or [{"key": key, "path": key} for key in data]:
+        if item["key"] in data:
+            yield item["path"], data[item["key"]], item.get("mode")
+        elif not optional:
+            noun = "secret" if resource == "secrets" else "config"
+            source = f'{resource.removesuffix("s")} "{spec["name"]}"'
+            raise BlockedError(f"{source} references non-existent {noun} key: {item['key']}")
+
+
+def _claimed(pod: Json, volume: Json, name: str, sources: Sources) -> Volume:
+    if name not in sources.claims:
+        raise BlockedError(f'persistentvolumeclaim "{name}" not found')
+    claim, bound = sources.claims[name]
+    owners = {owner["uid"] for owner in claim["metadata"].get("ownerReferences", ())}
+    if "ephemeral" in volume and pod["metadata"]["uid"] not in owners:
+        raise BlockedError(f'persistentvolumeclaim "{name}" was not created for this pod')
+    if bound is None:
+        raise BlockedError(f'persistentvolumeclaim "{name}" is not bound')
+    spec = bound["spec"]
+    if spec.get("volumeMode") == "Block":
+        raise BlockedError(f'persistentvolumeclaim "{name}" has volumeMode Block, which hpk does not support')
+    if "hostPath" in spec:
+        return Volume(volume["name"], "host", path=spec["hostPath"]["path"], path_type=spec["hostPath"].get("type", ""))
+    if "local" in spec:
+        return Volume(volume["name"], "host", path=spec["local"]["path"], path_type="Directory")
+    kind = next((key for key in ("csi", "nfs", "iscsi", "fc", "rbd", "cephfs") if key in spec), "of another type")
+    raise BlockedError(
+        f'persistentvolume "{bound["metadata"]["name"]}" is {kind}; hpk mounts only hostPath and local volumes'
+    )

@@ -1,0 +1,89 @@
+"""One container's entry in a pod's status."""
+
+from hpk.base.records import Json
+from hpk.base.times import timestamp
+from hpk.model.cause import Cause
+from hpk.model.plan import Role
+from hpk.model.report import ContainerReport, Run
+
+_UNKNOWN = "ContainerStatusUnknown"
+
+
+def container_status(uid: str, role: Role, spec: Json, report: ContainerReport, idle: Cause, before: Json) -> Json:
+    """`idle` is why it waits if the report gives no reason, and `before` is its entry in the pod's present status."""
+    run, waiting = report.run, report.waiting
+    status: Json = {"name": spec["name"], "ready": False, "started": False}
+    if mounts := spec.get("volumeMounts"):
+        status["volumeMounts"] = [_mount(mount) for mount in mounts]
+    if run is None:
+        return status | {
+            "image": spec["image"],
+            "imageID": "",
+            "restartCount": before.get("restartCount", 0),
+            "state": _waiting(waiting or idle),
+            "lastState": before.get("lastState", {}),
+        }
+    identity = f"hpk://{uid}-{spec['name']}"
+    status |= {
+        "image": run.image_name,
+        "imageID": run.image_id,
+        "containerID": f"{identity}-{run.attempt}",
+        "restartCount": run.attempt,
+        "state": _state(identity, run),
+        "lastState": _state(identity, report.previous) if report.previous else {},
+    }
+    if not report.previous and run.attempt:  # its earlier runs were in another job
+        status["lastState"] = before.get("lastState", {})
+    if run.finished_at is None:
+        status |= {"started": report.started, "ready": report.ready and role in ("main", "sidecar")}
+    elif waiting:
+        status |= {"state": _waiting(waiting), "lastState": status["state"]}
+    else:
+        status["ready"] = role == "init" and run.exit_code == 0
+    return status
+
+
+def ended(status: Json, failure: Cause | None, now: float, *, reached: bool) -> Json:
+    """The entry once the pod is over: nothing runs, and only what had no turn (`reached`) still waits."""
+    state = status["state"]
+    if "terminated" in state or not (reached or "running" in state):
+        return status
+    if "waiting" in state and status["lastState"]:
+        return status | {"state": status["lastState"], "lastState": {}}
+    out_of_memory = "running" in state and failure is not None and failure.reason == "OutOfMemory"
+    terminated: Json = {"exitCode": 137, "reason": "OOMKilled" if out_of_memory else _UNKNOWN}
+    if "running" in state:
+        terminated |= {"message": "The job ended while the container was running", "finishedAt": timestamp(now)}
+        terminated |= state["running"]
+    else:
+        terminated["message"] = "The container had not started when the pod ended"
+    return status | {"state": {"terminated": terminated}, "ready": False, "started": False}
+
+
+def suspended(status: Json, now: float) -> Json:
+    """The entry of a container that will run again in another job."""
+    has_run = "waiting" not in status["state"]
+    last = ended(status, None, now, reached=True)["state"] if has_run else status["lastState"]
+    return status | {"state": _waiting(Cause("ContainerCreating")), "lastState": last, "ready": False, "started": False}
+
+
+def _mount(mount: Json) -> Json:
+    read_only = {"readOnly": True, "recursiveReadOnly": "Disabled"} if mount.get("readOnly") else {}
+    return {"name": mount["name"], "mountPath": mount["mountPath"]} | read_only
+
+
+def _waiting(cause: Cause) -> Json:
+    return {"waiting": {"reason": cause.reason} | ({"message": cause.message} if cause.message else {})}
+
+
+def _state(identity: str, run: Run) -> Json:
+    if run.finished_at is None:
+        return {"running": {"startedAt": timestamp(run.started_at)}}
+    terminated = {
+        "exitCode": run.exit_code,
+        "reason": run.reason,
+        "startedAt": timestamp(run.started_at),
+        "finishedAt": timestamp(run.finished_at),
+        "containerID": f"{identity}-{run.attempt}",
+    }
+    return {"terminated": terminated | ({"message": run.message} if run.message else {})}

@@ -1,0 +1,65 @@
+"""What the parts of the kubelet share."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from hpk.backends.interface import Backend
+from hpk.base.records import Json
+from hpk.config.cluster import ClusterInfo
+from hpk.kube.api import Api, path_of
+from hpk.kube.informer import Informer
+from hpk.link.server import LinkServer
+from hpk.model.job import Job
+from hpk.model.report import Report
+from hpk.state.layout import ClusterFolder, PodFolder
+
+
+class KnownPod(Protocol):
+    """A pod of this Node, for reading."""
+
+    @property
+    def pod(self) -> Json: ...
+
+    @property
+    def folder(self) -> PodFolder: ...
+
+    @property
+    def report(self) -> Report | None: ...
+
+    @property
+    def job(self) -> Job | None: ...
+
+    @property
+    def over(self) -> bool:
+        """No container of it runs, or ever will."""
+
+
+@dataclass
+class Dependencies:
+    folder: ClusterFolder
+    info: ClusterInfo
+    api: Api
+    links: LinkServer
+    backend: Backend
+    tasks: asyncio.TaskGroup
+    pods: Informer  # those bound to this Node
+    known: dict[str, KnownPod] = field(default_factory=dict)  # by UID
+    replan: Callable[[str], None] = lambda uid: None  # plan that pod again
+    _informers: dict[str, Informer] = field(default_factory=dict)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run for as long as the kubelet does. An exception ends the kubelet, which the supervisor starts again."""
+        return self.tasks.create_task(work)
+
+    def informer(self, resource: str) -> Informer:
+        """The shared, running informer of a resource in all namespaces."""
+        if resource not in self._informers:
+            self._informers[resource] = Informer(self.api, path_of(resource))
+            self.spawn(self._informers[resource].run())
+        return self._informers[resource]
+
+    def find(self, namespace: str, name: str) -> KnownPod | None:
+        pod = self.pods.get(namespace, name)
+        return self.known.get(pod["metadata"]["uid"]) if pod else None

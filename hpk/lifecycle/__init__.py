@@ -1,1 +1,0 @@
-"""Decides what happens next to a pod's containers."""

@@ -1,0 +1,20 @@
+"""Why a pod or a container waits, failed or was refused."""
+
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
+
+
+@frozen
+class Cause:
+    """A Kubernetes reason, such as ErrImagePull, and its explanation."""
+
+    reason: str
+    message: str = ""
+
+
+class RefusedError(HpkError):
+    """The pod cannot run as written. The message names the field."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = Cause(reason, message)

@@ -1,0 +1,26 @@
+"""What a back end knows of a pod's job."""
+
+from typing import Literal
+
+from hpk.base.frozen import frozen
+from hpk.model.cause import Cause
+
+
+@frozen
+class Job:
+    """Phases only move forward, bar held and queued, between which a job that never started may go back.
+
+    held     waits inside hpk: for its turn, for room in the queue, or to try again after a refusal
+    queued   Slurm has it, or may have it
+    running  so Slurm says; a state that hpk does not know counts as this
+    ended    none of its processes can still run; this is never a guess from a query that failed
+    refused  Slurm will never take it
+    """
+
+    phase: Literal["held", "queued", "running", "ended", "refused"]
+    id: str = ""  # as squeue or sacct shows it
+    state: str = ""  # Slurm's own word, such as PENDING or TIMEOUT
+    node: str = ""
+    # Why it waits or was refused. Once it has ended or is ending: Slurm's verdict, if Slurm ended it, as one of
+    # TimeLimit, Cancelled, Preempted, NodeFailure, OutOfMemory or BudgetExhausted.
+    cause: Cause | None = None

@@ -1,0 +1,172 @@
+"""The plan: all that an agent needs to run its pod. The kubelet writes it, and rewrites it as the pod changes."""
+
+from dataclasses import field
+from typing import Literal
+
+from hpk.base.frozen import frozen
+from hpk.model.cause import Cause
+from hpk.model.network import NetworkPlan
+
+# Addresses that only the agent knows. It replaces these marks in arguments, variables and sub-paths.
+# No value from a user can hold one, since a NUL cannot pass through exec.
+POD_IP = "\0pod-ip\0"
+HOST_IP = "\0host-ip\0"
+
+Restart = Literal["Always", "OnFailure", "Never"]
+Role = Literal["init", "sidecar", "main", "ephemeral"]
+
+
+@frozen
+class Image:
+    """A stored image: a SIF file, and the parts of its OCI configuration that matter at run time."""
+
+    id: str  # for imageID, such as docker.io/library/busybox@sha256:...
+    path: str
+    offset: int  # where the squashfs starts in the file
+    entrypoint: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+    working_dir: str = ""
+    user: str = ""
+    stop_signal: str = ""
+    architecture: str = ""
+
+
+@frozen
+class Handler:
+    """What a probe or a hook does."""
+
+    kind: Literal["exec", "http", "tcp", "grpc", "sleep"]
+    command: tuple[str, ...] = ()
+    host: str = ""  # the pod's address if empty
+    port: int = 0  # 0 if its name is not one of the container's ports
+    path: str = "/"
+    tls: bool = False
+    headers: tuple[tuple[str, str], ...] = ()
+    any_status: bool = False  # an HTTP hook passes on any answer
+    service: str = ""
+    seconds: int = 0
+
+
+@frozen
+class Probe:
+    handler: Handler
+    initial_delay: int = 0
+    period: int = 10
+    timeout: int = 1
+    success_threshold: int = 1
+    failure_threshold: int = 3
+    grace: int | None = None
+
+
+@frozen
+class File:
+    path: str  # relative to the volume
+    data: str  # base64
+    mode: int = 0o644
+
+
+@frozen
+class Volume:
+    """One of three kinds: an emptyDir, a set of files that is kept up to date, or a path of the host (claims too)."""
+
+    name: str
+    kind: Literal["empty", "files", "host"]
+    memory: bool = False
+    size_limit: int | None = None
+    files: tuple[File, ...] = ()
+    path: str = ""
+    path_type: str = ""  # as hostPath.type
+
+
+@frozen
+class Mount:
+    volume: str
+    path: str
+    read_only: bool = False
+    sub_path: str = ""  # variables are expanded; links are followed when the container starts
+
+
+@frozen
+class Security:
+    uid: int | None = None  # else the image's USER
+    gid: int | None = None
+    read_only_root: bool = False
+    add_capabilities: tuple[str, ...] = ()  # without CAP_; may be ALL
+    drop_capabilities: tuple[str, ...] = ()
+    no_new_privileges: bool = False
+
+
+@frozen
+class Container:
+    name: str
+    role: Role
+    restart: Restart
+    image_name: str  # as the pod spells it
+    image: Image | None = None  # None only while blocked
+    blocked: Cause | None = None  # why it cannot start yet; a later plan may clear it
+    argv: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)  # complete, but for a default HOME, HOSTNAME and TERM
+    working_dir: str = "/"
+    mounts: tuple[Mount, ...] = ()
+    security: Security = Security()
+    stdin: bool = False
+    stdin_once: bool = False
+    tty: bool = False
+    memory_limit: int | None = None
+    storage_limit: int | None = None
+    gpus: dict[str, int] = field(default_factory=dict)  # by resource name, such as nvidia.com/gpu
+    stop_signal: str = "SIGTERM"
+    message_path: str = "/dev/termination-log"
+    message_from_logs: bool = False
+    startup: Probe | None = None
+    liveness: Probe | None = None
+    readiness: Probe | None = None
+    post_start: Handler | None = None
+    pre_stop: Handler | None = None
+    target: str = ""  # the container whose processes an ephemeral one sees
+    first_attempt: int = 0  # above 0 if it ran in an earlier job, before `hpk down`
+
+
+@frozen
+class Parallel:
+    """How the main container of a parallel pod is started."""
+
+    container: str
+    launcher: Literal["srun", "mpiexec", "once"] = "srun"
+    flags: tuple[str, ...] = ()  # the launcher's
+    nodes: int = 1  # the most that the job may get
+    pod_network: bool = False  # else the ranks use the nodes' own network
+    host_network: bool = False  # and so does the rest of the pod
+
+
+@frozen
+class Stop:
+    """The kubelet's request to end the pod."""
+
+    grace: int
+    cause: Cause | None = None  # None for a deletion
+
+
+@frozen
+class Plan:
+    uid: str
+    namespace: str
+    name: str
+    hostname: str
+    containers: tuple[Container, ...]  # init containers and sidecars in order, then the main ones, then ephemeral ones
+    volumes: tuple[Volume, ...] = ()
+    network: NetworkPlan = field(default_factory=NetworkPlan)
+    parallel: Parallel | None = None
+    share_processes: bool = False
+    sysctls: dict[str, str] = field(default_factory=dict)
+    grace: int = 30
+    active_deadline: int | None = None  # seconds from the start of the agent: waiting in the queue does not count
+    log_size: int = 10 << 20
+    log_files: int = 5
+    tools: str = ""  # the tools folder
+    stop: Stop | None = None
+    revision: int = 0  # grows with each change; the agent ignores an older plan
+
+    def container(self, name: str) -> Container:
+        return next(container for container in self.containers if container.name == name)

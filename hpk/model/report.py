@@ -1,0 +1,66 @@
+"""The report: all that an agent says of its pod. Each one is whole, and replaces the one before."""
+
+from hpk.base.frozen import frozen
+from hpk.model.cause import Cause
+
+
+@frozen
+class Run:
+    """One run of a container. Times are seconds since the epoch."""
+
+    attempt: int  # the restart count
+    image_name: str
+    image_id: str
+    started_at: float
+    finished_at: float | None = None
+    exit_code: int = 0
+    reason: str = ""
+    message: str = ""
+
+
+@frozen
+class ContainerReport:
+    name: str
+    run: Run | None = None  # the newest, running or not
+    previous: Run | None = None
+    waiting: Cause | None = None  # why no new run has begun, such as CrashLoopBackOff
+    started: bool = False  # its postStart hook and startup probe have passed
+    ready: bool = False
+    in_hook: bool = False  # it runs, but its postStart hook has not ended
+
+
+@frozen
+class Event:
+    number: int
+    warning: bool
+    reason: str
+    message: str
+    container: str = ""
+
+
+@frozen
+class Report:
+    sequence: int  # grows with each change; the kubelet ignores an older report
+    job_id: str
+    node: str
+    started_at: float
+    host_ip: str = ""
+    pod_ip: str = ""  # empty until the network is up
+    network: str = ""  # what other pods need to reach this one; only hpk.network reads it
+    initialized: bool = False
+    containers: tuple[ContainerReport, ...] = ()
+    events: tuple[Event, ...] = ()  # the newest few
+    failure: Cause | None = None  # fails the pod whatever its exit codes: DeadlineExceeded, Evicted, TimeLimit...
+    doubtful: bool = False  # Slurm or the kernel may have had a hand in how it ended, so ask for the verdict
+    finished: bool = False  # nothing runs, and nothing will
+
+    def container(self, name: str) -> ContainerReport:
+        return next((entry for entry in self.containers if entry.name == name), ContainerReport(name))
+
+
+# Reasons of a failure that came from outside the pod.
+TIME_LIMIT = "TimeLimit"  # the early warning of the job's time limit, which is SIGUSR2
+TERMINATED = "Terminated"  # SIGTERM from Slurm, whose verdict then says why
+SHUTDOWN = "Shutdown"  # `hpk down`
+
+DEADLINE = Cause("DeadlineExceeded", "Pod was active on the node longer than the specified deadline")

@@ -1,1 +1,0 @@
-"""Turns a pod into what its job must do."""

@@ -1,0 +1,117 @@
+"""An agent's copy of the entries that it has needed. They come over the link, or else from the state folder."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from hpk.base import records
+from hpk.base.records import Json
+from hpk.podnet.interface import Send
+from hpk.podnet.protocol import HELLO, PREFIX, Entry
+from hpk.state.files import read_record
+from hpk.state.layout import ClusterFolder
+
+LINK_WAIT = 0.5  # for the kubelet's answer, before the file is read
+LINK_LIFE = 30  # changes are pushed, so this only bounds the harm of a link that is dead without knowing it
+FILE_LIFE = 2
+CAPACITY = 4096
+
+
+class UnknownError(Exception):
+    """The key must be fetched first."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(key)
+        self.key = key
+
+
+@dataclass
+class _Slot:
+    entry: Entry | None = None
+    expires: float = 0
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    fetching: asyncio.Task[None] | None = None
+
+
+class Directory:
+    """`get` is for any thread, and the rest for the event loop."""
+
+    def __init__(self, folder: ClusterFolder, send: Send) -> None:
+        self.on_change: Callable[[str, Entry], None] = lambda key, entry: None
+        self._folder, self._send = folder, send
+        self._slots: dict[str, _Slot] = {}
+        self._answering = True
+
+    def get(self, key: str) -> Entry:
+        slot = self._slots.get(key)
+        if not slot or slot.entry is None or slot.expires < time.monotonic():
+            raise UnknownError(key)
+        return slot.entry
+
+    async def fetch(self, key: str) -> Entry:
+        """Bring the entry up to date. Concurrent calls share one request."""
+        slot = self._slot(key)
+        if not slot.fetching or slot.fetching.done():
+            slot.fetching = asyncio.create_task(self._refresh(key, slot))
+        await asyncio.shield(slot.fetching)
+        return slot.entry or Entry()
+
+    async def lookup(self, key: str) -> Entry:
+        try:
+            return self.get(key)
+        except UnknownError:
+            return await self.fetch(key)
+
+    async def follow(self, key: str) -> None:
+        """Keep an entry up to date for ever. Only a silent link makes this read the file."""
+        while True:
+            await self.fetch(key)
+            await asyncio.sleep(LINK_LIFE if self._answering else FILE_LIFE)
+
+    async def changed(self, key: str, timeout: float) -> None:
+        """Wait for news of the key, or for the time to pass."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._slot(key).changed.wait(), timeout)
+
+    def read(self, key: str) -> Entry | None:
+        """The entry in the state folder, or None if the file cannot be read just now."""
+        try:
+            return read_record(self._folder.network / key, Entry) or Entry()
+        except (OSError, records.BadRecordError):
+            return None
+
+    def receive(self, message: Json) -> None:
+        if message["type"] == HELLO:
+            self._answering = True
+            for key in self._slots:
+                self._send({"type": PREFIX + key})
+        elif (key := message["type"].removeprefix(PREFIX)) in self._slots:
+            self._answering = True
+            self._store(key, self._slots[key], records.from_json(Entry, message["entry"]), LINK_LIFE)
+
+    def _slot(self, key: str) -> _Slot:
+        if key not in self._slots:
+            if len(self._slots) >= CAPACITY:
+                del self._slots[next(iter(self._slots))]
+            self._slots[key] = _Slot()
+        return self._slots[key]
+
+    async def _refresh(self, key: str, slot: _Slot) -> None:
+        news = slot.changed
+        self._send({"type": PREFIX + key})
+        if self._answering:
+            await self.changed(key, LINK_WAIT)
+        if not news.is_set():
+            self._answering = False
+            entry = await asyncio.to_thread(self.read, key)
+            if not news.is_set():  # the link's answer is never older than the file
+                self._store(key, slot, entry or slot.entry or Entry(), FILE_LIFE)
+
+    def _store(self, key: str, slot: _Slot, entry: Entry, life: float) -> None:
+        old, slot.entry, slot.expires = slot.entry, entry, time.monotonic() + life
+        slot.changed.set()
+        slot.changed = asyncio.Event()
+        if entry != old:
+            self.on_change(key, entry)

@@ -1,0 +1,37 @@
+"""The seam between an agent and its pod's network."""
+
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from hpk.base.records import Json
+from hpk.model.plan import Plan
+
+T = TypeVar("T")
+Send = Callable[[Json], object]  # the link's
+
+
+class PodNetwork(Protocol):
+    pod_ip: str
+    host_ip: str
+    contact: str  # goes into the report, for the kubelet to pass to other pods
+    warnings: tuple[str, ...]  # what the pod has to do without on this node; each becomes an Event
+    namespace: str | None  # a path for containers to join, or None to stay in the agent's own
+    hosts: Path  # for /etc/hosts; rewritten in place
+    resolv_conf: Path
+    env: dict[str, str]  # new values for those of these variables that a container has
+
+    def update(self, plan: Plan) -> None:
+        """Take a newer plan."""
+
+    def receive(self, message: Json) -> None:
+        """Take a link message whose type begins with "network"."""
+
+    async def connect(self, host: str, port: int) -> socket.socket:
+        """Open a non-blocking TCP connection from inside the pod, for a probe or a port-forward. Raises OSError."""
+
+    def spawn(self, start: Callable[[], T]) -> T:
+        """Call `start`, which forks a container's runtime, on a thread that carries the fast path's filter, if any."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,83 @@
+"""Connects a pod's forwarder to its tunnels, its gateway and its way out."""
+
+import asyncio
+import socket
+from pathlib import Path
+
+from hpk.base.addresses import is_ip
+from hpk.model.plan import Plan
+from hpk.podnet.directory import Directory
+from hpk.podnet.gateway.gateway import SLIRP_SYSCTLS, Gateway
+from hpk.podnet.gateway.slirp import Slirp
+from hpk.podnet.namespace import tune
+from hpk.podnet.overlay import tunnels
+from hpk.podnet.overlay.flows import GATEWAY, OUTSIDE, POD, Way
+from hpk.podnet.overlay.forwarder import Forwarder
+from hpk.podnet.overlay.packets import NAMES
+from hpk.podnet.overlay.ports import DevicePort, Port, Tunnel
+from hpk.podnet.protocol import Entry
+from hpk.podnet.router import Router
+from hpk.state.layout import ClusterFolder
+from hpk.tools.paths import Tools
+
+
+class Wiring:
+    def __init__(
+        self, plan: Plan, folder: ClusterFolder, fd: int, mac: bytes, router: Router, directory: Directory
+    ) -> None:
+        self._plan, self._folder, self._router, self._directory = plan, folder, router, directory
+        self._gateway: Gateway | None = None
+        self._slirp: Slirp | None = None
+        self._answering: asyncio.Task[None] | None = None
+        self._key = b""
+        self._forwarder = Forwarder(DevicePort(fd, mac, POD), router, plan.network.gateway_ip, self._open_port)
+        directory.on_change = self._on_entry
+
+    def answer_calls(self, listener: socket.socket, key: bytes) -> None:
+        self._key = key
+        self._answering = asyncio.create_task(tunnels.answer_calls(listener, key, self._router.ip, self._adopt))
+
+    def on_policy(self) -> None:
+        self._forwarder.post(lambda: self._forwarder.tracker.flows.remove_datagrams(lambda way: True))
+
+    async def close(self) -> None:
+        await self._forwarder.close()
+        if self._answering:
+            self._answering.cancel()
+            await asyncio.wait([self._answering])
+        if self._slirp:
+            await self._slirp.close()
+        if self._gateway:
+            self._gateway.close()
+
+    def _adopt(self, tunnel: Tunnel) -> None:
+        self._forwarder.post(lambda: self._forwarder.attach(tunnel.peer, tunnel))
+
+    def _on_entry(self, key: str, entry: Entry) -> None:
+        """Move datagrams off an endpoint that has left its Service, and off a refusal once there is an endpoint."""
+
+        def stale(way: Way) -> bool:
+            protocol, ends = way.key
+            if not way.to or ends[4:8] != socket.inet_aton(key):
+                return False
+            endpoints = entry.service.endpoints(NAMES[protocol], int.from_bytes(ends[10:])) if entry.service else ()
+            return way.flow.endpoint not in endpoints
+
+        if is_ip(key) and not entry.peer:
+            self._forwarder.post(lambda: self._forwarder.tracker.flows.remove_datagrams(stale))
+
+    async def _open_port(self, hop: bytes) -> Port:
+        if hop not in (GATEWAY, OUTSIDE):
+            return await tunnels.dial(self._router, self._key, hop)
+        if not self._gateway:
+            self._gateway = Gateway(self._plan.network, self._folder, self._directory, self._forwarder.tracker)
+        device = self._gateway.device
+        if hop == OUTSIDE and not device.no_tap:  # else the gateway answers that there is no route
+            program = Tools(Path(self._plan.tools)).program("slirp4netns")
+            self._slirp = self._slirp or Slirp(program, device.namespace, self._on_slirp_exit)
+            await self._slirp.start()
+            device.namespace.run(lambda: tune(SLIRP_SYSCTLS))
+        return DevicePort(device.fd, device.mac, GATEWAY)
+
+    def _on_slirp_exit(self) -> None:
+        self._forwarder.post(lambda: self._forwarder.forget(OUTSIDE))

@@ -1,0 +1,91 @@
+"""A pod's /etc/hosts and /etc/resolv.conf."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from hpk.model.network import DOMAIN, NODE_DNS
+from hpk.model.plan import Plan
+
+_STANDARD = """\
+# Kubernetes-managed hosts file.
+127.0.0.1\tlocalhost
+::1\tlocalhost ip6-localhost ip6-loopback
+fe00::0\tip6-localnet
+fe00::0\tip6-mcastprefix
+fe00::1\tip6-allnodes
+fe00::2\tip6-allrouters
+"""
+MAX_SERVERS, MAX_SEARCHES = 3, 32
+
+
+def node_file(name: str) -> str:
+    try:
+        return Path("/etc", name).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def rewrite(path: Path, text: str) -> None:
+    """Change a file that is bound into containers, without its ever being empty."""
+    data = text.encode()
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+        os.fchmod(file.fileno(), 0o644)
+        file.write(data.ljust(os.fstat(file.fileno()).st_size, b"\n"))
+        file.truncate(len(data))
+
+
+def hosts_text(plan: Plan, ip: str) -> str:
+    """The file as a kubelet writes it."""
+    if plan.network.host_network:
+        text = f"# Kubernetes-managed hosts file (host network).\n{node_file('hosts').rstrip()}\n"
+    elif plan.network.subdomain:
+        host = plan.hostname.removesuffix(domain := f".{plan.network.subdomain}.{plan.namespace}.svc.{DOMAIN}")
+        text = f"{_STANDARD}{ip}\t{host}{domain}\t{host}\n"
+    else:
+        text = f"{_STANDARD}{ip}\t{plan.hostname}\n"
+    if plan.network.aliases:
+        text += "\n# Entries added by HostAliases.\n"
+        text += "".join("\t".join((address, *names)) + "\n" for address, names in plan.network.aliases)
+    return text
+
+
+def cluster_hosts_text(names: Mapping[str, tuple[str, ...]], namespace: str) -> str:
+    """Lines for the cluster's names, in each form that the search path would have completed."""
+    lines = ["\n# The cluster's names. hpk keeps them up to date.\n"]
+    for name, addresses in names.items():
+        forms = [f"{name}.{DOMAIN}", f"{name}.{DOMAIN}.", name, name.removesuffix(".svc")]
+        forms.append(name.removesuffix(f".{namespace}.svc"))
+        lines += (f"{address}\t{' '.join(dict.fromkeys(forms))}\n" for address in addresses)
+    return "".join(lines)
+
+
+def resolv_text(plan: Plan, node: str, *, cluster_dns: bool) -> str:
+    """`node` is the node's file."""
+    network = plan.network
+    servers, searches, options = _parse(node) if network.dns.source != "none" else ([], [], [])
+    if network.dns.source == "cluster" and cluster_dns:
+        servers, options = [network.dns_ip], ["ndots:5"]
+        searches = [f"{plan.namespace}.svc.{DOMAIN}", f"svc.{DOMAIN}", DOMAIN, *searches]
+    elif cluster_dns and network.mode == "overlay":
+        servers = [NODE_DNS if server.startswith("127.") or server == "::1" else server for server in servers]
+    searches = list(dict.fromkeys([*searches, *network.dns.searches]))[:MAX_SEARCHES]
+    servers = list(dict.fromkeys([*servers, *network.dns.servers]))[:MAX_SERVERS]
+    options = list({option.partition(":")[0]: option for option in (*options, *network.dns.options)}.values())
+    lines = [("search", searches), *(("nameserver", [server]) for server in servers), ("options", options)]
+    return "".join(f"{keyword} {' '.join(values)}\n" for keyword, values in lines if values)
+
+
+def _parse(text: str) -> tuple[list[str], list[str], list[str]]:
+    servers: list[str] = []
+    searches: list[str] = []
+    options: list[str] = []
+    for line in text.splitlines():
+        match line.partition("#")[0].split():
+            case ["nameserver", server, *_]:
+                servers.append(server)
+            case ["search" | "domain", *domains]:
+                searches = [domain.rstrip(".") for domain in domains if domain != "."]
+            case ["options", *words]:
+                options += words
+    return servers, searches, options

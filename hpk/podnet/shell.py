@@ -1,0 +1,109 @@
+"""Runs a command of the user's inside the pod network. This process is its agent, and the command keeps its ids."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from hpk.base import records
+from hpk.base.errors import HpkError
+from hpk.base.records import Json
+from hpk.model.network import NetworkPlan
+from hpk.model.plan import Plan
+from hpk.podnet import names
+from hpk.podnet.interface import PodNetwork
+from hpk.podnet.member import Guest
+from hpk.podnet.namespace import CLONE_NEWNS, Namespace, call
+from hpk.podnet.protocol import SHELL
+from hpk.podnet.trial import enter_user_namespace
+from hpk.state.layout import ClusterFolder
+
+JOIN_SECONDS = 30
+_MS_BIND = 0x1000
+
+
+def run_inside(folder: ClusterFolder, tools: Path, namespace: str, argv: Sequence[str], env: Mapping[str, str]) -> int:
+    """Returns the command's exit status, as a shell gives it. The process must have one thread."""
+    uid, gid = os.geteuid(), os.getegid()
+    enter_user_namespace(0, 0)
+    orders, orders_end = os.pipe()
+    if not (child := os.fork()):  # now, since the network needs threads
+        os.close(orders_end)
+        _await_orders(orders, uid, gid, argv, env)
+    os.close(orders)
+    with tempfile.TemporaryDirectory(prefix="hpk-shell-") as scratch:
+        return asyncio.run(_attend(child, orders_end, folder, tools, namespace, Path(scratch)))
+
+
+async def _attend(child: int, orders: int, folder: ClusterFolder, tools: Path, namespace: str, scratch: Path) -> int:
+    loop, name = asyncio.get_running_loop(), SHELL + os.urandom(8).hex()
+    async with contextlib.aclosing(Guest(folder.pod(name), name, {"namespace": namespace})) as guest:
+        with open(orders, "w") as pipe:
+            try:
+                welcome = await asyncio.wait_for(guest.welcome, JOIN_SECONDS)
+            except TimeoutError:
+                raise HpkError("the kubelet does not answer; see `hpk status`") from None
+            place = records.from_json(NetworkPlan, welcome["plan"])
+            plan = Plan(name, namespace, name, socket.gethostname(), (), network=place, tools=str(tools))
+            network = await guest.open(plan, scratch)
+            for warning in network.warnings:
+                print(f"warning: {warning}", file=sys.stderr)
+            for number in (signal.SIGINT, signal.SIGQUIT):  # a terminal sends these to the command too
+                signal.signal(number, signal.SIG_IGN)
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                loop.add_signal_handler(number, _signal, child, number)
+            json.dump(_orders(network, scratch), pipe)
+        code = os.waitstatus_to_exitcode((await asyncio.to_thread(os.waitpid, child, 0))[1])
+    return code if code >= 0 else 128 - code
+
+
+def _signal(child: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(child, number)
+
+
+def _orders(network: PodNetwork, scratch: Path) -> Json:
+    """The node's /etc/hosts stays where there is cluster DNS, since Slurm's commands may depend on it."""
+    switch = scratch / "nsswitch.conf"  # systemd-resolved would ask the node's servers
+    switch.write_text(re.sub(r"(?m)^hosts:.*", "hosts: files dns", names.node_file(switch.name)))
+    files = [switch, network.resolv_conf if network.namespace else network.hosts]
+    searches = re.search(r"(?m)^search (.*)", network.resolv_conf.read_text())
+    # With LOCALDOMAIN set, glibc does not ask nscd, which knows no name of the cluster.
+    env = {"LOCALDOMAIN": searches[1] if searches else "", "HPK_SHELL_IP": network.pod_ip}
+    return {"namespace": network.namespace, "files": list(map(str, files)), "env": env}
+
+
+def _await_orders(orders: int, uid: int, gid: int, argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    status = 126
+    try:
+        with open(orders) as pipe:
+            text = pipe.read()
+        if text:  # else the network could not be joined, and the parent says why
+            given = json.loads(text)
+            _move_in(given, uid, gid)
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+                signal.signal(number, signal.SIG_DFL)
+            os.execvpe(argv[0], list(argv), {**env, **given["env"]})
+    except (OSError, HpkError) as error:
+        print(f"error: cannot run {argv[0]}: {getattr(error, 'strerror', error)}", file=sys.stderr, flush=True)
+        status = 127 if isinstance(error, FileNotFoundError) else 126
+    finally:
+        os._exit(status)
+
+
+def _move_in(orders: Json, uid: int, gid: int) -> None:
+    if orders["namespace"]:
+        Namespace(os.open(orders["namespace"], os.O_RDONLY)).enter()
+    call("unshare", CLONE_NEWNS)
+    for source in map(Path, orders["files"]):
+        if (target := Path("/etc", source.name)).exists():
+            call("mount", bytes(source), bytes(target), None, _MS_BIND, None)
+    enter_user_namespace(uid, gid)

@@ -1,1 +1,0 @@
-"""Codecs for logs, exec, attach and port-forward."""

@@ -1,0 +1,180 @@
+"""Pods as steps, on the fake Slurm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpk.backends.pools import steps
+from hpk.backends.pools.files import PoolWish, ask_for_pool
+from hpk.model.flags import parse_flags
+from hpk.slurm.allocation import Need, Share, left_of, place
+from tests.unit.backends.bench import Bench, simulated
+
+
+@dataclass
+class Srun:
+    argv: list[str]
+    env: dict[str, str]
+    exit: Any
+
+
+@pytest.fixture
+def sruns(monkeypatch) -> dict[str, Srun]:
+    started = {}
+
+    def spawn(argv, folder, env, on_exit):
+        started[folder.uid] = Srun(argv, env, on_exit)
+        return 0
+
+    monkeypatch.setattr(steps, "spawn", spawn)
+    return started
+
+
+async def start_pool(bench: Bench, flags: str = "-c1 --mem=4G", name: str = "pool1"):
+    folder = ask_for_pool(bench.folder, PoolWish(name, parse_flags(flags)))
+    await bench.wait(1.5)
+    (job,) = bench.slurm.of(folder.uid)
+    job.start()
+    job.claim()
+    await bench.wait(3)
+    assert folder.read_state().allocation
+    return job
+
+
+@pytest.mark.parametrize(
+    ("fields", "fit"), [({"millicores": 100}, 10), ({}, 10), ({"pool_memory": 1 << 30}, 4), ({"gpu_count": 1}, 2)]
+)
+@simulated
+async def test_a_pool_is_filled_and_never_overbooked(bench, sruns, fields, fit):
+    await bench.start()
+    await start_pool(bench, "-c1 --mem=4G --gres=gpu:2")
+    for number in range(12):
+        bench.ensure(f"p{number}", **fields)
+    await bench.wait(1)
+    assert len(sruns) == fit and bench.seen("p11") == ("held", "PoolFull")
+    await bench.start()  # bookings outlive the kubelet
+    await bench.wait(1)
+    assert len(sruns) == fit
+    bench.folder.pod("p1").exit.write_text("0\n")
+    await bench.wait(3)
+    assert bench.seen("p1") == ("ended", "") and len(sruns) == fit + 1 and len(bench.slurm.jobs) == 1
+    if "gpu_count" in fields:
+        assert [srun.env["HPK_STEP_GPUS"] for srun in sruns.values()] == ["0", "1", "1"]
+
+
+@simulated
+async def test_which_pods_go_to_a_pool(bench, sruns):
+    await bench.start()
+    await start_pool(bench)
+    bench.ensure("plain")
+    bench.ensure("named", annotations={"pool": "Pool1"}, own_flags={"account": "x"})
+    bench.ensure("absent", annotations={"pool": "other"})
+    bench.ensure("flags", own_flags={"qos": "x"})
+    bench.ensure("out", annotations={"pool": "none"})
+    bench.ensure("large", millicores=1001)
+    bench.ensure("ranks", tasks=2)
+    await bench.wait(1)
+    assert set(sruns) == {"plain", "named"} and "--job-name=pod-plain" in sruns["plain"].argv
+    assert {job.uid for job in bench.slurm.live()[1:]} == {"flags", "out", "large", "ranks"}
+    assert bench.seen("absent") == ("held", "PoolAbsent")
+
+
+@simulated
+async def test_pods_leave_the_line_of_a_pool_in_which_nothing_ends(bench, sruns):
+    await bench.start()
+    await start_pool(bench)
+    for number in range(6):
+        bench.ensure(f"p{number}", millicores=1000)
+    for number in range(3):
+        await bench.wait(20)
+        sruns[f"p{number}"].exit(0)
+    assert len(bench.slurm.jobs) == 1
+    await bench.wait(35)
+    assert [job.uid for job in bench.slurm.live()[1:]] == ["p4", "p5"]
+
+
+@simulated
+async def test_an_idle_pool_ends_and_a_busy_one_does_not(bench, sruns):
+    await bench.start(pools={"idle": 60})
+    job = await start_pool(bench)
+    bench.ensure("a")
+    await bench.wait(300)
+    sruns["a"].exit(0)
+    await bench.wait(55)
+    assert job.alive
+    await bench.wait(10)
+    assert not job.alive
+
+
+@simulated
+async def test_the_end_of_a_pool_fails_only_the_pods_that_still_ran(bench, sruns):
+    await bench.start()
+    job = await start_pool(bench)
+    bench.ensure("done")
+    bench.ensure("running")
+    await bench.wait(1)
+    await bench.crash()
+    bench.folder.pod("done").exit.write_text("0\n")
+    job.end("TIMEOUT")
+    await bench.start()
+    await bench.wait(5)
+    assert (bench.seen("done"), bench.seen("running")) == (("ended", ""), ("ended", "TimeLimit"))
+
+
+@simulated
+async def test_a_step_that_slurm_would_not_make_runs_elsewhere(bench, sruns):
+    await bench.start()
+    job = await start_pool(bench)
+    bench.ensure("a")
+    await bench.wait(1)
+    job.end("CANCELLED")
+    bench.folder.pod("a").output.write_text(f"srun: error: Slurm job {job.id} has expired\n")
+    sruns["a"].exit(1)
+    await bench.wait(5)
+    assert [job.uid for job in bench.slurm.live()] == ["a"]
+
+
+@simulated
+async def test_a_thousand_short_pods_cost_a_handful_of_jobs(bench, sruns):
+    await bench.start(pools={"auto": True, "auto_max": 3, "idle": 20})
+    for number in range(1000):
+        bench.ensure(f"p{number}", millicores=500)
+    for _ in range(120):
+        await bench.wait(1)
+        for job in bench.slurm.live():
+            if job.claim():
+                job.start()
+        while sruns:
+            sruns.popitem()[1].exit(0)
+    assert {bench.seen(f"p{number}") for number in range(1000)} == {("ended", "")}
+    assert len(bench.slurm.jobs) == 3 and not bench.slurm.live()
+
+
+@simulated
+async def test_pods_get_jobs_when_automatic_pools_are_refused(bench, sruns):
+    await bench.start(pools={"auto": True, "auto_flags": "-A typo"})
+    bench.ensure("a")
+    await bench.wait(60)
+    assert [job.uid for job in bench.slurm.live()] == ["a"] and bench.slurm.count("sbatch") == 2
+
+
+_needs = st.builds(
+    Need, st.integers(1, 3000), st.integers(1, 6), st.integers(0, 2), tasks=st.integers(3, 6), nodes=st.integers(0, 3)
+)
+
+
+@given(st.lists(_needs, max_size=8))
+def test_placement_gives_what_is_needed_and_no_more_than_there_is(needs):
+    nodes = [Share("a", 8000, 30, (0, 1, 2)), Share("b", 2000, 10), Share("c", 4000, 9, (0,))]
+    booked = []
+    for need in needs:
+        if shares := place(need, left_of(nodes, booked), nodes):
+            assert sum(share.tasks for share in shares) == need.tasks and need.nodes in (0, len(shares))
+            assert all(len(share.gpus) == need.gpus for share in shares)
+            booked += shares
+    assert all(node.millicores >= 0 and node.memory >= 0 for node in left_of(nodes, booked))
+    gpus = [(share.node, gpu) for share in booked for gpu in share.gpus]
+    assert len(gpus) == len(set(gpus))
