@@ -1,11 +1,13 @@
 """The seam between the kubelet and whatever runs a plan: sbatch, steps in an allocation, or local processes."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Protocol
 
 from hpk.core.request.job import JobRequest
 from hpk.model.job import Job
 from hpk.model.site import Site
+
+Prepare = Callable[[], Awaitable[None]]
 
 
 class Backend(Protocol):
@@ -28,8 +30,12 @@ class Backend(Protocol):
     async def shut_down(self) -> None:
         """Cancel all that is left, pools too, while `run` goes on. Raises HpkError if Slurm does not confirm it."""
 
-    def ensure(self, uid: str, request: JobRequest, *, persist: bool) -> None:
-        """Run the pod's plan, at most once. With `persist`, a refusal holds the job and backs off instead."""
+    def ensure(self, uid: str, request: JobRequest, *, persist: bool, prepare: Prepare | None = None) -> None:
+        """Run the pod's plan, at most once. With `persist`, a refusal holds the job and backs off instead.
+
+        The newest `prepare` is awaited just before each attempt to start the pod. It creates the pod's folder and
+        stores the plan, or raises OSError. Until then the folder need not exist.
+        """
 
     def job(self, uid: str) -> Job | None:
         """None if no job was ever wanted."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hpk.backends.interface import Prepare
 from hpk.backends.record import JobRecord, keep_job
 from hpk.core.request.job import JobRequest
 from hpk.state.layout import PodFolder
@@ -17,6 +18,7 @@ class Entry:
     submitted: float = (
         -math.inf
     )  # when the last submission returned, on the loop's clock; infinite while one is under way
+    prepare: Prepare | None = None
     interrupt: bool = False
 
     @property

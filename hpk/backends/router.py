@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection
 
+from hpk.backends.interface import Prepare
 from hpk.backends.jobs.batch import Batch, Script
 from hpk.backends.jobs.queue import JobQueue
 from hpk.backends.pools.files import OPT_OUT, PoolFolder, is_pool
@@ -68,11 +69,11 @@ class Pooled(Stepper):
             self._pools.close(pool)
         await self._batch.shut_down()
 
-    def ensure(self, uid: str, request: JobRequest, *, persist: bool) -> None:
+    def ensure(self, uid: str, request: JobRequest, *, persist: bool, prepare: Prepare | None = None) -> None:
         if uid in self._ledger.entries or (not self._batch.job(uid) and self._may_be_step(request)):
-            super().ensure(uid, request, persist=persist)
+            super().ensure(uid, request, persist=persist, prepare=prepare)
         else:
-            self._batch.ensure(uid, request, persist=persist)
+            self._batch.ensure(uid, request, persist=persist, prepare=prepare)
 
     def job(self, uid: str) -> Job | None:
         return super().job(uid) or self._batch.job(uid)
@@ -151,7 +152,7 @@ class Pooled(Stepper):
             entry = self._ledger.entries[next(iter(line.since))]
             assert entry.request
             super().forget(entry.key)
-            self._batch.ensure(entry.key, entry.request, persist=entry.record.persist)
+            self._batch.ensure(entry.key, entry.request, persist=entry.record.persist, prepare=entry.prepare)
 
     def _used(self, pool: Pool) -> None:
         self._pools.used(pool)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from hpk.backends.alarm import until_ended
+from hpk.backends.interface import Prepare
 from hpk.backends.jobs.follow import REFUSED
 from hpk.backends.jobs.queue import JobQueue
 from hpk.backends.jobs.watcher import Watcher
@@ -87,9 +88,9 @@ class Batch:
         self.watcher.hurry()
         await until_ended(lambda: not self._ledger.alive and not self.watcher.strays and self.watcher.seen_at >= began)
 
-    def ensure(self, uid: str, request: JobRequest, *, persist: bool) -> None:
+    def ensure(self, uid: str, request: JobRequest, *, persist: bool, prepare: Prepare | None = None) -> None:
         entry = self._entry(uid)
-        record = entry.record
+        record, entry.prepare = entry.record, prepare
         if record.ending or record.job.phase not in ("held", "queued") or (record.job.id and entry.request):
             return
         if entry.request != request and entry.submitted != math.inf:
@@ -192,6 +193,8 @@ class Batch:
             self._ask_site_at = now() + 60
             await self._learn_site()
         try:
+            if entry.prepare:
+                await entry.prepare()
             write_atomically(entry.folder.script, self._script(entry.folder, request).encode(), mode=0o700)
             write_record(entry.folder.job, replace(entry.record, job=Job("queued")))
         except OSError as error:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from hpk.backends.interface import Prepare
 from hpk.backends.jobs.batch import Script
 from hpk.backends.ledger import Entry, Ledger
 from hpk.backends.pools.pools import Pool
@@ -66,8 +67,9 @@ class Stepper(ABC):
         entry = self._ledger.entries.get(uid)
         return entry.record.job if entry else None
 
-    def ensure(self, uid: str, request: JobRequest, *, persist: bool) -> None:
+    def ensure(self, uid: str, request: JobRequest, *, persist: bool, prepare: Prepare | None = None) -> None:
         entry = self._entry(uid)
+        entry.prepare = prepare
         if not entry.record.job.id and entry.request != request:
             entry.request, entry.record = request, replace(entry.record, persist=persist)
             self._line_up(entry)
@@ -144,7 +146,7 @@ class Stepper(ABC):
             pools = self._candidates(kind)
             for pool in pools:
                 if pool.paused_until < now() and (shares := self._place(kind.need, pool)):
-                    if not self._launch(self._ledger.entries[next(iter(line.since))], pool, shares, line):
+                    if not await self._launch(self._ledger.entries[next(iter(line.since))], pool, shares, line):
                         return
                     break
             else:
@@ -157,13 +159,18 @@ class Stepper(ABC):
         booked = (share for shares in self._booked.get(pool.key, {}).values() for share in shares)
         return place(need, left_of(pool.allocation.nodes, booked), pool.allocation.nodes)
 
-    def _launch(self, entry: Entry, pool: Pool, shares: tuple[Share, ...], line: Line) -> bool:
+    async def _launch(self, entry: Entry, pool: Pool, shares: tuple[Share, ...], line: Line) -> bool:
         assert entry.request and pool.allocation
         try:
+            if entry.prepare:
+                await entry.prepare()
+            if entry.key not in line.since:
+                return True
             self._steps.launch(entry, self._script(entry.folder, entry.request), pool.key, pool.allocation, shares)
         except OSError as error:
-            self._hold(entry, unwritable(entry.folder, error))
-            line.since.move_to_end(entry.key)
+            if entry.key in line.since:
+                self._hold(entry, unwritable(entry.folder, error))
+                line.since.move_to_end(entry.key)
             return False
         except HpkError as error:
             self._refuse(line, Cause("InvalidTemplate", str(error)))
