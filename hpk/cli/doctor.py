@@ -11,9 +11,10 @@ import click
 from hpk.base.errors import HpkError
 from hpk.base.units import format_size, parse_duration
 from hpk.cli.launch import ensure_tools
+from hpk.cli.options import set_option
 from hpk.cli.sbatch_flags import SbatchCommand
 from hpk.cli.ui import mark, note, say
-from hpk.commands.home import Home, set_option
+from hpk.commands.home import Home
 from hpk.config.settings import Settings
 from hpk.controlplane import findings, host
 from hpk.controlplane.findings import Finding

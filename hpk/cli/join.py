@@ -21,9 +21,9 @@ from pydantic import ValidationError
 from hpk.base.errors import HpkError
 from hpk.base.python import module_command
 from hpk.base.records import Json
-from hpk.cli.launch import ensure_tools, require_slurm, start_options
 from hpk.cli.ui import say, step
 from hpk.commands.home import Home
+from hpk.commands.launch import ensure_tools, require_slurm, start_options
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane import components

@@ -14,11 +14,13 @@ import click
 
 from hpk.base.errors import HpkError
 from hpk.cli.env import variables
-from hpk.cli.launch import ensure_tools, start_options
 from hpk.cli.manifests import Source, apply, source_of
+from hpk.cli.options import set_option
 from hpk.cli.pod_logs import PodLogs
-from hpk.cli.ui import step, warn
-from hpk.commands.home import Home, check_files, set_option
+from hpk.cli.ui import step
+from hpk.commands.home import Home, check_files
+from hpk.commands.launch import ensure_tools, start_options
+from hpk.commands.progress import warn
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane import sweeper, temporary
 from hpk.controlplane.owner import StopRequest

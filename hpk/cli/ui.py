@@ -1,43 +1,16 @@
-"""What commands print. Results go to stdout; progress and warnings go to stderr."""
+"""Prints results on stdout. Progress and warnings go to stderr, through hpk.commands.progress."""
 
-import contextlib
-import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import click
+
+from hpk.commands.progress import mark as mark
+from hpk.commands.progress import note as note
+from hpk.commands.progress import step as step
 
 
 def say(text: str = "") -> None:
     click.echo(text)
-
-
-def note(text: str) -> None:
-    click.echo(text, err=True)
-
-
-def warn(text: str) -> None:
-    note(f"{click.style('warning:', fg='yellow')} {text}")
-
-
-def mark(good: bool) -> str:
-    if "utf" in (sys.stderr.encoding or "").lower():
-        return click.style("✓", fg="green") if good else click.style("✗", fg="red")
-    return "+" if good else "x"
-
-
-@contextlib.contextmanager
-def step(text: str) -> Iterator[None]:
-    """One line for a piece of work, with a tick once it is done. A terminal also shows it while it runs."""
-    live, start, good = sys.stderr.isatty(), time.monotonic(), False
-    if live:
-        click.echo(f" - {text} ...\r", nl=False, err=True)
-    try:
-        yield
-        good = True
-    finally:
-        took = time.monotonic() - start
-        note(("\x1b[K" if live else "") + f" {mark(good)} {text}" + (f" ({took:.1f} s)" if took >= 1 else ""))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -12,10 +12,12 @@ from hpk.backends.record import read_job
 from hpk.base.errors import HpkError
 from hpk.base.python import module_command
 from hpk.base.units import format_duration
-from hpk.cli.launch import ensure_tools, require_slurm, start_options
+from hpk.cli.options import set_option
 from hpk.cli.sbatch_flags import SbatchCommand
-from hpk.cli.ui import note, say, step, warn
-from hpk.commands.home import Home, set_option
+from hpk.cli.ui import note, say, step
+from hpk.commands.home import Home
+from hpk.commands.launch import ensure_tools, require_slurm, start_options
+from hpk.commands.progress import warn
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane import job

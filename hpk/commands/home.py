@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-import click
-
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.config.cluster import ClusterInfo
@@ -19,10 +17,6 @@ from hpk.state.files import write_atomically
 from hpk.state.layout import ClusterFolder
 
 MAX_CONFIG = 256 << 10
-
-set_option = click.option(
-    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a setting: a dotted key and a YAML value."
-)
 
 
 @frozen

@@ -1,0 +1,46 @@
+"""Tells the user on stderr what a command is doing. Results are returned instead, and hpk.cli prints them."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+RED, GREEN, YELLOW = 31, 32, 33
+
+
+def note(text: str, end: str = "\n") -> None:
+    if sys.stderr:
+        print(text, end=end, file=sys.stderr, flush=True)
+
+
+def detail(text: str) -> None:
+    """A line that belongs to the current step."""
+    note(f"   {text}")
+
+
+def warn(text: str) -> None:
+    note(f"{_coloured('warning:', YELLOW)} {text}")
+
+
+def mark(good: bool) -> str:
+    if "utf" in (sys.stderr.encoding or "").lower():
+        return _coloured("✓", GREEN) if good else _coloured("✗", RED)
+    return "+" if good else "x"
+
+
+@contextlib.contextmanager
+def step(text: str) -> Iterator[None]:
+    """One line for a piece of work, with a tick once it is done. A terminal also shows it while it runs."""
+    live, start, good = sys.stderr.isatty(), time.monotonic(), False
+    if live:
+        note(f" - {text} ...", end="\r")
+    try:
+        yield
+        good = True
+    finally:
+        took = time.monotonic() - start
+        note(("\x1b[K" if live else "") + f" {mark(good)} {text}" + (f" ({took:.1f} s)" if took >= 1 else ""))
+
+
+def _coloured(text: str, colour: int) -> str:
+    return f"\x1b[{colour}m{text}\x1b[0m" if sys.stderr and sys.stderr.isatty() else text
