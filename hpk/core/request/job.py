@@ -1,16 +1,19 @@
 """What a pod asks of Slurm."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import field
+from fractions import Fraction
+from operator import attrgetter
 
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.base.units import format_duration, parse_size, parse_time
 from hpk.config.settings import Settings
 from hpk.config.slurm import SlurmSettings
-from hpk.core.podspec import resources
+from hpk.core.podspec import resources as needs
 from hpk.core.request.annotations import read_annotations
 from hpk.model.cause import Cause, RefusedError
 from hpk.model.flags import FlagError, Flags, asks_for_gpus, merge_flags, parse_flags
@@ -24,6 +27,21 @@ _WIND_UP = 5  # seconds for the agent to report, after the grace period
 
 
 @frozen
+class Resources:
+    """What the pod's limits and all layers of flags come to. Back ends read this, and never parse flags."""
+
+    tasks: int = 1
+    nodes: int = 1  # the most that the job may get
+    nodes_are_fixed: bool = False  # whether the flags ask for that number, rather than leave it to Slurm
+    cpus: int = 1  # for each task of a job of its own
+    memory: int = 0  # bytes for each task of a job of its own
+    gpus: int = 0  # whether limits or flags ask for them
+    gpu_limits: dict[str, int] = field(default_factory=dict)  # the pod's limits by resource name, for each node
+    pool_millicores: int = 0  # what a pool books for each task; 0 if the pod requests no CPU
+    pool_memory: int = 0  # bytes that a pool books for each task
+
+
+@frozen
 class JobRequest:
     name: str
     flags: Flags = field(default_factory=dict)  # all but those for time, which `timed_flags` adds
@@ -31,45 +49,37 @@ class JobRequest:
     time_is_fixed: bool = False  # a flag asked for it, so the partition's maximum does not cap it
     deadline: int | None = None  # activeDeadlineSeconds
     grace: int = 30
-    tasks: int = 1
-    nodes: int = 1  # the most that it may get
-    gpus: dict[str, int] = field(default_factory=dict)  # the pod's limits by resource name, for each node
-    gpu_count: int = 0  # by limits or by flags
-    millicores: int = 0  # this and the next are what a pool books, for each task
-    pool_memory: int = 0
+    resources: Resources = field(default_factory=Resources)
     own_flags: Flags = field(default_factory=dict)  # those from annotations
     annotations: dict[str, str] = field(default_factory=dict)  # by short name
     warnings: tuple[Cause, ...] = ()
 
+    # A site's own template sees the request as `job`, and may use these names.
+    tasks = property(attrgetter("resources.tasks"))
+    nodes = property(attrgetter("resources.nodes"))
+    gpus = property(attrgetter("resources.gpu_limits"))
+    gpu_count = property(attrgetter("resources.gpus"))
+    millicores = property(attrgetter("resources.pool_millicores"))
+    pool_memory = property(attrgetter("resources.pool_memory"))
+
     def default_limits(self) -> dict[str, int]:
-        """What a container without limits may use: its job's share, where a kubelet would say the whole node."""
-        cpus = self.flags.get("cpus-per-task") or "1"
-        memory = (self.flags.get("mem") or "").removesuffix("M")
-        return {"cpu": int(cpus), "memory": int(memory) << 20 if memory.isdecimal() else self.pool_memory}
+        """What a container without limits may use: its task's part of the job, where a kubelet says the whole node."""
+        return {"cpu": self.resources.cpus, "memory": self.resources.memory}
 
 
 def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: Settings, site: Site) -> JobRequest:
-    """Raises RefusedError."""
+    """Annotations win over the settings, and both over what the pod's containers ask for. Raises RefusedError."""
     spec = pod["spec"]
     given = read_annotations(pod["metadata"].get("annotations") or {}, namespace_annotations)
     chosen = merge_flags(default_flags(settings.slurm), given.flags)
-    gpus = resources.gpus(spec)
-    millicores = resources.millicores(spec)
     deadline, grace = spec.get("activeDeadlineSeconds"), spec.get("terminationGracePeriodSeconds", 30)
     try:
-        tasks, nodes = _shape(chosen, sum(gpus.values()))
-        cpus = _count(chosen, "cpus-per-task") or max(math.ceil(millicores / 1000), 1)
+        flags, resources = _size(spec, chosen, given.flags, settings, site)
         time = _flag_time(chosen) if "time" in chosen else deadline + grace if deadline else settings.slurm.time
     except FlagError as error:
         raise RefusedError("InvalidFlags", str(error)) from None
-    derived: Flags = {"ntasks": "1"} if _TASK_FLAGS.isdisjoint(chosen) else {}
-    derived["cpus-per-task"] = str(cpus)
-    megabytes = math.ceil(resources.memory(spec, settings.slurm.memory) / (1 << 20))
-    derived |= {"mem-per-cpu": f"{math.ceil(megabytes / cpus)}M"} if tasks > 1 else {"mem": f"{megabytes}M"}
-    derived |= _gpu_flags(sum(gpus.values()), settings.slurm, spread=tasks > 1)
-    flags = merge_flags(derived, chosen)
     warnings = list(given.warnings)
-    longest = _max_time(flags, site)
+    longest = max_time(flags, site)
     if deadline and longest and deadline > longest and "time" not in chosen:
         message = f"activeDeadlineSeconds is longer than the partition's maximum of {format_duration(longest)}"
         warnings.append(Cause("TimeLimitCapped", message))
@@ -80,13 +90,7 @@ def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: S
         time_is_fixed="time" in chosen,
         deadline=deadline,
         grace=grace,
-        tasks=tasks,
-        nodes=nodes,
-        gpus=gpus,
-        gpu_count=_gpu_count(flags),
-        millicores=1000 * cpus if "cpus-per-task" in given.flags else millicores,
-        pool_memory=_flag_memory(given.flags, cpus) // (math.ceil(tasks / nodes) if "mem" in given.flags else 1)
-        or resources.memory(spec, settings.pools.memory),
+        resources=resources,
         own_flags=given.flags,
         annotations=given.values,
         warnings=tuple(warnings),
@@ -109,7 +113,7 @@ def default_flags(settings: SlurmSettings) -> Flags:
 
 def timed_flags(request: JobRequest, site: Site) -> Flags:
     """All the request's flags. The time is capped this late because the site may have been unknown before."""
-    longest = _max_time(request.flags, site)
+    longest = max_time(request.flags, site)
     time = request.time
     if time and longest and not request.time_is_fixed:
         time = min(time, longest)
@@ -130,7 +134,8 @@ def warning_lead(grace: int, limit: int) -> int:
     return min(grace + _WIND_UP, max(limit // 2 - 15, 15), 65535)
 
 
-def _max_time(flags: Flags, site: Site) -> int | None:
+def max_time(flags: Flags, site: Site) -> int | None:
+    """The longest time limit, in seconds, that all the partitions of such a job allow."""
     return min((each.max_time for each in site.chosen(flags.get("partition")) if each.max_time), default=None)
 
 
@@ -139,6 +144,35 @@ def _flag_time(flags: Flags) -> int | None:
         return parse_time(flags["time"] or "")
     except ValueError:
         raise FlagError(f"--time={flags['time']} is not a time; write minutes, HH:MM:SS or D-HH:MM:SS") from None
+
+
+def _size(spec: Json, chosen: Flags, own: Flags, settings: Settings, site: Site) -> tuple[Flags, Resources]:
+    """The job's flags, and what they come to. `chosen` is from settings and annotations, `own` from the latter."""
+    gpu_limits, millicores = needs.gpus(spec), needs.millicores(spec)
+    tasks, nodes = _shape(chosen, sum(gpu_limits.values()))
+    cpus = _count(chosen, "cpus-per-task") or max(math.ceil(millicores / 1000), 1)
+    megabytes = math.ceil(needs.memory(spec, settings.slurm.memory) / (1 << 20))
+    derived: Flags = {"ntasks": "1"} if _TASK_FLAGS.isdisjoint(chosen) else {}
+    derived["cpus-per-task"] = str(cpus)
+    derived |= {"mem-per-cpu": f"{math.ceil(megabytes / cpus)}M"} if tasks > 1 else {"mem": f"{megabytes}M"}
+    derived |= _gpu_flags(sum(gpu_limits.values()), settings.slurm, spread=tasks > 1)
+    flags = merge_flags(derived, chosen)
+
+    gpus, on_a_node = _gpu_count(flags), math.ceil(tasks / nodes)
+    task_gpus = Fraction(gpus, 1 if "gpus-per-task" in flags else tasks if "gpus" in flags else on_a_node)
+    task_cpus = _task_cpus(flags, task_gpus)
+    return flags, Resources(
+        tasks=tasks,
+        nodes=nodes,
+        nodes_are_fixed=nodes > 1 or "nodes" in flags,
+        cpus=task_cpus,
+        memory=_task_memory(flags, on_a_node, task_cpus, task_gpus) or megabytes << 20,
+        gpus=gpus,
+        gpu_limits=gpu_limits,
+        # The settings' flags size jobs, so they do not change what a pod books in a pool.
+        pool_millicores=1000 * cpus if "cpus-per-task" in own else millicores,
+        pool_memory=_task_memory(own, on_a_node, cpus) or needs.memory(spec, settings.pools.memory),
+    )
 
 
 def _shape(flags: Flags, gpus: int) -> tuple[int, int]:
@@ -172,13 +206,19 @@ def _gpu_count(flags: Flags) -> int:
     return max(sum(map(int, counts)), 1)
 
 
-def _flag_memory(flags: Flags, cpus: int) -> int:
+def _task_cpus(flags: Flags, gpus: Fraction) -> int:
+    if in_list := re.search(r"\bcpu[:=](\d{1,9})", flags.get("tres-per-task") or ""):
+        return int(in_list[1])
+    return _count(flags, "cpus-per-task") or max(int(_count(flags, "cpus-per-gpu") * gpus), 1)
+
+
+def _task_memory(flags: Flags, tasks_on_node: int, cpus: int, gpus: Fraction | int = 0) -> int:
     """Bytes for each task, or 0 if the flags do not say."""
-    text = flags.get("mem") or flags.get("mem-per-cpu") or "0"
-    try:
-        return parse_size(f"{text}M" if text.isdigit() else text) * (1 if "mem" in flags else cpus)
-    except ValueError:
-        return 0
+    for name, factor in (("mem", Fraction(1, tasks_on_node)), ("mem-per-cpu", cpus), ("mem-per-gpu", gpus)):
+        if text := flags.get(name):
+            with contextlib.suppress(ValueError):  # Slurm refuses such a job in its own words.
+                return int(parse_size(f"{text}M" if text.isdigit() else text) * factor)
+    return 0
 
 
 def _gpu_flags(count: int, settings: SlurmSettings, *, spread: bool) -> Flags:

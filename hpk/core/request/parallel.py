@@ -17,7 +17,7 @@ _RESERVED = {"--output", "-o", "--error", "-e", "--input", "-i", "--pty", "--mul
 
 def is_parallel(request: JobRequest) -> bool:
     has_flags = "mpi-flags" in request.annotations or "mpiexec-flags" in request.annotations
-    return has_flags or request.tasks > 1 or request.nodes > 1
+    return has_flags or request.resources.tasks > 1 or request.resources.nodes > 1
 
 
 def parallel_for(pod: Json, request: JobRequest) -> Parallel | None:
@@ -28,17 +28,18 @@ def parallel_for(pod: Json, request: JobRequest) -> Parallel | None:
     if not is_parallel(request):
         return None
     main = next(container for container in pod["spec"]["containers"] if container["name"] == main_container(pod))
+    nodes = request.resources.nodes
     borrowed = None if "mpi-flags" in given else given.get("mpiexec-flags")
     if once or (borrowed or "").lower() == "true":  # which other bridges take to mean no launcher
-        return Parallel(main["name"], "once", (), request.nodes, pod_network, not pod_network)
+        return Parallel(main["name"], "once", (), nodes, pod_network, not pod_network)
     if main.get("stdin") or main.get("tty"):
         raise _refusal(f"launch must be once for container {main['name']} to have stdin or tty: ranks have neither")
     # The other containers keep the pod network, and its Services, unless the ranks must be found at the pod's address.
     alone = len(pod["spec"]["containers"]) == 1 and not pod["spec"].get("initContainers")
     host_network = not pod_network and (alone or _listens(main))
     if borrowed is not None:
-        return Parallel(main["name"], "mpiexec", _words(borrowed), request.nodes, pod_network, host_network)
-    return Parallel(main["name"], "srun", _srun_flags(given), request.nodes, pod_network, host_network)
+        return Parallel(main["name"], "mpiexec", _words(borrowed), nodes, pod_network, host_network)
+    return Parallel(main["name"], "srun", _srun_flags(given), nodes, pod_network, host_network)
 
 
 def _listens(container: Json) -> bool:

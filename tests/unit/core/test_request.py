@@ -131,3 +131,47 @@ def test_settings_read_as_sbatch_would_and_survive_a_round_trip():
     assert Settings.model_validate_json(settings.model_dump_json()) == settings
     with pytest.raises(ValueError, match="--array"):
         Settings.model_validate({"slurm": {"flags": "--array=1-2"}})
+
+
+@pytest.mark.parametrize("source", ["settings", "namespace", "pod"])
+@pytest.mark.parametrize(
+    ("text", "cpus", "megabytes"),
+    [
+        ("", 1, 576),
+        ("--mem=4G", 1, 4096),
+        ("--mem=4096", 1, 4096),
+        ("--mem 4g -c3", 3, 4096),
+        ("--mem=1T", 1, 1 << 20),
+        ("--mem-per-cpu=1G -c3", 3, 3072),
+        ("--mem-per-cpu=1G --tres-per-task=cpu=2", 2, 2048),
+        ("--mem-per-gpu=8G --gres=gpu:2", 1, 16384),
+        ("--cpus-per-gpu=4 -G2 --mem-per-cpu=100", 8, 800),
+        ("-n4", 1, 576),
+        ("-N2 -n8 --mem=4G", 1, 1024),
+        ("-N2 -n4 -G4 --cpus-per-gpu=3 --mem-per-gpu=1G", 3, 1024),
+        ("-N2 -n4 --gpus-per-node=1 --cpus-per-gpu=4 --mem-per-gpu=1G", 2, 512),
+        ("-n4 --gpus-per-task=2 --mem-per-gpu=1G", 1, 2048),
+    ],
+)
+def test_a_missing_limit_is_the_tasks_part_of_the_job(source, text, cpus, megabytes):
+    given = {source: {"flags" if source == "settings" else OURS + "flags": text}}
+    found = request(given.get("pod"), given.get("namespace"), given.get("settings"))
+    assert found.default_limits() == {"cpu": cpus, "memory": megabytes << 20}
+
+
+def test_a_pool_books_by_the_pods_own_flags_only():
+    by_settings = request(settings={"flags": "--mem=4G -c2"}).resources
+    assert (by_settings.pool_millicores, by_settings.pool_memory) == (0, 128 << 20)
+    by_pod = request({OURS + "flags": "--mem=4G -c2 -n2"}).resources
+    assert (by_pod.pool_millicores, by_pod.pool_memory) == (2000, 2 << 30)
+
+
+@pytest.mark.parametrize(("text", "fixed"), [("-n4", False), ("-N1", True), ("-w n[1-2]", True), ("-w n1", False)])
+def test_whether_the_node_count_was_asked_for(text, fixed):
+    assert request({OURS + "flags": text}).resources.nodes_are_fixed == fixed
+
+
+def test_a_sites_template_keeps_its_names():
+    job = request({OURS + "flags": "-N2 -n4 --mem=1G"}, containers=[container({"cpu": "250m"}, {"amd.com/gpu": "1"})])
+    assert (job.tasks, job.nodes, job.gpus, job.gpu_count) == (4, 2, {"amd.com/gpu": 1}, 1)
+    assert (job.millicores, job.pool_memory) == (250, 512 << 20)
