@@ -1,4 +1,4 @@
-"""One container of the pod, through all its runs: start, hooks, probes, stop and exit."""
+"""The pod's containers that are running now."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,10 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
-from hpk.agent.console import Console
-from hpk.agent.handlers import run_handler, run_hook
-from hpk.agent.probes import Prober
+from hpk.agent.output import Console
+from hpk.agent.probes.prober import Prober, run_handler, run_hook
 from hpk.agent.reporter import Reporter
-from hpk.agent.running import Running
-from hpk.agent.runtime.base import NotReadyError, RunningContainer, Runtime, StartError
+from hpk.agent.runtime.interface import NotReadyError, RunningContainer, Runtime, StartError
 from hpk.base.frozen import frozen
 from hpk.core.lifecycle.actions import Observed, next_backoff
 from hpk.model.cause import Cause
@@ -28,8 +26,16 @@ NOT_READY_RETRY = 3
 MESSAGE_LENGTH = 4096
 
 
+class Running(dict[str, tuple[RunningContainer, Console]]):
+    def __call__(self, name: str) -> tuple[RunningContainer, Console] | None:
+        return self.get(name)
+
+    def names(self) -> list[str]:
+        return list(self)
+
+
 @frozen
-class Surroundings:
+class PodDependencies:
     """What a pod lends to its containers."""
 
     folder: PodFolder
@@ -41,8 +47,11 @@ class Surroundings:
     spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
+Surroundings = PodDependencies  # until pod.py has changed
+
+
 class ContainerRunner:
-    def __init__(self, name: str, pod: Surroundings) -> None:
+    def __init__(self, name: str, pod: PodDependencies) -> None:
         self.name = name
         self.observed = Observed()
         self.problem: Cause | None = None  # why the last try to start came to nothing

@@ -7,12 +7,12 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hpk.agent.runtime.base import NotReadyError
-from hpk.agent.runtime.binds import Bind
-from hpk.agent.runtime.paths import in_root
+from hpk.agent.runtime.interface import NotReadyError
+from hpk.agent.runtime.node.paths import Bind, in_root
 from hpk.base.frozen import frozen
 from hpk.model.hostlist import expand_hosts
 from hpk.model.plan import Container, Plan
+from hpk.model.variables import job_variables
 
 LIBRARY_CACHE = "/etc/ld.so.cache"
 
@@ -78,7 +78,7 @@ def gpu_access(plan: Plan, container: Container, root: Path) -> GpuAccess:
     vendors = _vendors(container)
     # All of a vendor's nodes, since Slurm's numbers count the GPUs that the job can open. Its cgroup does the fencing.
     devices = [path for vendor in vendors for pattern in vendor.devices for path in sorted(glob.glob(pattern))]
-    numbers = _share(plan, container, os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", ""))
+    numbers = _own_gpus(plan, container, os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", ""))
     devices += [path for number, path in enumerate(_gres_files()) if str(number) in numbers]
     visible = visible_devices(plan, container).visible
     if not devices and not visible:
@@ -101,8 +101,8 @@ def visible_devices(plan: Plan, container: Container) -> GpuAccess:
     """The variables alone, for a container to which Apptainer brings the rest."""
     # Slurm sets every vendor's variable, and HIP would apply NVIDIA's on top of its own.
     names = [vendor.variable for vendor in _vendors(container)]
-    shares = {name: _share(plan, container, os.environ.get(name, "")) for name in names}
-    return GpuAccess((), {name: own for name, own in shares.items() if own}, {})
+    owned = {name: _own_gpus(plan, container, os.environ.get(name, "")) for name in names}
+    return GpuAccess((), {name: own for name, own in owned.items() if own}, {})
 
 
 def apptainer_flags(container: Container) -> list[str]:
@@ -116,7 +116,7 @@ def _vendors(container: Container) -> list[Vendor]:
     return [vendor for vendor in named if vendor in present] or present or named
 
 
-def _share(plan: Plan, container: Container, listing: str) -> list[str]:
+def _own_gpus(plan: Plan, container: Container, listing: str) -> list[str]:
     """Containers that run together get different GPUs, for as long as the job has enough."""
     gpus = [] if listing == "NoDevFiles" else listing.replace(",", " ").split()
     first = 0
@@ -127,11 +127,11 @@ def _share(plan: Plan, container: Container, listing: str) -> list[str]:
     return [gpus[(first + place) % len(gpus)] for place in range(min(sum(container.gpus.values()), len(gpus)))]
 
 
-def _choose(own: Sequence[str], wish: str | None) -> str:
+def _choose(own: Sequence[str], requested: str | None) -> str:
     """As in Kubernetes, numbers that the pod or its image sets count among the container's own GPUs."""
-    if wish is None or wish.strip() == "all":
+    if requested is None or requested.strip() == "all":
         return ",".join(own)
-    words = wish.replace(",", " ").split()
+    words = requested.replace(",", " ").split()
     by_word = {name: name for name in own if not name.isdigit()} | {str(place): name for place, name in enumerate(own)}
     return ",".join(by_word[word] for word in words if word in by_word)
 
@@ -140,7 +140,7 @@ def _libraries(vendor: Vendor, root: Path) -> dict[str, str]:
     """By name. The loader's cache comes before the job's library path, which may lead to a toolkit's stubs."""
     wanted = re.compile(vendor.libraries + r"\.so[\d.]*")
     candidates = _cached(Path(LIBRARY_CACHE))
-    for folder in filter(os.path.isabs, os.environ.get("HPK_LIBRARY_PATH", "").split(":")):
+    for folder in filter(os.path.isabs, job_variables().library_path.split(":")):
         candidates += [] if "stubs" in folder.split("/") else sorted(glob.glob(f"{glob.escape(folder)}/lib*.so*"))
     own = set(map(os.path.basename, _cached(in_root(root, LIBRARY_CACHE)))) if vendor.image_wins else set()
     found: dict[str, str] = {}

@@ -5,10 +5,11 @@ import contextlib
 import os
 from pathlib import Path
 
-from hpk.agent.runtime import linux
-from hpk.agent.runtime.base import NotReadyError, StartError
-from hpk.agent.runtime.children import Children, HelperError
+from hpk.agent.runtime.interface import NotReadyError, StartError
+from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.processes import Children, HelperError
 from hpk.base.machine import architecture_name
+from hpk.base.threads import in_thread
 from hpk.model.plan import Container, Image
 from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
@@ -36,7 +37,7 @@ class Root:
         with contextlib.suppress(OSError):  # an unpacked copy is not a mount
             linux.unmount(self.path)
         with contextlib.suppress(OSError):  # the batch script clears what is left
-            await linux.on_own_thread(lambda: remove_tree(self.folder))
+            await in_thread(remove_tree, self.folder)
 
 
 class Roots:

@@ -8,13 +8,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from hpk.agent.runtime import linux
-from hpk.agent.runtime.base import Process, StartError, Usage
-from hpk.agent.runtime.children import Exit
-from hpk.agent.runtime.memory import KILLED, Meter, Watchdog
-from hpk.agent.runtime.paths import disk_usage
-from hpk.agent.runtime.process import Child
-from hpk.agent.runtime.volumes import Volumes, size_text
+from hpk.agent.runtime.interface import Process, StartError, Usage
+from hpk.agent.runtime.node.memory import KILLED, Meter, Watchdog
+from hpk.agent.runtime.node.paths import disk_usage
+from hpk.agent.runtime.processes import Child, Exit
+from hpk.agent.runtime.volumes import PodVolumes, size_text
+from hpk.base.threads import in_thread
 from hpk.model.plan import Container, Plan
 
 _MAX_MESSAGE = 4096
@@ -30,7 +29,7 @@ class Parts(NamedTuple):
     """What a runtime supplies for one run."""
 
     child: Child
-    members: Callable[[], Sequence[int]]  # its processes on this node
+    list_pids: Callable[[], Sequence[int]]  # its processes on this node
     exec: Exec
     remove: Callable[[], Awaitable[None]]
     message: Path
@@ -39,7 +38,7 @@ class Parts(NamedTuple):
     overhead: int = 0  # the peak memory of what started it
 
 
-class Run:
+class StartedContainer:
     """Implements RunningContainer."""
 
     def __init__(self, container: Container, parts: Parts, watchdog: Watchdog) -> None:
@@ -55,7 +54,7 @@ class Run:
             child.signal,
         )
         self._watchdog = watchdog
-        self._meter = Meter(parts.members, container.memory_limit, _file_allowance(container) + parts.overhead)
+        self._meter = Meter(parts.list_pids, container.memory_limit, _file_allowance(container) + parts.overhead)
         self._message: str | None = None
         self._code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         if container.memory_limit:
@@ -99,7 +98,7 @@ class Run:
         self._watchdog.forget(self._meter)
         self.out_of_memory |= result.out_of_memory or self._meter.peaked_over(result.peak_memory)
         # In a PID namespace that it shares, the rest of a container does not end with its command.
-        for pid in self.parts.members():
+        for pid in self.parts.list_pids():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         self._code.set_result(KILLED if self.out_of_memory else result.code)
@@ -120,7 +119,7 @@ def _file_allowance(container: Container) -> int:
     return min(4 * packed, _MAX_FILE_ALLOWANCE)
 
 
-async def storage_eviction(plan: Plan, volumes: Volumes, runs: dict[str, Run]) -> str:
+async def storage_eviction(plan: Plan, volumes: PodVolumes, runs: dict[str, StartedContainer]) -> str:
     """Wait until an emptyDir or the writable layer of one of `runs` passes its limit."""
 
     def over_limit() -> str | None:
@@ -136,5 +135,5 @@ async def storage_eviction(plan: Plan, volumes: Volumes, runs: dict[str, Run]) -
         await asyncio.Event().wait()
     while True:
         await asyncio.sleep(_STORAGE_PERIOD)
-        if reason := await linux.on_own_thread(over_limit):
+        if reason := await in_thread(over_limit):
             return reason

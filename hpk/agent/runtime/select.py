@@ -6,11 +6,12 @@ import os
 import threading
 from pathlib import Path
 
-from hpk.agent.runtime.base import Runtime
-from hpk.agent.runtime.children import Children
-from hpk.agent.runtime.scratch import sweep
-from hpk.agent.runtime.volumes import Volumes
+from hpk.agent.runtime.interface import Runtime
+from hpk.agent.runtime.node.scratch import sweep
+from hpk.agent.runtime.processes import Children
+from hpk.agent.runtime.volumes import PodVolumes
 from hpk.model.plan import Plan
+from hpk.model.variables import job_variables
 from hpk.podnet.interface import PodNetwork
 from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
@@ -20,20 +21,20 @@ _SWEEP_AFTER = 30  # so that short pods do not pay for it
 
 async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: PodNetwork) -> Runtime:
     children = Children()
-    has_parent = os.environ["HPK_PARENT"] != "none"
+    has_parent = job_variables().parent != "none"
     parallel = plan.parallel
     if parallel and parallel.launcher == "once":  # its mpirun must find itself in Slurm's list of nodes
         plan = dataclasses.replace(plan, hostname=os.uname().nodename)
     if parallel:
         folder.shared.mkdir(0o700, exist_ok=True)
-        volumes = Volumes(folder.shared / "volumes", folder.shared / "volumes", mounts=False)
+        volumes = PodVolumes(folder.shared_volumes, folder.shared_volumes, mounts=False)
     else:
-        volumes = Volumes(scratch / "volumes", scratch / "run/volumes", mounts=has_parent)
+        volumes = PodVolumes(scratch / "volumes", scratch / "run/volumes", mounts=has_parent)
     runtime: Runtime
     if has_parent:
-        from hpk.agent.runtime.nested import NestedRuntime
+        from hpk.agent.runtime.crun.runtime import CrunRuntime
 
-        runtime = NestedRuntime(plan, scratch, network, children, volumes)
+        runtime = CrunRuntime(plan, scratch, network, children, volumes)
     else:
         from hpk.agent.runtime.apptainer.runtime import ApptainerRuntime
 
@@ -42,8 +43,7 @@ async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: Po
     asyncio.get_running_loop().call_later(_SWEEP_AFTER, sweeping.start)
     if not parallel:
         return runtime
-    from hpk.agent.runtime.mpi.describe import FirstNode
-    from hpk.agent.runtime.mpi.runtime import ParallelRuntime
+    from hpk.agent.runtime.mpi.runtime import FirstNode, ParallelRuntime
 
     tools = Tools(Path(plan.tools))
     return ParallelRuntime(parallel, FirstNode(runtime, folder, scratch, network, children, volumes, tools))

@@ -1,17 +1,19 @@
 """A pod's volumes on its node."""
 
 import asyncio
+import binascii
 import os
 import stat
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hpk.agent.runtime import linux
-from hpk.agent.runtime.base import NotReadyError
-from hpk.agent.runtime.binds import Bind
-from hpk.agent.runtime.paths import disk_usage, open_sub_path
-from hpk.agent.runtime.projection import project
-from hpk.model.plan import Mount, Volume
+from hpk.agent.runtime.interface import NotReadyError
+from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.node.paths import Bind, disk_usage, open_sub_path
+from hpk.base.threads import in_thread
+from hpk.model.plan import File, Mount, Volume
+from hpk.state.files import remove_tree
 
 _HOST_TYPES: dict[str, tuple[Callable[[int], bool], str]] = {
     "Directory": (stat.S_ISDIR, "directory"),
@@ -20,9 +22,10 @@ _HOST_TYPES: dict[str, tuple[Callable[[int], bool], str]] = {
     "CharDevice": (stat.S_ISCHR, "character device"),
     "BlockDevice": (stat.S_ISBLK, "block device"),
 }
+_DATA = "..data"
 
 
-class Volumes:
+class PodVolumes:
     """`disk` holds emptyDirs, and `memory` holds Secrets and the like. With `mounts`, a tmpfs can be made."""
 
     def __init__(self, disk: Path, memory: Path, *, mounts: bool) -> None:
@@ -80,7 +83,7 @@ class Volumes:
         if volume == known:
             return
         if volume.kind == "host":
-            await linux.on_own_thread(lambda: _check_host_path(volume))  # a file server may hang
+            await in_thread(_check_host_path, volume)  # a file server may hang
         elif not known:
             self._make(volume)
         if volume.kind == "files":
@@ -114,3 +117,37 @@ def _check_host_path(volume: Volume) -> None:
         is_right, noun = _HOST_TYPES[volume.path_type.removesuffix("OrCreate")]
         if not (path.exists() and is_right(path.stat().st_mode)):
             raise OSError(f"hostPath type check failed: {path} is not a {noun}")
+
+
+def project(volume: Path, files: Sequence[File]) -> None:
+    version = time.strftime("..%Y_%m_%d_%H_%M_%S.", time.gmtime()) + str(int.from_bytes(os.urandom(4)))
+    data, draft = volume / _DATA, volume / "..data_tmp"
+    try:
+        _write(volume / version, files)
+    except OSError:
+        remove_tree(volume / version)
+        raise
+    previous = os.readlink(data) if data.is_symlink() else None
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(version)
+    draft.replace(data)
+    names = {Path(file.path).parts[0] for file in files}
+    for name in names:
+        if not os.path.lexists(volume / name):
+            (volume / name).symlink_to(f"{_DATA}/{name}")
+    if previous:
+        for name in set(os.listdir(volume / previous)) - names:
+            if (volume / name).is_symlink():
+                (volume / name).unlink()
+        remove_tree(volume / previous)
+
+
+def _write(folder: Path, files: Sequence[File]) -> None:
+    for parent in sorted({Path()} | {parent for file in files for parent in Path(file.path).parents}):
+        (folder / parent).mkdir()
+        (folder / parent).chmod(0o755)
+    for file in files:
+        path = folder / file.path
+        path.unlink(missing_ok=True)  # a later source of a projected volume wins
+        path.write_bytes(binascii.a2b_base64(file.data))
+        path.chmod(file.mode)

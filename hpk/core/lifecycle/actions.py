@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from hpk.base.backoff import longer
 from hpk.base.frozen import frozen
 from hpk.model.plan import Container, Plan
 from hpk.model.report import Run
@@ -81,7 +82,7 @@ def next_backoff(previous: float | None, ran_for: float) -> float:
     """The wait before a restart: none after the first run, then 10 s, doubling to 5 min."""
     if previous is None or ran_for >= BACKOFF_RESET:
         return 0
-    return min(max(previous * 2, FIRST_BACKOFF), LONGEST_BACKOFF)
+    return longer(previous, FIRST_BACKOFF, LONGEST_BACKOFF)
 
 
 def _reached(plan: Plan, observed: Mapping[str, Observed]) -> tuple[list[Container], bool]:

@@ -1,4 +1,4 @@
-"""Volumes, links and user tables."""
+"""PodVolumes, links and user tables."""
 
 import base64
 import os
@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from hpk.agent.runtime import scratch, stock
-from hpk.agent.runtime.base import NotReadyError
-from hpk.agent.runtime.binds import Bind, in_mount_order, make_mount_points
-from hpk.agent.runtime.paths import disk_usage, in_root
+from hpk.agent.runtime import users
+from hpk.agent.runtime.interface import NotReadyError
+from hpk.agent.runtime.node import scratch
+from hpk.agent.runtime.node.paths import Bind, disk_usage, in_mount_order, in_root, make_mount_points
 from hpk.agent.runtime.users import User, find_user
-from hpk.agent.runtime.volumes import Volumes
+from hpk.agent.runtime.volumes import PodVolumes
 from hpk.model.plan import File, Mount, Security, Volume
 
 
@@ -23,7 +23,7 @@ def files(**contents):
 
 @pytest.fixture
 def volumes(tmp_path):
-    return Volumes(tmp_path / "disk", tmp_path / "memory", mounts=False)
+    return PodVolumes(tmp_path / "disk", tmp_path / "memory", mounts=False)
 
 
 async def test_an_update_swaps_all_files_at_once(volumes):
@@ -140,7 +140,7 @@ def test_only_programs_that_switch_users_are_replaced(tmp_path):
         (tmp_path / "bin" / name).write_text(name)
     for name, target in (("sh", "busybox"), ("setpriv", "/bin/busybox"), ("gosu", "su-exec")):
         (tmp_path / "bin" / name).symlink_to(target)
-    assert stock.adapt(tmp_path, {"PATH": "/bin"})
+    assert users.adapt_to_one_user(tmp_path, {"PATH": "/bin"})
     replaced = {
         path.name for path in (tmp_path / "bin").iterdir() if not path.is_symlink() and "#!" in path.read_text()
     }

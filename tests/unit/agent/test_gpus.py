@@ -3,7 +3,7 @@
 import pytest
 
 from hpk.agent.runtime import gpus
-from hpk.agent.runtime.base import NotReadyError
+from hpk.agent.runtime.interface import NotReadyError
 from hpk.model.plan import Container, Plan
 
 NVIDIA, ELF_64, ELF_32 = "nvidia.com/gpu", b"\x7fELF\x02", b"\x7fELF\x01"

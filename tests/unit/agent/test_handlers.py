@@ -6,7 +6,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from hpk.agent.handlers import run_handler
+from hpk.agent.probes.prober import run_handler
 from hpk.model.plan import Handler
 
 LONG_NAME = "s" * 300

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from hpk.agent.runtime.apptainer.command import Apptainer, Launch, command, environment
-from hpk.agent.runtime.binds import Bind
+from hpk.agent.runtime.apptainer.keeper import Apptainer, Launch, command, environment
 from hpk.agent.runtime.mpi.calls import split_srun
 from hpk.agent.runtime.mpi.rank import rank_argv, rank_number
 from hpk.agent.runtime.mpi.steps import launcher_words, offered
+from hpk.agent.runtime.node.paths import Bind
 from hpk.agent.runtime.running import signal_for_init
 from hpk.core.request.job import JobRequest
 from hpk.core.request.parallel import parallel_for

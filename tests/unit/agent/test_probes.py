@@ -1,7 +1,7 @@
 import asyncio
 
-from hpk.agent.probes import Prober
-from hpk.agent.runtime.base import StartError
+from hpk.agent.probes.prober import Prober
+from hpk.agent.runtime.interface import StartError
 from hpk.model.plan import Container, Handler, Probe
 
 EAGER = Probe(Handler("exec"), period=0, failure_threshold=2)

@@ -10,11 +10,9 @@ import threading
 
 import pytest
 
-from hpk.agent.runtime.children import Children, HelperError
-from hpk.agent.runtime.memory import Meter, Watchdog
-from hpk.agent.runtime.oci import capabilities
-from hpk.agent.runtime.process import Child, Stdio, signaller
-from hpk.agent.runtime.spawn import spawn
+from hpk.agent.runtime.crun.oci import capabilities
+from hpk.agent.runtime.node.memory import Meter, Watchdog
+from hpk.agent.runtime.processes import Child, Children, HelperError, Stdio, signaller, spawn
 from hpk.model.plan import Security
 
 MIB = 1 << 20

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from hpk.agent import logbook
+from hpk.agent import output
 from hpk.model.cause import Cause
 from tests.unit.streams.rig import Rig, until
 
@@ -120,8 +120,8 @@ async def test_bad_requests_are_refused(rig: Rig) -> None:
 async def test_a_full_disk_stops_no_container_and_is_named(
     rig: Rig, count: int, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(logbook, "MAX_BACKLOG", 1 << 20)
-    monkeypatch.setattr(logbook, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(output, "MAX_BACKLOG", 1 << 20)
+    monkeypatch.setattr(output, "RETRY_SECONDS", 0.05)
     path = rig.known.folder.logs / "main.0.0.log"
     path.parent.mkdir()
     path.symlink_to("/dev/full")

@@ -1,7 +1,4 @@
-"""Stands between an Apptainer container and the agent, and leaves none of the container's processes behind.
-
-It reads signal numbers from a pipe, one to a line. The end of the pipe means that the agent has gone.
-"""
+"""The `apptainer exec` for one container."""
 
 import contextlib
 import fcntl
@@ -10,16 +7,66 @@ import signal
 import sys
 import termios
 import threading
+from collections.abc import Sequence
+from pathlib import Path
 
-from hpk.agent.runtime import linux, procfs
-from hpk.agent.runtime.apptainer.command import Launch, command, environment
+from hpk.agent.runtime.node import linux, procfs
+from hpk.agent.runtime.node.paths import Bind
 from hpk.base import records
+from hpk.base.frozen import frozen
 
+_MAX_STRING = (128 << 10) - len("SINGULARITYENV_=\0")  # the kernel's limit for one variable
 CONTROL, RECORD = 3, 4  # descriptors: the pipe, and a file that holds the Launch
 START_ERROR = 128
 # Slurm and a terminal send these to the container's processes themselves.
 _BROADCAST = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _HELPERS = (b"starter", b"squashfuse", b"fuse-overlayfs", b"apptainer", b"singularity")
+
+
+@frozen
+class Apptainer:
+    program: str
+    environment: dict[str, str]  # its own
+    setuid: bool
+
+
+@frozen
+class Launch:
+    apptainer: Apptainer
+    image: str  # a SIF file or a folder
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    working_dir: str
+    binds: tuple[Bind, ...]
+    flags: tuple[str, ...] = ()
+
+
+def command(launch: Launch) -> list[str]:
+    words = [launch.apptainer.program, "--silent", "exec", "--no-eval", "--no-mount", "home,tmp,cwd,hostfs,bind-paths"]
+    home = launch.env.get("HOME", "/")
+    words += ["--home", home if home.startswith("/") and ":" not in home else "/", "--pwd", launch.working_dir]
+    for bind in launch.binds:
+        fields = ["type=bind", f"src={bind.source}", f"dst={bind.target}", *(["ro"] if bind.read_only else [])]
+        words += ["--mount", _csv(fields)]
+    return [*words, *launch.flags, launch.image, *launch.argv]
+
+
+def environment(launch: Launch) -> dict[str, str]:
+    """Variables travel in the environment, since any user can read a command line.
+
+    With the prefix they do not affect Apptainer itself. Those that cannot take it pass through as they are.
+    """
+    prefix = "SINGULARITYENV_" if "singularity" in Path(launch.apptainer.program).name else "APPTAINERENV_"
+    variables = {}
+    for name, value in launch.env.items():
+        fits = name.isascii() and name.isidentifier() and len(os.fsencode(name + value)) <= _MAX_STRING
+        variables[prefix + name if fits else name] = value
+    variables.pop(prefix + "HOME", None)
+    return variables | launch.apptainer.environment
+
+
+def _csv(fields: Sequence[str]) -> str:
+    return ",".join('"' + field.replace('"', '""') + '"' for field in fields)
 
 
 class Keeper:

@@ -10,22 +10,22 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpk.agent.runtime import linux
 from hpk.agent.runtime.apptainer import keeper
-from hpk.agent.runtime.apptainer.command import Launch, find_apptainer
-from hpk.agent.runtime.base import NotReadyError, Process, RunningContainer, StartError
-from hpk.agent.runtime.binds import Bind, in_mount_order, make_mount_points, outside
-from hpk.agent.runtime.children import Children, HelperError
-from hpk.agent.runtime.memory import APPTAINER_PEAK, Watchdog
-from hpk.agent.runtime.process import Child, Stdio, signal_writer
+from hpk.agent.runtime.apptainer.keeper import Launch
+from hpk.agent.runtime.apptainer.program import find_apptainer
+from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
+from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.node.memory import APPTAINER_PEAK, Watchdog
+from hpk.agent.runtime.node.paths import Bind, host_path, in_mount_order, make_mount_points
+from hpk.agent.runtime.processes import Child, Children, HelperError, Stdio, signal_writer, spawn
 from hpk.agent.runtime.rootfs import runnable_image, unpack
-from hpk.agent.runtime.running import Parts, Run, signal_for_init, storage_eviction
-from hpk.agent.runtime.spawn import spawn
+from hpk.agent.runtime.running import Parts, StartedContainer, signal_for_init, storage_eviction
 from hpk.agent.runtime.users import environment, find_user
-from hpk.agent.runtime.volumes import Volumes
+from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base import records
 from hpk.base.libc import memfd_create
 from hpk.base.python import python_command
+from hpk.base.threads import in_thread
 from hpk.model.plan import Container, Plan
 from hpk.podnet.interface import PodNetwork
 from hpk.state.files import remove_tree
@@ -33,14 +33,14 @@ from hpk.tools.paths import Tools
 
 
 class ApptainerRuntime:
-    def __init__(self, plan: Plan, scratch: Path, network: PodNetwork, children: Children, volumes: Volumes) -> None:
+    def __init__(self, plan: Plan, scratch: Path, network: PodNetwork, children: Children, volumes: PodVolumes) -> None:
         linux.adopt_orphans()
         self._plan, self._scratch, self._network = plan, scratch, network
         self._children, self._volumes = children, volumes
         self._tools = Tools(Path(plan.tools))
         self._apptainer = find_apptainer(self._tools)
         self._watchdog = Watchdog()
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, StartedContainer] = {}
         self._starts = 0
         self._shm = (scratch / "run").resolve() / "shm"
         self._shm.mkdir()
@@ -60,7 +60,7 @@ class ApptainerRuntime:
 
         async def remove() -> None:
             with contextlib.suppress(OSError):
-                await linux.on_own_thread(lambda: remove_tree(folder))
+                await in_thread(remove_tree, folder)
 
         try:
             folder.mkdir(parents=True)
@@ -91,7 +91,7 @@ class ApptainerRuntime:
         parts = Parts(
             child, lambda: keeper.contained(pid), execute, remove, folder / "message", overhead=APPTAINER_PEAK
         )
-        run = self._runs[container.name] = Run(container, parts, self._watchdog)
+        run = self._runs[container.name] = StartedContainer(container, parts, self._watchdog)
         return run
 
     async def eviction(self) -> str:
@@ -117,7 +117,7 @@ class ApptainerRuntime:
         make_mount_points([Bind("/", path) for path in ("/proc", "/sys", "/dev")], root)
         make_mount_points(binds, root)
         working_dir = os.path.join("/", container.working_dir)
-        if place := outside(working_dir, binds, root):
+        if place := host_path(working_dir, binds, root):
             place.mkdir(parents=True, exist_ok=True)
         user = find_user(root, container.security, container.image.user)
         flags = ["--pid", "--no-init", "--hostname", hostname]
@@ -158,7 +158,7 @@ def _check_executable(launch: Launch) -> None:
     """Apptainer's own failure would look like an exit with 255."""
     name = launch.argv[0]
     for folder in [""] if "/" in name else launch.env["PATH"].split(":"):
-        path = outside(os.path.join(launch.working_dir, folder, name), launch.binds, Path(launch.image))
+        path = host_path(os.path.join(launch.working_dir, folder, name), launch.binds, Path(launch.image))
         # A link in a volume may lead to the container's root, which is not looked into here.
         if path and (not path.is_relative_to(launch.image) or (path.is_file() and os.access(path, os.X_OK))):
             return

@@ -6,9 +6,9 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from hpk.agent.runtime import linux
-from hpk.agent.runtime.base import NotReadyError, Process, StartError
-from hpk.agent.runtime.paths import in_root
+from hpk.agent.runtime.interface import NotReadyError, Process, StartError
+from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.node.paths import in_root
 from hpk.base.frozen import frozen
 from hpk.base.tasks import TaskSet
 
@@ -21,7 +21,7 @@ _WITH_VALUE = {
 
 
 @frozen
-class Call:
+class SrunCall:
     flags: tuple[str, ...]
     argv: tuple[str, ...]  # empty for a question such as --version
     env: dict[str, str]
@@ -42,8 +42,8 @@ def split_srun(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(flags), tuple(rest)
 
 
-class Calls:
-    def __init__(self, folder: Path, start: Callable[[Call], Awaitable[Process]]) -> None:
+class SrunCalls:
+    def __init__(self, folder: Path, start: Callable[[SrunCall], Awaitable[Process]]) -> None:
         self.folder = folder
         self._start = start
         self._tasks = TaskSet()
@@ -69,7 +69,7 @@ class Calls:
             variables = (entry.partition("=") for entry in os.fsdecode(path("environment").read_bytes()).split("\0"))
             env = {name: value for name, _, value in variables if name}
             try:
-                step = await self._start(Call(*split_srun(words), env, working_dir))
+                step = await self._start(SrunCall(*split_srun(words), env, working_dir))
             except (NotReadyError, StartError) as error:
                 await _write(path("err"), _saying(f"srun: {error}\n"))
                 await _write(path("out"), _saying(""))

@@ -14,6 +14,8 @@ import sys
 import threading
 from pathlib import Path
 
+from hpk.model.variables import job_variables
+
 SOCKET = "launcher"
 MAX_REQUEST = 1 << 17
 _WIND_UP_SECONDS = 3
@@ -29,7 +31,7 @@ def _serve(connection: socket.socket) -> None:
         request, streams, _, _ = socket.recv_fds(connection, MAX_REQUEST, 3)
         if not request:
             return
-        env = os.environ | {"LD_LIBRARY_PATH": os.environ["HPK_LIBRARY_PATH"]}  # as the prologue left it
+        env = os.environ | {"LD_LIBRARY_PATH": job_variables().library_path}  # as the prologue left it
         try:
             process = subprocess.Popen(
                 json.loads(request), stdin=streams[0], stdout=streams[1], stderr=streams[2], env=env

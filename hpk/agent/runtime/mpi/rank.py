@@ -9,11 +9,10 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from hpk.agent.runtime.apptainer.command import Launch
-from hpk.agent.runtime.apptainer.keeper import START_ERROR, Keeper, contained
-from hpk.agent.runtime.binds import Bind, in_mount_order
-from hpk.agent.runtime.memory import APPTAINER_PEAK, KILLED, Meter, Watchdog
-from hpk.agent.runtime.scratch import base_on_this_node, scratch_folder
+from hpk.agent.runtime.apptainer.keeper import START_ERROR, Keeper, Launch, contained
+from hpk.agent.runtime.node.memory import APPTAINER_PEAK, KILLED, Meter, Watchdog
+from hpk.agent.runtime.node.paths import Bind, in_mount_order
+from hpk.agent.runtime.node.scratch import base_on_this_node, scratch_folder
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.state.files import read_record
@@ -49,7 +48,7 @@ class Ranks:
     network: str = ""  # the name of each node's share, to join the pod network
 
 
-def job_variables(env: Mapping[str, str]) -> dict[str, str]:
+def launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name.startswith(_LAUNCHERS + _FABRICS) or name in _GPUS}
 
 
@@ -73,10 +72,10 @@ def _launcher_folders(variables: Mapping[str, str]) -> list[Bind]:
 
 
 def _for_this_rank(ranks: Ranks, folder: Path) -> Launch:
-    launch, variables = ranks.launch, job_variables(os.environ)
+    launch, variables = ranks.launch, launcher_variables(os.environ)
     binds, flags = [*_launcher_folders(variables), *launch.binds], list(launch.flags)
     if ranks.network:
-        from hpk.agent.runtime.mpi.share import join
+        from hpk.agent.runtime.mpi.member import join
 
         binds += join(ranks.network, variables)
     for name in ("root", "tmp", "work"):

@@ -1,4 +1,4 @@
-"""Starts the main container's ranks as a job step, and leaves the pod's other containers to the usual runtime."""
+"""Turns a container into the record that its ranks read, and makes what they need on the shared filesystem."""
 
 import asyncio
 import contextlib
@@ -9,19 +9,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hpk.agent.runtime.base import NotReadyError, Process, RunningContainer, StartError
-from hpk.agent.runtime.children import Exit
-from hpk.agent.runtime.memory import KILLED, Watchdog
+from hpk.agent.runtime.apptainer.keeper import Launch
+from hpk.agent.runtime.apptainer.program import find_apptainer
+from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, Runtime, StartError
 from hpk.agent.runtime.mpi import rank, steps, sweeper
-from hpk.agent.runtime.mpi.calls import MOUNT_PATH, Call, Calls
-from hpk.agent.runtime.mpi.describe import FirstNode, describe
-from hpk.agent.runtime.mpi.outside import Command, Outside
-from hpk.agent.runtime.process import Child, Stdio, signal_writer
-from hpk.agent.runtime.running import Parts, Run, signal_for_init
+from hpk.agent.runtime.mpi.calls import MOUNT_PATH, SrunCall, SrunCalls
+from hpk.agent.runtime.mpi.rank import Ranks
+from hpk.agent.runtime.mpi.steps import Command, LauncherClient
+from hpk.agent.runtime.node.memory import KILLED, Watchdog
+from hpk.agent.runtime.node.paths import Bind, host_path, in_mount_order, make_mount_points
+from hpk.agent.runtime.processes import Child, Children, Exit, HelperError, Stdio, signal_writer
+from hpk.agent.runtime.rootfs import runnable_image
+from hpk.agent.runtime.running import Parts, StartedContainer, signal_for_init
+from hpk.agent.runtime.users import environment, find_user
+from hpk.agent.runtime.volumes import PodVolumes
+from hpk.base.errors import HpkError
+from hpk.base.frozen import frozen
 from hpk.base.machine import DEFAULT_PATH
 from hpk.base.tasks import TaskSet
-from hpk.model.plan import Container, Mount, Parallel, Plan, Volume
-from hpk.state.files import write_record
+from hpk.model.network import API_NAME
+from hpk.model.plan import Container, Image, Mount, Parallel, Plan, Volume
+from hpk.podnet.interface import PodNetwork
+from hpk.podnet.names import node_file
+from hpk.podnet.node import read_contact
+from hpk.state.files import write_atomically, write_record
+from hpk.state.layout import PodFolder
+from hpk.tools.paths import Tools
 
 _KILL_SECONDS = 5
 _CALLS, _SHM = "hpk.srun", "hpk.shm"  # no volume of a pod's can have these names
@@ -29,17 +42,101 @@ _CALLS, _SHM = "hpk.srun", "hpk.shm"  # no volume of a pod's can have these name
 _OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_plm": "slurm"}
 
 
+@frozen
+class FirstNode:
+    """What the agent has set up for the pod."""
+
+    runtime: Runtime
+    folder: PodFolder
+    scratch: Path
+    network: PodNetwork
+    children: Children
+    volumes: PodVolumes
+    tools: Tools
+
+
+async def describe(container: Container, node: FirstNode, record: Path, *, member_socket: str, by_srun: bool) -> Ranks:
+    """`record` is where the result will be written. `share` is empty on the nodes' own network."""
+    image = runnable_image(container)
+    record.parent.mkdir(0o700, parents=True, exist_ok=True)
+    hosts, api = (None, {}) if member_socket else _on_the_nodes_network(node)
+    binds = _binds(container, node, record, hosts)
+    working_dir = os.path.join("/", container.working_dir)
+    if in_volume := host_path(working_dir, binds, None):
+        in_volume.mkdir(parents=True, exist_ok=True)
+    exists = in_volume or working_dir == "/" or await _look_into(node, image, ["-match", "-ls"], [working_dir])
+    tables = node.scratch / "tables" / record.stem
+    tables.mkdir(parents=True)
+    await _look_into(node, image, ["-force", "-dest", str(tables)], ["etc/passwd", "etc/group"])
+    env = environment(container, find_user(tables, container.security, image.user), "", tty=False)
+    env |= {name: value for name, value in api.items() if name in env}
+    if "HOSTNAME" not in container.env:
+        del env["HOSTNAME"]  # each rank has its node's
+    flags: list[str] = []
+    if container.gpus:
+        from hpk.agent.runtime.gpus import apptainer_flags
+
+        flags = apptainer_flags(container)
+    return Ranks(
+        Launch(find_apptainer(node.tools), image.path, container.argv, env, working_dir, tuple(binds), tuple(flags)),
+        label=record.stem,
+        scratch_base=str(node.scratch.parent),
+        make_working_dir=not exists,
+        read_only_root=container.security.read_only_root,
+        memory_limit=container.memory_limit,
+        signals_on_stdin=by_srun,
+        network=member_socket,
+    )
+
+
+def _on_the_nodes_network(node: FirstNode) -> tuple[bytes, dict[str, str]]:
+    """The ranks' /etc/hosts, and the variables that lead them to the API."""
+    if not node.network.namespace:
+        return node.network.hosts.read_bytes(), {}
+    try:
+        contact = read_contact(node.folder.cluster)
+    except HpkError as error:
+        raise NotReadyError("CreateContainerError", str(error)) from error
+    ports = dict.fromkeys(("KUBERNETES_SERVICE_PORT", "KUBERNETES_SERVICE_PORT_HTTPS"), str(contact.api_port))
+    hosts = f"{node_file('hosts')}\n{contact.addresses[0]} {API_NAME}\n"
+    return hosts.encode(), {"KUBERNETES_SERVICE_HOST": API_NAME} | ports
+
+
+def _binds(container: Container, node: FirstNode, record: Path, hosts: bytes | None) -> list[Bind]:
+    binds = []
+    if hosts:
+        write_atomically(record.with_suffix(".hosts"), hosts)
+        binds.append(Bind(str(record.with_suffix(".hosts")), "/etc/hosts"))
+    # MPI's shared memory belongs in the node's own /dev/shm, not in an emptyDir on the shared filesystem.
+    binds += [node.volumes.resolve(mount) for mount in container.mounts if mount.path.rstrip("/") != "/dev/shm"]
+    if container.message_path and not container.message_path.startswith("/dev/"):  # /dev is the node's own
+        record.with_suffix(".message").touch()
+        binds.append(Bind(str(record.with_suffix(".message")), container.message_path))
+    binds = in_mount_order(binds)
+    make_mount_points(binds, None)
+    return binds
+
+
+async def _look_into(node: FirstNode, image: Image, flags: Sequence[str], paths: Sequence[str]) -> bool:
+    words = ["-no-xattrs", "-no-wildcards", "-follow", "-processors", "1", "-offset", str(image.offset), *flags]
+    try:
+        await node.children.run([node.tools.program("unsquashfs"), *words, image.path, *paths])
+    except HelperError:
+        return False
+    return True
+
+
 class ParallelRuntime:
     def __init__(self, parallel: Parallel, node: FirstNode) -> None:
         self._parallel, self._node = parallel, node
         self.eviction = node.runtime.eviction
-        self._outside = Outside(node.scratch)
+        self._launcher = LauncherClient(node.scratch)
         self._base = str(node.scratch.parent)
         self._mpi: str | None = None
-        self._share = ""
+        self._member_socket = ""
         self._held = contextlib.ExitStack()
         self._tasks = TaskSet()
-        self._calls = Calls(node.scratch / "srun", self._answer) if parallel.launcher == "once" else None
+        self._calls = SrunCalls(node.scratch / "srun", self._answer) if parallel.launcher == "once" else None
         self._caller: tuple[Container, RunningContainer] | None = None
 
     async def prepare(self, plan: Plan) -> None:
@@ -55,7 +152,7 @@ class ParallelRuntime:
         if "SLURM_JOB_ID" not in os.environ:
             raise StartError("MPI ranks are started by Slurm, and this pod is not in a Slurm job")
         if self._mpi is None and self._parallel.launcher == "srun":
-            self._mpi = await steps.default_mpi(self._parallel.flags, self._outside)
+            self._mpi = await steps.default_mpi(self._parallel.flags, self._launcher)
         record, child = await self._launch(container, steps.launcher_words(self._parallel, self._mpi, os.environ))
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
@@ -69,23 +166,25 @@ class ParallelRuntime:
                 path.unlink(missing_ok=True)
 
         unlimited = replace(container, memory_limit=None)  # each rank watches its own memory, on its own node
-        return Run(unlimited, Parts(child, tuple, execute, remove, record.with_suffix(".message")), Watchdog())
+        return StartedContainer(
+            unlimited, Parts(child, tuple, execute, remove, record.with_suffix(".message")), Watchdog()
+        )
 
     async def close(self) -> None:
         self._held.close()
         await self._node.runtime.close()
 
     async def _start_once(self, container: Container, attempt: int) -> RunningContainer:
-        env = _OPEN_MPI | rank.job_variables(os.environ) | container.env
+        env = _OPEN_MPI | rank.launcher_variables(os.environ) | container.env
         env["PATH"] = f"{MOUNT_PATH}/bin:{env.get('PATH', DEFAULT_PATH)}"
-        told = replace(
+        with_srun = replace(
             container, env=env, mounts=(*container.mounts, Mount(_CALLS, MOUNT_PATH), Mount(_SHM, "/dev/shm"))
         )
-        run = await self._node.runtime.start(told, attempt, None)
+        run = await self._node.runtime.start(with_srun, attempt, None)
         self._caller = container, run
         return run
 
-    async def _answer(self, call: Call) -> Process:
+    async def _answer(self, call: SrunCall) -> Process:
         if not self._caller or "SLURM_JOB_ID" not in os.environ:
             raise StartError("this pod is not in a Slurm job")
         container, caller = self._caller
@@ -103,31 +202,38 @@ class ParallelRuntime:
         self._tasks.spawn(_end_with(caller, step))
         return step
 
-    async def _open_shares(self) -> None:
-        if self._share or not self._parallel.pod_network:
+    async def _start_members(self) -> None:
+        if self._member_socket or not self._parallel.pod_network:
             return
         if not self._node.network.namespace:
             raise StartError("slurm-job.hpk.io/network: pod needs the overlay network, which this pod does not have")
         from hpk.agent.runtime.mpi import share_server
 
-        self._share = f"hpk-share-{os.urandom(16).hex()}"
-        self._server = share_server.ShareServer(self._share, self._node.network)
+        self._member_socket = f"hpk-member-{os.urandom(16).hex()}"
+        self._server = share_server.MemberServer(self._member_socket, self._node.network)
         if os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
             listening, holding = os.pipe()
             self._held.callback(os.close, holding)
             here = os.environ["SLURMD_NODENAME"], os.environ.get("SLURM_NODEID", "0")
-            task = steps.task(share_server.__name__, str(self._node.folder.root), self._share, self._base, *here)
+            task = steps.task(
+                share_server.__name__, str(self._node.folder.root), self._member_socket, self._base, *here
+            )
             parent = ["unshare", "-Ur", "--pid", "--fork", "--kill-child", "--mount-proc"]
             with open(listening, "rb"):
                 streams = (listening, sys.stdout.fileno(), sys.stderr.fileno())
-                self._shares = await self._outside.start([*steps.on_each_node(os.environ), *parent, *task], streams)
+                self._other_members = await self._launcher.start(
+                    [*steps.on_each_node(os.environ), *parent, *task], streams
+                )
 
     async def _launch(self, container: Container, words: Sequence[str]) -> tuple[Path, Child]:
         by_srun = words[0] == "srun"
-        record = self._node.folder.shared / "ranks" / f"{os.urandom(6).hex()}.json"
+        record = self._node.folder.ranks / f"{os.urandom(6).hex()}.json"
         try:
-            await self._open_shares()
-            write_record(record, await describe(container, self._node, record, share=self._share, by_srun=by_srun))
+            await self._start_members()
+            write_record(
+                record,
+                await describe(container, self._node, record, member_socket=self._member_socket, by_srun=by_srun),
+            )
         except OSError as error:
             raise NotReadyError("CreateContainerError", str(error)) from error
         stdio = Stdio(stdin=by_srun)
@@ -141,7 +247,7 @@ class ParallelRuntime:
 
     async def _hand_over(self, argv: Sequence[str], stdio: Stdio) -> Command:
         try:
-            command = await self._outside.start(argv, stdio.theirs)
+            command = await self._launcher.start(argv, stdio.theirs)
         except StartError:
             stdio.close()
             raise
@@ -155,7 +261,7 @@ class ParallelRuntime:
         if code:
             sweep = [*steps.on_each_node(os.environ), "--immediate=5"]
             with contextlib.suppress(StartError):
-                await self._outside.output(sweep + steps.task(sweeper.__name__, self._base, record.stem))
+                await self._launcher.output(sweep + steps.task(sweeper.__name__, self._base, record.stem))
         try:
             failure = os.readlink(record.with_suffix(".failure"))
         except OSError:
@@ -182,10 +288,10 @@ async def _end_with(leader: Process, follower: Process) -> None:
     await waits[1]
 
 
-def _signaller(launcher: Command, tell_ranks: Callable[[int], None] | None) -> Callable[[int], None]:
+def _signaller(launcher: Command, signal_ranks: Callable[[int], None] | None) -> Callable[[int], None]:
     def send(number: int) -> None:
-        if tell_ranks:
-            tell_ranks(number)
+        if signal_ranks:
+            signal_ranks(number)
         else:
             launcher.signal(signal.SIGTERM if number == signal.SIGKILL else number)
         if number == signal.SIGKILL:

@@ -8,9 +8,10 @@ import socket
 import sys
 from pathlib import Path
 
-from hpk.agent.runtime import linux
-from hpk.agent.runtime.mpi.share import MAX_MESSAGE, is_own
-from hpk.agent.runtime.scratch import base_on_this_node, scratch_folder
+from hpk.agent.runtime.mpi.member import MAX_MESSAGE, is_own
+from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.node.scratch import base_on_this_node, scratch_folder
+from hpk.base import streams
 from hpk.base.errors import HpkError
 from hpk.base.tasks import TaskSet
 from hpk.model.plan import Plan
@@ -22,7 +23,7 @@ from hpk.state.layout import PodFolder
 _LOOPBACK = "127.0.0.1"
 
 
-class ShareServer:
+class MemberServer:
     """Hands ranks its namespaces, and lets them reach the PMIx server, which listens on the node's loopback."""
 
     def __init__(self, name: str, network: PodNetwork) -> None:
@@ -64,17 +65,9 @@ class ShareServer:
 
         async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             with contextlib.suppress(OSError), contextlib.closing(writer):
-                server_reader, server_writer = await asyncio.open_connection(_LOOPBACK, port)
-                await asyncio.gather(_copy(reader, server_writer), _copy(server_reader, writer))
+                await streams.join((reader, writer), await asyncio.open_connection(_LOOPBACK, port))
 
         return await asyncio.start_server(relay, sock=await linux.on_own_thread(listen), backlog=1024)
-
-
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with contextlib.suppress(OSError), contextlib.closing(writer):
-        while data := await reader.read(1 << 16):
-            writer.write(data)
-            await writer.drain()
 
 
 async def _hold(folder: PodFolder, scratch: Path, name: str, index: int) -> None:
@@ -82,7 +75,7 @@ async def _hold(folder: PodFolder, scratch: Path, name: str, index: int) -> None
     if not plan:
         raise HpkError(f"{folder.plan} is missing")
     async with open_share(plan, folder, scratch, index) as network:
-        _server = ShareServer(name, network)
+        _server = MemberServer(name, network)
         await linux.on_own_thread(sys.stdin.read)
 
 
@@ -93,7 +86,7 @@ def main() -> str | None:
         return None
     index = int(os.environ["SLURM_NODEID"]) or int(agent_index)  # the agent's share is the first, wherever it is
     try:
-        with scratch_folder(base_on_this_node(base), "share") as scratch:
+        with scratch_folder(base_on_this_node(base), "member") as scratch:
             asyncio.run(_hold(PodFolder(Path(pod)), scratch, name, index))
     except (HpkError, OSError) as error:
         return f"hpk: node {os.environ['SLURMD_NODENAME']} cannot join the pod network: {error}"

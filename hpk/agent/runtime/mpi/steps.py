@@ -1,14 +1,73 @@
-"""Command lines for the steps of a parallel job."""
+"""The agent's side of the launcher."""
 
+import asyncio
+import contextlib
+import json
 import os
 import re
+import socket
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from hpk.agent.runtime.mpi.outside import Outside
+from hpk.agent.runtime.interface import StartError
+from hpk.agent.runtime.mpi import launcher
+from hpk.base.libc import memfd_create
 from hpk.base.python import python_command
 from hpk.model.plan import Parallel
+from hpk.model.variables import job_variables
 
+_START_SECONDS = 120
+_OUTPUT_SECONDS = 60
+_LOST = 255
 _PREFERRED = ("pmix", "pmi2")
+
+
+class Command:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self.ended = asyncio.create_task(self._wait())
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.send(b"%d" % number)
+
+    async def _wait(self) -> int:
+        with self._connection, contextlib.suppress(OSError):
+            return int(await asyncio.get_running_loop().sock_recv(self._connection, 16) or _LOST)
+        return _LOST
+
+
+class LauncherClient:
+    def __init__(self, scratch: Path) -> None:
+        self._address = launcher.address(scratch)
+
+    async def start(self, argv: Sequence[str], streams: Sequence[int]) -> Command:
+        """Raises StartError."""
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        connection.setblocking(False)
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                while connection.connect_ex(self._address):  # the launcher starts at the same time as the agent
+                    await asyncio.sleep(0.02)
+                socket.send_fds(connection, [json.dumps(argv).encode()], streams)
+                answer = json.loads(await asyncio.get_running_loop().sock_recv(connection, launcher.MAX_REQUEST))
+        except (OSError, ValueError) as error:
+            answer = {"error": f"the batch script's launcher does not answer ({error!r})"}
+        if answer:
+            connection.close()
+            raise StartError(f"cannot run {argv[0]}: {answer['error']}")
+        return Command(connection)
+
+    async def output(self, argv: Sequence[str]) -> tuple[int, str]:
+        """The exit code, and all that the command printed."""
+        with open(os.devnull, "rb") as null, open(memfd_create("output"), "r+b") as printed:
+            command = await self.start(argv, (null.fileno(), printed.fileno(), printed.fileno()))
+            try:
+                code = await asyncio.wait_for(command.ended, _OUTPUT_SECONDS)  # hanging up ends it
+            except TimeoutError:
+                code = _LOST
+            printed.seek(0)
+            return code, printed.read().decode(errors="replace")
 
 
 def task(module: str, *arguments: str) -> list[str]:
@@ -43,14 +102,14 @@ def offered(listing: str) -> list[str]:
     return [kind for kind in _PREFERRED if kind in words]
 
 
-async def default_mpi(flags: Sequence[str], outside: Outside) -> str:
+async def default_mpi(flags: Sequence[str], client: LauncherClient) -> str:
     if any(flag == "--mpi" or flag.startswith("--mpi=") for flag in flags):
         return ""
-    if chosen := os.environ.get("HPK_MPI"):
+    if chosen := job_variables().mpi:
         return chosen
-    for kind in offered((await outside.output(["srun", "--mpi=list"]))[1]):
+    for kind in offered((await client.output(["srun", "--mpi=list"]))[1]):
         # Slurm lists its pmix plugin even where the library that it needs is missing.
         trial = [*on_each_node({}), f"--mpi={kind}", "true"]
-        if kind != "pmix" or (await outside.output(trial))[0] == 0:
+        if kind != "pmix" or (await client.output(trial))[0] == 0:
             return kind
     return ""

@@ -2,7 +2,7 @@
 
 import sys
 
-from hpk.agent.runtime.scratch import base_on_this_node, sweep
+from hpk.agent.runtime.node.scratch import base_on_this_node, sweep
 
 
 def main() -> None:

@@ -8,11 +8,9 @@ import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hpk.agent.runtime import linux
-from hpk.agent.runtime.base import StartError
-from hpk.agent.runtime.children import Children
-from hpk.agent.runtime.process import Child, Stdio, signaller
-from hpk.agent.runtime.spawn import spawn
+from hpk.agent.runtime.interface import StartError
+from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.processes import Child, Children, Stdio, signaller, spawn
 from hpk.base.records import Json
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from hpk.agent.runtime.binds import Bind, in_mount_order
+from hpk.agent.runtime.node.paths import Bind, in_mount_order
 from hpk.agent.runtime.users import User
 from hpk.base.records import Json
 from hpk.model.plan import Container, Security

@@ -4,12 +4,14 @@ A thread samples the processes of the containers that have a limit. What is too 
 peak resident size that the kernel reports when the container ends. Address space that is only reserved never counts.
 """
 
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from hpk.agent.runtime import procfs
+from hpk.agent.runtime.node import procfs
 
 KILLED = 128 + signal.SIGKILL
 APPTAINER_PEAK = 128 << 20  # more than Apptainer itself adds to the peak of a container that it starts
@@ -20,11 +22,11 @@ _EXACT_SHARE_OF_A_CORE = 0.01
 
 
 class Meter:
-    """`members` lists the container's processes. `file_allowance` is how much it may map unseen from its image."""
+    """`list_pids` lists the container's processes. `file_allowance` is how much it may map unseen from its image."""
 
-    def __init__(self, members: Callable[[], Sequence[int]], limit: int | None, file_allowance: int) -> None:
+    def __init__(self, list_pids: Callable[[], Sequence[int]], limit: int | None, file_allowance: int) -> None:
         self.limit = limit
-        self._members = members
+        self._list_pids = list_pids
         self._file_allowance = file_allowance
         self._pids: Sequence[int] = ()
         self._most_mapped = 0
@@ -34,7 +36,7 @@ class Meter:
 
     def usage(self) -> tuple[float, int]:
         """CPU seconds and bytes."""
-        pids = self._members()
+        pids = self._list_pids()
         seconds = sum(stat.cpu_seconds for pid in pids if (stat := procfs.stat(pid)))
         self._cpu_seconds = max(self._cpu_seconds, seconds)  # the time of an exec leaves the sum when it ends
         return self._cpu_seconds, sum(map(procfs.unreclaimable, pids))
@@ -42,7 +44,7 @@ class Meter:
     def is_over(self, *, new_processes: bool) -> bool:
         assert self.limit
         if new_processes or not self._pids:
-            self._pids = self._members()
+            self._pids = self._list_pids()
         bound = 0
         for pid in self._pids:
             anonymous, mapped = procfs.resident(pid)
@@ -106,3 +108,17 @@ class Watchdog:
                     on_over()
             cost = time.thread_time() - began
             pause = min(max(cost / _SHARE_OF_A_CORE / (10 if look else 1), _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+
+def memory_kills() -> int:
+    """0 where there is no cgroup to read."""
+    try:
+        groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+        if "memory" in groups:
+            counters = Path(f"/sys/fs/cgroup/memory{groups['memory']}/memory.oom_control")
+        else:
+            counters = Path(f"/sys/fs/cgroup{groups['']}/memory.events")
+        match = re.search(r"^oom_kill (\d+)", counters.read_text(), re.MULTILINE)
+    except (OSError, KeyError):
+        return 0
+    return int(match[1]) if match else 0

@@ -6,14 +6,20 @@ A folder is in use while a process holds its FIFO open. One whose job was killed
 import contextlib
 import errno
 import os
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hpk.state.files import remove_tree
 
+if TYPE_CHECKING:
+    import asyncio
+
 FIFO = "signals"
 _SETTLED_SECONDS = 600
+_ORPHANED = 128 + signal.SIGKILL
 
 
 def _prefix(label: str = "") -> str:
@@ -60,3 +66,22 @@ def _is_abandoned(folder: Path) -> bool:
     except OSError as error:
         return error.errno == errno.ENXIO
     return False
+
+
+def relay_signals(scratch: Path, loop: "asyncio.AbstractEventLoop") -> None:
+    """Raise each signal that the script has had, or will have. Call this once the handlers are set."""
+    fifo = os.open(scratch / FIFO, os.O_RDONLY | os.O_NONBLOCK)
+
+    def read() -> None:
+        try:
+            names = os.read(fifo, 1 << 16)
+        except BlockingIOError:
+            return
+        if not names:
+            # The script was killed, so Slurm counts the job as ended and no longer tracks these processes.
+            os._exit(_ORPHANED)
+        for name in names.decode().split():
+            signal.raise_signal(signal.Signals[f"SIG{name}"])
+
+    loop.add_reader(fifo, read)
+    read()

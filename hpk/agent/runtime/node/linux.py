@@ -7,26 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from hpk.base.libc import LIBC, checked, prctl
+
 T = TypeVar("T")
 
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC = 0x1, 0x2, 0x4, 0x8, 0x1000, 0x4000
-CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
 _MS_REMOUNT = 0x20
 _MNT_DETACH = 2
 _PR_SET_CHILD_SUBREAPER = 36
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _check(result: int, subject: object) -> None:
-    if result < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number), str(subject))
-
 
 def mount(source: str | Path, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
     arguments = os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), os.fsencode(options)
-    _check(_libc.mount(*arguments), target)
+    checked(LIBC.mount(*arguments), target)
 
 
 def mount_tmpfs(target: Path, mode: int, size: int | None = None) -> None:
@@ -41,23 +34,19 @@ def make_read_only(path: Path) -> None:
 
 
 def unmount(target: Path) -> None:
-    _check(_libc.umount2(os.fsencode(target), _MNT_DETACH), target)
-
-
-def unshare(flags: int) -> None:
-    _check(_libc.unshare(flags), "unshare")
+    checked(LIBC.umount2(os.fsencode(target), _MNT_DETACH), target)
 
 
 def enter(namespace: str) -> None:
     descriptor = os.open(namespace, os.O_RDONLY)
     try:
-        _check(_libc.setns(descriptor, 0), namespace)
+        checked(LIBC.setns(descriptor, 0), namespace)
     finally:
         os.close(descriptor)
 
 
 def adopt_orphans() -> None:
-    _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0), "prctl")
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 async def on_own_thread(work: Callable[[], T]) -> T:

@@ -9,8 +9,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from hpk.agent.runtime import linux
-from hpk.agent.runtime.binds import Bind
+from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.node.paths import Bind
+from hpk.base import libc
 from hpk.base.errors import HpkError
 
 MAX_MESSAGE = 1 << 14
@@ -26,19 +27,19 @@ def is_own(connection: socket.socket) -> bool:
 def join(name: str, variables: Mapping[str, str]) -> list[Bind]:
     """Move this process, which must have one thread, into the share. Returns the share's files for /etc."""
     servers = " ".join(value for key, value in variables.items() if key.startswith("PMIX_SERVER_URI"))
-    with _connect(name) as share:
-        share.send(json.dumps(sorted({int(port) for port in re.findall(r"127\.0\.0\.1:(\d+)", servers)})).encode())
-        answer, namespaces, _, _ = socket.recv_fds(share, MAX_MESSAGE, 2)
+    with _connect(name) as server:
+        server.send(json.dumps(sorted({int(port) for port in re.findall(r"127\.0\.0\.1:(\d+)", servers)})).encode())
+        answer, namespaces, _, _ = socket.recv_fds(server, MAX_MESSAGE, 2)
     if len(namespaces) != 2:
         raise HpkError(f"cannot join the pod network: {answer.decode()}")
     uid, gid = os.getuid(), os.getgid()
     for descriptor in namespaces:
         linux.enter(f"/proc/self/fd/{descriptor}")
         os.close(descriptor)
-    linux.unshare(linux.CLONE_NEWNS)
+    libc.unshare(libc.CLONE_NEWNS)
     linux.mount("sysfs", Path("/sys"), "sysfs")  # where UCX looks for interfaces
     # The share's user namespace calls this user root, and the PMIx server admits only the job's own uid.
-    linux.unshare(linux.CLONE_NEWUSER)
+    libc.unshare(libc.CLONE_NEWUSER)
     Path("/proc/self/uid_map").write_text(f"{uid} 0 1")
     Path("/proc/self/gid_map").write_text(f"{gid} 0 1")
     return [Bind(source, target) for target, source in json.loads(answer).items()]

@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import os
+import signal
 import stat
+import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hpk.agent.runtime import linux, oci, procfs, stock
-from hpk.agent.runtime.base import NotReadyError, Process, RunningContainer, StartError
-from hpk.agent.runtime.binds import Bind
-from hpk.agent.runtime.children import Children
-from hpk.agent.runtime.crun import Crun
-from hpk.agent.runtime.memory import Watchdog
+from hpk.agent.runtime.crun import oci
+from hpk.agent.runtime.crun.command import Crun
+from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
+from hpk.agent.runtime.node import linux, procfs
+from hpk.agent.runtime.node.memory import Watchdog
+from hpk.agent.runtime.node.paths import Bind
+from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.rootfs import Root, Roots, runnable_image
-from hpk.agent.runtime.running import Parts, Run, storage_eviction
-from hpk.agent.runtime.sandbox import Sandbox, mount_proc
-from hpk.agent.runtime.users import TERMINAL, environment, find_user
-from hpk.agent.runtime.volumes import Volumes
+from hpk.agent.runtime.running import Parts, StartedContainer, storage_eviction
+from hpk.agent.runtime.users import TERMINAL, adapt_to_one_user, environment, find_user
+from hpk.agent.runtime.volumes import PodVolumes
+from hpk.base import libc
 from hpk.base.tasks import TaskSet
 from hpk.model.plan import Container, Mount, Plan
 from hpk.podnet.interface import PodNetwork
@@ -25,6 +28,9 @@ from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
 
 _REMOVE_AFTER = 0.5
+_SHM_SIZE = 64 << 20
+_CGROUPS = Path("/sys/fs/cgroup")
+_SAFE = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 
 
 class Bundle:
@@ -59,8 +65,8 @@ class Bundle:
         await self.root.remove()
 
 
-class NestedRuntime:
-    def __init__(self, plan: Plan, scratch: Path, network: PodNetwork, children: Children, volumes: Volumes) -> None:
+class CrunRuntime:
+    def __init__(self, plan: Plan, scratch: Path, network: PodNetwork, children: Children, volumes: PodVolumes) -> None:
         self._plan = plan
         self._network = network
         self._memory = scratch / "run"
@@ -72,7 +78,7 @@ class NestedRuntime:
         self._roots = Roots(scratch, tools, children)
         self._crun = Crun(tools.program("crun"), self._memory, children, network.spawn)
         self._watchdog = Watchdog()
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, StartedContainer] = {}
         self._starts = 0
 
     async def prepare(self, plan: Plan) -> None:
@@ -92,7 +98,7 @@ class NestedRuntime:
         except OSError as error:
             await bundle.remove()
             raise NotReadyError("CreateContainerError", str(error)) from error
-        run = self._runs[container.name] = Run(container, parts, self._watchdog)
+        run = self._runs[container.name] = StartedContainer(container, parts, self._watchdog)
         return run
 
     async def eviction(self) -> str:
@@ -104,7 +110,7 @@ class NestedRuntime:
     async def _processes_to_join(self, target: RunningContainer | None) -> str:
         if self._plan.share_processes:
             return await self._sandbox.shared_processes()
-        if isinstance(target, Run) and target.parts.pid and not target.parts.child.ended.done():
+        if isinstance(target, StartedContainer) and target.parts.pid and not target.parts.child.ended.done():
             return f"/proc/{target.parts.pid}/ns/pid"
         return ""
 
@@ -135,7 +141,7 @@ class NestedRuntime:
             access = gpu_access(self._plan, container, root)
             binds, env = binds + list(access.binds), access.environment(env)
         if user.uid == 0:
-            binds += stock.adapt(root, env)
+            binds += adapt_to_one_user(root, env)
         configuration = oci.configuration(
             container, user, env, root=root, binds=binds, hostname=hostname, namespaces=namespaces
         )
@@ -149,20 +155,118 @@ class NestedRuntime:
             # Later, so that a pod that has just finished reports it first, and then leaves this to the batch script.
             asyncio.get_running_loop().call_later(_REMOVE_AFTER, lambda: self._tasks.spawn(bundle.remove()))
 
-        return Parts(child, _members(root), execute, remove, bundle.message, bundle.root.changes, pid)
+        return Parts(child, _list_pids(root), execute, remove, bundle.message, bundle.root.changes, pid)
 
     def _bind(self, mount: Mount, bundle: Bundle) -> Bind:
         return Bind(str(bundle.pin(self._volumes.open(mount))), mount.path, mount.read_only)
 
 
-def _members(root: Path) -> Callable[[], list[int]]:
+def _list_pids(root: Path) -> Callable[[], list[int]]:
     """A container's processes are those whose root is its own, whichever PID namespace they are in."""
     identity = root.stat()
 
-    def is_member(pid: int) -> bool:
+    def belongs(pid: int) -> bool:
         try:
             return os.path.samestat(os.stat(f"/proc/{pid}/root"), identity)
         except OSError:
             return False
 
-    return lambda: [pid for pid in procfs.pids() if is_member(pid)]
+    return lambda: [pid for pid in procfs.pids() if belongs(pid)]
+
+
+class Sandbox:
+    """`folder` is in memory. The containers share the agent's own IPC namespace, which the parent made."""
+
+    def __init__(self, plan: Plan, folder: Path, network: PodNetwork) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._network = network
+        self._pause: asyncio.Task[subprocess.Popen[bytes]] | None = None
+        self._sysctls_set = not plan.sysctls
+        linux.mount_tmpfs(folder / "shm", 0o1777, _SHM_SIZE)
+        (folder / "hostname").write_text(plan.hostname + "\n")
+        (folder / "mqueue").mkdir()
+        with contextlib.suppress(OSError):  # not every kernel has message queues
+            linux.mount("mqueue", folder / "mqueue", "mqueue", _SAFE)
+        if not os.path.ismount(_CGROUPS):  # crun looks there even when it uses no cgroups
+            linux.mount_tmpfs(_CGROUPS, 0o755)
+
+    def binds(self, *, read_only: bool) -> list[Bind]:
+        return [
+            Bind(str(self._folder / "shm"), "/dev/shm"),
+            Bind(str(self._folder / "mqueue"), "/dev/mqueue"),
+            Bind(str(self._folder / "hostname"), "/etc/hostname", read_only),
+            Bind(str(self._network.hosts), "/etc/hosts"),
+            Bind(str(self._network.resolv_conf), "/etc/resolv.conf", read_only),
+        ]
+
+    async def sysfs(self) -> list[Bind]:
+        """/sys with the pod's interfaces. A container in a nested user namespace may not mount it itself."""
+        target, namespace = self._folder / "sys", self._network.namespace
+        if not namespace:
+            return []
+
+        def work() -> None:
+            linux.enter(namespace)
+            target.mkdir(exist_ok=True)
+            linux.mount("sysfs", target, "sysfs", _SAFE | linux.MS_RDONLY)
+
+        try:
+            if not os.path.ismount(target):
+                await linux.on_own_thread(work)
+        except OSError:  # a part of the node's is hidden, so crun binds that in
+            return []
+        return [Bind(str(target), "/sys", read_only=True)]
+
+    async def set_sysctls(self) -> None:
+        if not self._sysctls_set:
+            await linux.on_own_thread(self._write_sysctls)
+            self._sysctls_set = True
+
+    async def shared_processes(self) -> str:
+        """The PID namespace of shareProcessNamespace."""
+        self._pause = self._pause or asyncio.create_task(linux.on_own_thread(_start_pause))
+        return f"/proc/{(await asyncio.shield(self._pause)).pid}/ns/pid"
+
+    def _write_sysctls(self) -> None:
+        if self._network.namespace:
+            linux.enter(self._network.namespace)
+        for name, value in self._plan.sysctls.items():
+            # As in sysctl(8), the first separator is the one that counts.
+            dotted = "/" not in name.partition(".")[0]
+            try:
+                Path("/proc/sys", name.translate(str.maketrans("./", "/.")) if dotted else name).write_text(value)
+            except OSError as error:
+                message = f"cannot set the sysctl {name} to {value!r} without privilege: {error.strerror}"
+                raise NotReadyError("FailedCreatePodSandBox", message) from error
+
+
+def _start_pause() -> "subprocess.Popen[bytes]":
+    libc.unshare(libc.CLONE_NEWPID)
+    return subprocess.Popen(
+        ["sleep", "infinity"],
+        env={"PATH": os.defpath},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),  # so the kernel reaps its orphans
+    )
+
+
+async def mount_proc(namespace: str, target: Path) -> None:
+    """Mount another PID namespace's /proc, which a container in a nested user namespace may not do itself."""
+
+    def work() -> None:
+        linux.enter(namespace)  # for this thread's children
+        subprocess.run(
+            ["true"],
+            env={"PATH": os.defpath},
+            preexec_fn=lambda: linux.mount("proc", target, "proc", _SAFE),
+            check=True,
+        )
+
+    target.mkdir()
+    try:
+        await linux.on_own_thread(work)
+    except subprocess.SubprocessError as error:
+        raise OSError(f"cannot mount /proc for {namespace}") from error

@@ -1,0 +1,74 @@
+"""The seam between a pod's life cycle and whatever starts its containers."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Protocol
+
+from hpk.base.frozen import frozen
+from hpk.model.cause import Cause
+from hpk.model.plan import Container, Plan
+
+
+class NotReadyError(Exception):
+    """Nothing was started, and a later try may work: FailedMount, CreateContainerConfigError and the like."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = Cause(reason, message)
+
+
+class StartError(Exception):
+    """The command could not be executed. For a container, this counts as a run that exited with 128."""
+
+
+@frozen
+class Usage:
+    cpu_seconds: float
+    memory_bytes: int
+
+
+class Process(Protocol):
+    """A container's command, or one started beside it. Its output must be read, or it blocks."""
+
+    stdout: asyncio.StreamReader  # all output, on a terminal
+    stderr: asyncio.StreamReader | None
+
+    async def write(self, data: bytes) -> None:
+        """Wait while stdin is full. Data for a closed stdin is dropped."""
+
+    def close_stdin(self) -> None: ...
+
+    def resize(self, rows: int, columns: int) -> None: ...
+
+    def signal(self, number: int) -> None:
+        """Does nothing once the process has ended."""
+
+    async def wait(self) -> int:
+        """The exit code, or 128 plus the signal. May be awaited many times."""
+
+
+class RunningContainer(Process, Protocol):
+    out_of_memory: bool  # it was killed for passing its limit
+
+    async def exec(self, argv: Sequence[str], *, stdin: bool = False, tty: bool = False) -> Process:
+        """Start a command with the container's user, variables, folder and namespaces. Raises StartError."""
+
+    def usage(self) -> Usage: ...
+
+    def termination_message(self) -> str: ...
+
+    async def remove(self) -> None:
+        """Free its root filesystem, once it has ended."""
+
+
+class Runtime(Protocol):
+    async def prepare(self, plan: Plan) -> None:
+        """Make the plan's volumes, or bring them up to date. Called for each new plan. Raises NotReadyError."""
+
+    async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
+        """Start a run whose address marks are already replaced. Raises NotReadyError or StartError."""
+
+    async def eviction(self) -> str:
+        """Wait until the pod passes a limit on storage, and say which."""
+
+    async def close(self) -> None: ...
