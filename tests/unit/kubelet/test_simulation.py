@@ -6,21 +6,18 @@ import logging
 import os
 import time
 from random import Random
-from types import SimpleNamespace
 
 import pytest
 
-from hpk.backends.jobs.queue import SlurmQueue
-from hpk.backends.router import Pooled
-from hpk.config.settings import Settings
+from hpk.backends.open import open_backend
 from hpk.core.request.job import JobRequest
 from hpk.kube.informer import Informer
 from hpk.kubelet.events import Events
 from hpk.kubelet.pods.state import Kit, Planned
 from hpk.kubelet.pods.workers import Workers
-from hpk.slurm.client import Slurm
 from hpk.state.layout import ClusterFolder
 from tests.unit.clock import simulate
+from tests.unit.kubelet.info import cluster_info
 from tests.unit.kubelet.world import Agent, FakeApi, FakeLinks
 from tests.unit.pods import plan_of
 from tests.unit.slurm.fake import FakeSlurm
@@ -69,19 +66,9 @@ class Simulation:
         assert not self.kubelet.done() and not scheduling.done()
 
     async def _kubelet(self):
-        settings = Settings()
         async with asyncio.TaskGroup() as tasks:
-            scripts = (lambda folder, request: "",) * 2
-            slurm = Slurm(self.slurm)
-            backend = Pooled(
-                self.folder,
-                settings,
-                slurm,
-                SlurmQueue(slurm, self.folder, "c1"),
-                scripts,
-                lambda uid: workers.wake(uid),
-            )
-            info, events = SimpleNamespace(settings=settings, address="login"), Events(self.api, "node")
+            info, events = cluster_info(), Events(self.api, "node")
+            backend = open_backend(self.folder, info, lambda uid: workers.wake(uid), run=self.slurm)
             workers = Workers(Kit(info, self.api, self.links, backend, events, tasks.create_task, Planner), self.folder)
             pods = Informer(self.api, "/api/v1/pods")
             await workers.adopt()
