@@ -1,4 +1,4 @@
-"""The `hpk` command. `hpk NAME` is the object called `command` in hpk/cli/NAME.py, imported only when it is needed."""
+"""The `hpk` command. It imports only the module of the subcommand that is run."""
 
 import difflib
 import errno
@@ -11,6 +11,11 @@ import click
 from hpk.base.errors import HpkError
 
 COMMANDS = "up down delete env status logs doctor run shell expose pool image join tools".split()  # noqa: SIM905
+# These modules hold several commands, each under its name. Any other is `command` in a module of its own name.
+MODULES = {
+    "cluster": ("up", "down", "delete", "status", "logs", "join", "tools"),
+    "access": ("env", "run", "shell", "expose"),
+}
 LIKELY = {"start": "up", "stop": "down", "help": "--help", "version": "--version", "ssh": "shell"}
 
 
@@ -19,6 +24,9 @@ class _Commands(click.Group):
         return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for module, names in MODULES.items():
+            if cmd_name in names:
+                return cast(click.Command, getattr(importlib.import_module(f"hpk.cli.{module}"), cmd_name))
         if cmd_name in COMMANDS:
             return cast(click.Command, importlib.import_module(f"hpk.cli.{cmd_name}").command)
         word = cmd_name.lower()

@@ -38,6 +38,13 @@ class Home:
         return ClusterFolder(self.root / "cluster")
 
     @property
+    def runs(self) -> Path:
+        return self.root / "runs"
+
+    def joined(self, node: str) -> ClusterFolder:
+        return ClusterFolder(self.root / "joined" / node / "cluster")
+
+    @property
     def images(self) -> Path:
         return self.images_for(self.settings())
 
@@ -97,7 +104,7 @@ class Home:
 
 
 def check_files(settings: Settings) -> None:
-    """Otherwise the cluster would start, and each pod would fail."""
+    """Refuse settings that name a missing file. The cluster would start with them, but each pod would fail."""
     for key, path in (("runtime.template", settings.runtime.template), ("images.ca_file", settings.images.ca_file)):
         if path and not path.is_file():
             raise HpkError(f"{key}: there is no file {path}")

@@ -13,6 +13,13 @@ def note(text: str, end: str = "\n") -> None:
         print(text, end=end, file=sys.stderr, flush=True)
 
 
+def relay(output: bytes, *, to_stderr: bool) -> None:
+    """Pass on another program's output as it is."""
+    if stream := sys.stderr if to_stderr else sys.stdout:
+        stream.buffer.write(output)
+        stream.buffer.flush()
+
+
 def detail(text: str) -> None:
     """A line that belongs to the current step."""
     note(f"   {text}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from hpk.base.python import module_command
 from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
-from hpk.controlplane.child import Component
+from hpk.controlplane.supervisor import Component
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
 
@@ -26,7 +26,7 @@ IDLE_CONTROLLERS = (
 
 
 def control_plane(folder: ClusterFolder, info: ClusterInfo) -> tuple[Component, ...]:
-    """Those that wait for the API server's port start before it answers: their first request waits in its queue."""
+    """Components start once the API server's port listens. Their first requests wait in its queue until it answers."""
     api = str(info.ports.apiserver)
     return (
         _etcd(folder, info),
@@ -61,7 +61,7 @@ def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "initial-cluster": f"hpk=unix://{ETCD_PEERS}",
         "heartbeat-interval": tick,
         "election-timeout": 5 * tick,
-        "backend-batch-interval": "1s",  # another timer; a change is in the log before it is acknowledged
+        "backend-batch-interval": "1s",  # saves idle CPU; a change is in the log before it is acknowledged
         "snapshot-count": 2000,  # it keeps this many changes in memory
         "max-snapshots": 2,
         "max-wals": 2,
@@ -106,7 +106,7 @@ def _apiserver(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "admission-control-config-file": _write(folder, "admission.json", _admission(folder, info)),
         "disable-admission-plugins": "TaintNodesByCondition",
         "allow-privileged": "true",  # so that charts install; the kubelet says what it cannot grant
-        # etcd 3.4.16 lacks the progress reports that WatchList needs. The other polls etcd, to serve fairness.
+        # etcd 3.4.16 lacks the progress reports that WatchList needs. The other gate would poll etcd for nothing.
         "feature-gates": "WatchList=false,SizeBasedListCostEstimate=false",
         "watch-cache": "false",  # with a handful of watchers it only costs: a copy of each pod, and twice the idle CPU
         "etcd-count-metric-poll-period": "0",
@@ -210,7 +210,7 @@ def _go(
     extra: tuple[str, ...] = (),
     after: str = "",
 ) -> Component:
-    """It gets none of the user's variables: ETCD_* would change it, and a proxy would take the cluster's traffic."""
+    """A Go program gets none of the user's variables: ETCD_* would change it, and a proxy would take its traffic."""
     argv = (str(Tools(info.tools).program(program)), *(f"--{key}={value}" for key, value in flags.items()), *extra)
     # Login nodes have many cores and limit threads, and each core would cost Go a thread and memory.
     env = {"GOGC": "50", "GOMAXPROCS": str(min(len(os.sched_getaffinity(0)), 4))}
@@ -218,7 +218,7 @@ def _go(
 
 
 def _write(folder: ClusterFolder, name: str, content: Json | str) -> Path:
-    path = folder.root / "conf" / name
+    path = folder.conf / name
     path.parent.mkdir(exist_ok=True)
     path.write_text(content if isinstance(content, str) else json.dumps(content, indent=1))
     return path

@@ -22,7 +22,7 @@ API_NAMES = ("kubernetes", "kubernetes.default", "kubernetes.default.svc", "kube
 
 
 def issue(folder: ClusterFolder, info: ClusterInfo, addresses: tuple[str, ...] = ()) -> float:
-    """Bring all up to date, and return the time at which to do so again."""
+    """Bring all credentials up to date, and return the time at which to do so again."""
     lifetime = info.settings.cluster.certificate_lifetime
     due = min(
         pki.ensure(folder, wanted, lifetime if wanted.issuer else pki.AUTHORITY_LIFETIME, margin=lifetime / 6)

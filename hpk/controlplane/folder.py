@@ -40,7 +40,7 @@ def create(folder: ClusterFolder) -> None:
 
 
 def lack_of_room(folder: ClusterFolder) -> str:
-    """Empty if there is room. A quota shows only on writing, and then no log can say what went wrong."""
+    """Says that the disk is full, or nothing. It writes a file, since a quota shows only then, and no log can tell."""
     try:
         with tempfile.TemporaryFile(dir=folder.root, buffering=0) as file:
             for _ in range(4):
@@ -55,8 +55,8 @@ def lack_of_room(folder: ClusterFolder) -> str:
 
 
 def cluster_id(folder: ClusterFolder) -> str:
-    """In a file of its own, so that the cluster still knows its jobs if cluster.json is damaged."""
-    path = folder.root / "id"
+    """The id has a file of its own, so that the cluster still knows its jobs if cluster.json is damaged."""
+    path = folder.id
     if not path.exists() or not path.read_text().strip():
         previous = previous_info(folder)
         write_atomically(path, (previous.id if previous else os.urandom(4).hex()).encode(), durable=True)
@@ -99,7 +99,7 @@ def read_info(folder: ClusterFolder) -> ClusterInfo | None:
 
 
 def previous_info(folder: ClusterFolder) -> ClusterInfo | None:
-    """For a start, which replaces a damaged file."""
+    """As `read_info`, but a damaged file counts as none, since a start writes it again."""
     check_format(folder)
     try:
         return read_info(folder)

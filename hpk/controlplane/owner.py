@@ -1,8 +1,8 @@
-"""Which control plane owns a state folder, told without locks, which shared filesystems may lack or fake.
+"""The lease: which control plane owns a state folder. It uses no file locks, which shared filesystems may lack or fake.
 
-Each start claims the next number under `owners/` by renaming a folder to it, which only one can do, and removes the
-older ones. An owner that finds its folder gone has been replaced, and dies. Other hosts tell that it lives by its
-heartbeat, and ask things of it through its request. Its files are rewritten in place: opening a file shows its newest
+Each start takes the next number under `owners/` by renaming a folder to it, which only one can do, and removes the
+older ones. An owner that finds its folder gone has been replaced, and dies. Other hosts see from its heartbeat that it
+lives, and stop it through its stop request. These files are rewritten in place: opening a file shows its newest
 contents even on NFS, where a renamed one can lag by a minute, and it works on a full disk.
 """
 
@@ -22,7 +22,7 @@ from hpk.base import records
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.state.files import read_record
-from hpk.state.layout import ClusterFolder
+from hpk.state.layout import ClusterFolder, LeaseFolder
 
 BEAT = 2.0
 PAUSE_AFTER = 8.0  # an owner that has not written its heartbeat for this long freezes its components
@@ -67,32 +67,31 @@ class OwnedError(HpkError):
 
 class Lease:
     def __init__(self, cluster: ClusterFolder, number: int) -> None:
-        self.cluster, self.number = cluster, number
-        self.root = cluster.root / "owners" / str(number)
+        self.cluster, self.number, self.files = cluster, number, cluster.lease(number)
 
     def owner(self) -> Owner | None:
-        return _read(self.root / "owner.json", Owner)
+        return _read(self.files.owner, Owner)
 
     def record(self, owner: Owner) -> None:
-        _overwrite(self.root / "owner.json", records.dumps(owner))
+        _overwrite(self.files.owner, records.dumps(owner))
 
     def release(self, ended: Stop) -> None:
         with contextlib.suppress(OSError):
             self.record(dataclasses.replace(self.owner() or this_process(), ended=ended))
 
     def stop_request(self) -> StopRequest | None:
-        return _read(self.root / "orders", StopRequest)
+        return _read(self.files.stop_request, StopRequest)
 
-    def order(self, request: StopRequest) -> None:
-        _overwrite(self.root / "orders", records.dumps(request))
+    def set_stop_request(self, request: StopRequest) -> None:
+        _overwrite(self.files.stop_request, records.dumps(request))
 
     def beat(self) -> None:
         """Raises FileNotFoundError once another has taken over."""
-        _overwrite(self.root / "heartbeat", repr(time.time()).encode())
+        _overwrite(self.files.heartbeat, repr(time.time()).encode())
 
     @contextlib.contextmanager
     def beating(self) -> Iterator[None]:
-        """For long work by an owner that is not a supervisor."""
+        """Keep the lease during long work, in a process that is not a supervisor."""
         done = threading.Event()
 
         def keep_beating() -> None:
@@ -107,7 +106,7 @@ class Lease:
             done.set()
 
     def alive(self, *, sure: bool = False) -> bool:
-        """On another host this can take as long as the lease. With `sure`, clocks are not trusted to shorten that."""
+        """For an owner on another host, this can wait LEASE_SECONDS for a beat. `sure` allows for skewed clocks."""
         owner = self.owner()
         if owner and owner.ended:
             return False
@@ -125,12 +124,12 @@ class Lease:
             if (owner := self.owner()) and owner.ended:
                 return False
             if self.heartbeat() != first:
-                return self.root.exists()
+                return self.files.root.exists()
         return False
 
     def heartbeat(self) -> float:
         try:
-            return float((self.root / "heartbeat").read_bytes())
+            return float(self.files.heartbeat.read_bytes())
         except (FileNotFoundError, ValueError):
             return 0
 
@@ -151,8 +150,8 @@ def newest_lease(folder: ClusterFolder) -> Lease | None:
 
 
 def live_owner(folder: ClusterFolder) -> Owner | None:
-    claim = newest_lease(folder)
-    return claim.owner() if claim and claim.alive() else None
+    lease = newest_lease(folder)
+    return lease.owner() if lease and lease.alive() else None
 
 
 def take(folder: ClusterFolder, request: StopRequest, job: str = "") -> Lease:
@@ -160,24 +159,24 @@ def take(folder: ClusterFolder, request: StopRequest, job: str = "") -> Lease:
     last = newest_lease(folder)
     if last and last.alive(sure=True):
         raise OwnedError(f"another control plane uses {folder.root}")
-    claim = Lease(folder, last.number + 1 if last else 1)
-    draft = claim.root.with_name(f".{os.urandom(4).hex()}")
-    draft.mkdir(mode=0o700, parents=True)
+    lease = Lease(folder, last.number + 1 if last else 1)
+    draft = LeaseFolder(folder.leases / f".{os.urandom(4).hex()}")
+    draft.root.mkdir(mode=0o700, parents=True)
     try:
-        (draft / "owner.json").write_bytes(records.dumps(dataclasses.replace(this_process(), job=job)).ljust(FILE_SIZE))
-        (draft / "orders").write_bytes(records.dumps(request).ljust(FILE_SIZE))
-        (draft / "heartbeat").write_text(repr(time.time()).ljust(FILE_SIZE))
+        draft.owner.write_bytes(records.dumps(dataclasses.replace(this_process(), job=job)).ljust(FILE_SIZE))
+        draft.stop_request.write_bytes(records.dumps(request).ljust(FILE_SIZE))
+        draft.heartbeat.write_text(repr(time.time()).ljust(FILE_SIZE))
         with contextlib.suppress(OSError):
-            draft.rename(claim.root)
-        won = not draft.exists()
+            draft.root.rename(lease.files.root)
+        won = not draft.root.exists()
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(draft.root, ignore_errors=True)
     numbers = _numbers(folder)
-    if not won or max(numbers) != claim.number:  # a slow claimant can win a number that was used and removed
+    if not won or max(numbers) != lease.number:  # a slow start can win a number that was used and removed
         raise OwnedError(f"another control plane has just taken {folder.root}")
-    for number in set(numbers) - {claim.number}:
-        shutil.rmtree(Lease(folder, number).root, ignore_errors=True)
-    return claim
+    for number in set(numbers) - {lease.number}:
+        shutil.rmtree(folder.lease(number).root, ignore_errors=True)
+    return lease
 
 
 def this_process() -> Owner:
@@ -190,7 +189,7 @@ def is_local(owner: Owner) -> bool:
 
 def _numbers(folder: ClusterFolder) -> list[int]:
     try:
-        return [int(name) for name in os.listdir(folder.root / "owners") if name.isdigit()]
+        return [int(name) for name in os.listdir(folder.leases) if name.isdigit()]
     except FileNotFoundError:
         return []
 
@@ -208,7 +207,7 @@ def _birth(pid: int) -> str:
 
 
 def _read(path: Path, kind: type[T]) -> T | None:
-    for _ in range(3):  # a reading can meet a writing
+    for _ in range(3):  # the file may be read while it is being rewritten
         try:
             return read_record(path, kind)
         except records.BadRecordError:

@@ -31,7 +31,7 @@ class Readiness:
         await self.wait("controllers", self._announced)
 
     async def controller_manager(self) -> None:
-        """It has no port to ask. It is at work once it replaces an account that nothing uses."""
+        """It has no port to ask, so delete a ServiceAccount that nothing uses, and wait until it is made again."""
         unused = path_of("serviceaccounts", "kube-node-lease", "default")
         with contextlib.suppress(ApiError):
             await self._api.request("DELETE", unused)
@@ -69,8 +69,8 @@ class Readiness:
         return any(entry["type"] == "Ready" and entry["status"] == "True" for entry in conditions)
 
     async def _listens(self, port: int) -> bool:
-        claim = newest_lease(self._folder)
-        owner = claim.owner() if claim else None
+        lease = newest_lease(self._folder)
+        owner = lease.owner() if lease else None
         if owner and not is_local(owner):
             return True  # a firewall may hide the port from this host
         try:
@@ -81,16 +81,16 @@ class Readiness:
         return True
 
     def check_components(self) -> None:
-        claim = newest_lease(self._folder)
-        owner = claim.owner() if claim else None
-        if not claim or not owner or owner.stopping or (is_local(owner) and not claim.alive()):
+        lease = newest_lease(self._folder)
+        owner = lease.owner() if lease else None
+        if not lease or not owner or owner.stopping or (is_local(owner) and not lease.alive()):
             raise self._failure("supervisor", "has stopped")
         for name, process in owner.components.items():
             if process.restarts - self._restarts.setdefault(name, process.restarts) >= GIVE_UP_AFTER:
                 raise self._failure(name, "keeps failing")
 
     def _failure(self, component: str, what: str) -> HpkError:
-        last = "".join(f"\n  {line[:300]}" for line in last_lines(self._folder.logs / f"{component}.log", 5))
+        last = "".join(f"\n  {line[:300]}" for line in last_lines(self._folder.log(component), 5))
         return HpkError(lack_of_room(self._folder) or f"{component} {what}. The end of `hpk logs {component}`:{last}")
 
 

@@ -1,4 +1,4 @@
-"""From a claimed state folder to a running supervisor."""
+"""Starts a control plane: takes the lease, writes what the components will read, and starts their supervisor."""
 
 import contextlib
 import os
@@ -16,10 +16,9 @@ from hpk.base.python import module_command
 from hpk.config.cluster import ClusterInfo, NetworkChoice
 from hpk.config.settings import Settings
 from hpk.controlplane import components, credentials, host
-from hpk.controlplane.child import Component
 from hpk.controlplane.folder import cluster_id, create, previous_info, settle_etcd
 from hpk.controlplane.owner import Lease, Stop, StopRequest, newest_lease, take
-from hpk.controlplane.supervisor import SupervisorConfig, duties_file
+from hpk.controlplane.supervisor import Component, SupervisorConfig
 from hpk.slurm.commands import clean_environment
 from hpk.state.files import write_atomically, write_record
 from hpk.state.layout import ClusterFolder, Contact
@@ -40,18 +39,19 @@ class StartOptions:
     node_endpoint: tuple[str, int] | None = None
 
 
-def orders_for(settings: Settings) -> StopRequest:
+def lifetime_request(settings: Settings) -> StopRequest:
+    """Asks the supervisor to stop when cluster.lifetime has passed, counted from now."""
     return StopRequest(deadline=time.time() + settings.cluster.lifetime if settings.cluster.lifetime else 0)
 
 
 def reachable_file(folder: ClusterFolder) -> Path:
     """Holds the address at which `hpk doctor` reached a login node from a compute node."""
-    return folder.root / "reachable"
+    return folder.reachable
 
 
 def start(
     folder: ClusterFolder,
-    wish: StartOptions,
+    options: StartOptions,
     wanted: Components = components.control_plane,
     *,
     request: StopRequest | None = None,
@@ -60,12 +60,12 @@ def start(
     """Returns once the supervisor runs in the background. Raises OwnedError if another has the folder."""
     last = newest_lease(folder)
     before = last.owner() if last else None
-    with claimed(folder, request or orders_for(wish.settings), job) as (claim, ended), claim.beating():
+    with leased(folder, request or lifetime_request(options.settings), job) as (lease, ended), lease.beating():
         settle_etcd(folder, copy=bool(before and not before.ended and before.host != socket.gethostname()))
-        info = _prepare(claim, wish, ended, wanted, job)
-        with (folder.logs / "supervisor.log").open("ab") as log:
+        info = _prepare(lease, options, ended, wanted, job)
+        with folder.log("supervisor").open("ab") as log:
             process = subprocess.Popen(
-                module_command("hpk.controlplane.supervisor", folder.root, claim.number),
+                module_command("hpk.controlplane.supervisor", folder.root, lease.number),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -73,7 +73,7 @@ def start(
                 env=_environment(info),
                 start_new_session=True,
             )
-    while not ((owner := claim.owner()) and owner.pid == process.pid):
+    while not ((owner := lease.owner()) and owner.pid == process.pid):
         if process.poll() is not None:
             raise HpkError(f"the supervisor ended at once; see {log.name}")
         time.sleep(0.01)
@@ -81,40 +81,40 @@ def start(
 
 
 @contextlib.contextmanager
-def claimed(folder: ClusterFolder, request: StopRequest, job: str = "") -> Iterator[tuple[Lease, Stop]]:
-    """Yields the claim and how the last owner left the jobs. An error gives the folder up again."""
+def leased(folder: ClusterFolder, request: StopRequest, job: str = "") -> Iterator[tuple[Lease, Stop]]:
+    """Yields the lease and how the last owner left the jobs. An error gives the folder up again."""
     create(folder)
     last = newest_lease(folder)
     owner = last.owner() if last else None
     ended: Stop = "drain" if not last or (owner and owner.ended == "drain") else "keep"
-    claim = take(folder, request, job)
+    lease = take(folder, request, job)
     try:
-        yield claim, ended
+        yield lease, ended
     except BaseException:
-        claim.release(ended)
+        lease.release(ended)
         raise
 
 
-def _prepare(claim: Lease, wish: StartOptions, ended: Stop, wanted: Components, job: str) -> ClusterInfo:
+def _prepare(lease: Lease, options: StartOptions, ended: Stop, wanted: Components, job: str) -> ClusterInfo:
     """Write all that the supervisor and its components will read."""
-    folder, previous = claim.cluster, previous_info(claim.cluster)
+    folder, previous = lease.cluster, previous_info(lease.cluster)
     if previous:
-        check_change(previous, wish.settings, wish.backend, jobs_may_run=ended != "drain")
+        check_change(previous, options.settings, options.backend, jobs_may_run=ended != "drain")
         remove_sockets(previous)
-    addresses = _addresses(folder, wish.settings)
+    addresses = _addresses(folder, options.settings)
     info = ClusterInfo(
         id=cluster_id(folder),
         started=time.time(),
         host=socket.gethostname(),
         address=addresses[0],
         ports=host.free_ports(previous.ports if previous else None),
-        volumes=wish.settings.volumes.folder or folder.root / "volumes",
+        volumes=options.settings.volumes.folder or folder.volumes,
         sockets=host.socket_folder(previous.sockets if previous else None),
-        **vars(wish),
+        **vars(options),
     )
-    claim.beat()
+    lease.beat()
     write_atomically(folder.info, info.model_dump_json(indent=1).encode(), durable=True)
-    duties = SupervisorConfig(
+    config = SupervisorConfig(
         components=wanted(folder, info),
         sockets=str(info.sockets),
         drain=components.drain(folder),
@@ -127,7 +127,7 @@ def _prepare(claim: Lease, wish: StartOptions, ended: Stop, wanted: Components, 
     ports = info.ports
     home_port = ports.webhook if info.joined else 0  # a joined cluster has no webhook
     write_record(folder.contact, Contact(addresses, ports.link, ports.apiserver, ports.dns, home_port))
-    write_record(duties_file(claim), duties)
+    write_record(lease.files.supervisor_config, config)
     return info
 
 
@@ -150,12 +150,12 @@ def _environment(info: ClusterInfo) -> dict[str, str]:
 
 
 def remove_sockets(info: ClusterInfo) -> None:
-    """A supervisor that was killed leaves them."""
+    """A supervisor removes its folder of sockets itself, unless it was killed."""
     with contextlib.suppress(OSError):
         if info.sockets.name.startswith("hpk-control-") and info.sockets.lstat().st_uid == os.getuid():
             shutil.rmtree(info.sockets)
 
 
 def _addresses(folder: ClusterFolder, settings: Settings) -> tuple[str, ...]:
-    reached = reachable_file(folder).read_text().strip() if reachable_file(folder).exists() else ""
+    reached = folder.reachable.read_text().strip() if folder.reachable.exists() else ""
     return host.addresses(str(settings.cluster.address or reached))

@@ -9,23 +9,22 @@ from pathlib import Path
 
 from hpk.base.errors import HpkError
 from hpk.controlplane import components, job
-from hpk.controlplane.child import Child
 from hpk.controlplane.folder import read_info
 from hpk.controlplane.owner import Lease, Stop, StopRequest, is_local, newest_lease
-from hpk.controlplane.start import claimed, remove_sockets
-from hpk.controlplane.supervisor import run_to_end
+from hpk.controlplane.start import leased, remove_sockets
+from hpk.controlplane.supervisor import Child, run_to_end
 from hpk.state.layout import ClusterFolder
 
 
 def stop(folder: ClusterFolder, how: Stop) -> None:
     """Returns once the processes are gone, and with "drain" the jobs too, even if the control plane had died."""
-    claim = newest_lease(folder)
-    if not claim:
+    lease = newest_lease(folder)
+    if not lease:
         return
-    if claim.alive():
-        order_stop(claim, how)
-        _await_end(claim)
-    owner = claim.owner()
+    if lease.alive():
+        request_stop(lease, how)
+        _await_end(lease)
+    owner = lease.owner()
     if how == "drain" and not (owner and owner.ended == "drain"):
         _drain_alone(folder)
 
@@ -40,31 +39,31 @@ def shut_down(folder: ClusterFolder, how: Stop) -> None:
         job.cancel(folder)
 
 
-def order_stop(claim: Lease, how: Stop) -> None:
-    claim.order(dataclasses.replace(claim.stop_request() or StopRequest(), stop=how))
-    owner = claim.owner()
-    if (
-        owner and is_local(owner) and owner.components
-    ):  # before it has any, it may be an `hpk up`, which the signal would kill
+def request_stop(lease: Lease, how: Stop) -> None:
+    lease.set_stop_request(dataclasses.replace(lease.stop_request() or StopRequest(), stop=how))
+    owner = lease.owner()
+    # An owner without components may still be the `hpk up` that starts them, which the signal would kill.
+    if owner and is_local(owner) and owner.components:
         with contextlib.suppress(ProcessLookupError):
             os.kill(owner.pid, signal.SIGUSR1)
 
 
-def _await_end(claim: Lease) -> None:
-    owner = claim.owner()
+def _await_end(lease: Lease) -> None:
+    owner = lease.owner()
     deadline = time.monotonic() + components.DRAIN_SECONDS + 60
-    while claim.alive():
+    while lease.alive():
         if time.monotonic() > deadline:
             raise HpkError(f"the control plane on {owner.host if owner else 'its host'} does not stop; see `hpk logs`")
         time.sleep(0.02 if owner and is_local(owner) else 0.3)
 
 
 def _drain_alone(folder: ClusterFolder) -> None:
-    with claimed(folder, StopRequest()) as (claim, _):
+    """End the jobs of a control plane that no longer runs."""
+    with leased(folder, StopRequest()) as (lease, _):
         if info := read_info(folder):
             remove_sockets(info)
-            child = Child(components.drain(folder), folder.logs, Path("/"))
-            with claim.beating():
+            child = Child(components.drain(folder), folder.log("kubelet"), Path("/"))
+            with lease.beating():
                 if not run_to_end(child):
                     raise HpkError("could not end all of the cluster's jobs; see `hpk logs kubelet`, and try again")
-        claim.release("drain")
+        lease.release("drain")

@@ -1,7 +1,7 @@
-"""Keeps the components running: `python -m hpk.controlplane.supervisor CLUSTER_DIR CLAIM`.
+"""Keeps the components running: `python -m hpk.controlplane.supervisor CLUSTER_DIR LEASE_NUMBER`.
 
-It imports only the standard library, to stay small. SIGUSR1 makes it read its request now, and SIGTERM stops it and
-leaves the jobs running.
+It uses only the standard library, to stay small. SIGUSR1 makes it read its stop request now, and SIGTERM stops it and
+leaves the jobs running. It outlives an upgrade of hpk, so the command lines in its configuration must go on working.
 """
 
 import contextlib
@@ -11,14 +11,17 @@ import logging
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import field
 from pathlib import Path
 
+from hpk.base.backoff import Backoff
 from hpk.base.frozen import frozen
-from hpk.controlplane.child import Child, Component, rotate
+from hpk.base.libc import prctl
 from hpk.controlplane.owner import BEAT, PAUSE_AFTER, Lease, Process, Stop, StopRequest, this_process
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
@@ -27,6 +30,20 @@ from hpk.state.volumes import remove_cluster
 log = logging.getLogger("supervisor")
 
 SIGNALS = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP}
+LOG_SIZE = 5 << 20
+PR_SET_PDEATHSIG = 1
+
+
+@frozen
+class Component:
+    name: str
+    argv: tuple[str, ...]
+    env: dict[str, str] = field(default_factory=dict)
+    inherit: bool = False  # it also gets the supervisor's environment
+    after: str = ""  # a socket's path or a local port, which must listen before it starts
+    sockets: tuple[str, ...] = ()  # in its working folder; it would not start with those of a killed run there
+    grace: float = 10  # from SIGTERM to SIGKILL; 0 for one that has nothing to save
+    stays: bool = False  # it runs on while the jobs are ended, so that how they ended can be recorded
 
 
 @frozen
@@ -41,23 +58,110 @@ class SupervisorConfig:
     parent: int = 0  # the process that a temporary cluster belongs to; if that is killed, the cluster removes itself
 
 
-def duties_file(claim: Lease) -> Path:
-    return claim.root / "duties.json"
+class Child:
+    """The process of one component."""
+
+    def __init__(self, component: Component, log_file: Path, folder: Path) -> None:
+        self.component = component
+        self.log = log_file
+        self.process: subprocess.Popen[bytes] | None = None
+        self.restarts = 0
+        self._folder = folder
+        self._started = self._due = 0.0
+        self._backoff = Backoff(0.1, 10, 2.5)
+
+    def tend(self) -> bool:
+        """Start it if its time has come. True if it runs."""
+        now = time.monotonic()
+        if self.process and self.process.poll() is not None:
+            log.warning("%s ended with status %d", self.component.name, self.process.returncode)
+            self._back_off(now)
+        if not self.process and now >= self._due and _listens(self.component.after):
+            self._started = now
+            try:
+                self.start()
+            except OSError as error:
+                log.error("cannot start %s: %s", self.component.name, error)
+                self._back_off(now)
+        return self.process is not None
+
+    def start(self) -> subprocess.Popen[bytes]:
+        parent = os.getpid()
+
+        def tie_to_parent() -> None:
+            # An etcd that outlived its supervisor would share its files with the next control plane's.
+            prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != parent:
+                os._exit(1)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+        for name in self.component.sockets:
+            (self._folder / name).unlink(missing_ok=True)
+        with self.log.open("ab") as output:
+            self.process = subprocess.Popen(
+                self.component.argv,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=self._folder,
+                env={**(os.environ if self.component.inherit else {}), **self.component.env},
+                preexec_fn=tie_to_parent,
+            )
+        log.info("started %s as process %d", self.component.name, self.process.pid)
+        return self.process
+
+    def signal(self, number: int) -> None:
+        if process := self.process:
+            process.send_signal(number)
+
+    def stop(self) -> None:
+        if not self.process:
+            return
+        self.process.terminate()
+        try:
+            self.process.wait(self.component.grace)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self.process = None
+
+    def _back_off(self, now: float) -> None:
+        if now - self._started > 10:
+            self._backoff.reset()
+        self.process, self._due = None, now + self._backoff.next()
+        self.restarts += 1
+
+
+def rotate(path: Path) -> None:
+    """A long log is copied and truncated, not renamed, since its process keeps it open."""
+    with contextlib.suppress(OSError):
+        if path.stat().st_size > LOG_SIZE:
+            with contextlib.suppress(OSError):  # on a full disk, making room matters more
+                shutil.copyfile(path, f"{path}.1")
+            os.truncate(path, 0)
+
+
+def _listens(address: str) -> bool:
+    if not address:
+        return True
+    with socket.socket(socket.AF_INET if address.isdigit() else socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        return probe.connect_ex(("127.0.0.1", int(address)) if address.isdigit() else address) == 0
 
 
 class Supervisor:
-    def __init__(self, claim: Lease, duties: SupervisorConfig) -> None:
-        self._claim, self._duties = claim, duties
-        self._children = [self._child(component) for component in duties.components]
-        self._owner = dataclasses.replace(this_process(), job=duties.job, api=duties.api)
+    def __init__(self, lease: Lease, config: SupervisorConfig) -> None:
+        self._lease, self._config = lease, config
+        self._children = [self._child(component) for component in config.components]
+        self._owner = dataclasses.replace(this_process(), job=config.job, api=config.api)
         self._recorded = False
-        self._orders = StopRequest()
-        self._renew_at = duties.renew_at
+        self._request = StopRequest()
+        self._renew_at = config.renew_at
         self._beaten = time.monotonic()
 
     def run(self) -> None:
-        self._claim.beat()
-        self._claim.record(self._owner)
+        self._lease.beat()
+        self._lease.record(self._owner)
         for watch in (self._keep_beating, self._freeze_when_cut_off):
             threading.Thread(target=watch, daemon=True).start()
         self._stop(*self._serve())
@@ -66,10 +170,10 @@ class Supervisor:
         rotated = time.monotonic()
         while True:
             with contextlib.suppress(OSError):
-                self._orders = self._claim.stop_request() or self._orders
-            if self._orders.stop:
-                return self._orders.stop, ""
-            if 0 < self._orders.deadline <= time.time():
+                self._request = self._lease.stop_request() or self._request
+            if self._request.stop:
+                return self._request.stop, ""
+            if 0 < self._request.deadline <= time.time():
                 return "drain", "it reached the end of cluster.lifetime"
             if self._orphaned():
                 return "drain", "its `hpk run` was killed"
@@ -79,36 +183,36 @@ class Supervisor:
             self._publish()
             if time.monotonic() - rotated > 60:
                 rotated = time.monotonic()
-                for path in self._claim.cluster.logs.glob("*.log"):
+                for path in self._lease.cluster.logs.glob("*.log"):
                     rotate(path)
             pause = BEAT if not waiting else 0.2 if any(child.restarts for child in self._children) else 0.02
             received = signal.sigtimedwait(SIGNALS, pause)
             if received and received.si_signo in (signal.SIGTERM, signal.SIGINT):
-                return "drain" if self._duties.parent else "keep", "its supervisor was told to end"
+                return "drain" if self._config.parent else "keep", "its supervisor was told to end"
 
     def _stop(self, how: Stop, reason: str) -> None:
-        log.info("stopping (%s): %s", how, reason or "as ordered")
+        log.info("stopping (%s): %s", how, reason or "as requested")
         self._owner, self._recorded = dataclasses.replace(self._owner, stopping=True), False
         self._publish()
         for child in reversed(self._children):
             if not child.component.stays:
                 child.stop()
-        if how == "drain" and not run_to_end(self._child(self._duties.drain)):
+        if how == "drain" and not run_to_end(self._child(self._config.drain)):
             how, reason = "keep", "it could not end all jobs"
         for child in reversed(self._children):
             child.stop()
-        shutil.rmtree(self._duties.sockets, ignore_errors=True)
+        shutil.rmtree(self._config.sockets, ignore_errors=True)
         self._owner, self._recorded = dataclasses.replace(self._owner, ended=how, reason=reason), False
         self._publish()
         if self._orphaned():
-            remove_cluster(self._claim.cluster)
+            remove_cluster(self._lease.cluster)
 
     def _orphaned(self) -> bool:
-        return self._duties.parent not in (0, os.getppid())
+        return self._config.parent not in (0, os.getppid())
 
     def _renew(self) -> None:
         try:
-            self._renew_at = float(subprocess.check_output(self._duties.renew, timeout=120))
+            self._renew_at = float(subprocess.check_output(self._config.renew, timeout=120))
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             log.error("cannot renew the certificates: %s", error)
             self._renew_at = time.time() + 60
@@ -126,7 +230,7 @@ class Supervisor:
         if components != self._owner.components or not self._recorded:
             self._owner, self._recorded = dataclasses.replace(self._owner, components=components), False
             with contextlib.suppress(OSError):  # the next round tries again
-                self._claim.record(self._owner)
+                self._lease.record(self._owner)
                 self._recorded = True
 
     def _keep_beating(self) -> None:
@@ -134,11 +238,11 @@ class Supervisor:
             time.sleep(BEAT)
             began = time.monotonic()
             try:
-                self._claim.beat()
+                self._lease.beat()
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.ESTALE):
                     self._signal_all(signal.SIGKILL)
-                    shutil.rmtree(self._duties.sockets, ignore_errors=True)
+                    shutil.rmtree(self._config.sockets, ignore_errors=True)
                     log.error("the state folder is gone, or another control plane has taken it")
                     os._exit(1)
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # freezing would hide a full disk, not cure it
@@ -163,7 +267,7 @@ class Supervisor:
             child.signal(number)
 
     def _child(self, component: Component) -> Child:
-        return Child(component, self._claim.cluster.logs, Path(self._duties.sockets))
+        return Child(component, self._lease.cluster.log(component.name), Path(self._config.sockets))
 
 
 def run_to_end(child: Child) -> bool:
@@ -179,10 +283,10 @@ def run_to_end(child: Child) -> bool:
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    claim = Lease(ClusterFolder(Path(sys.argv[1])), int(sys.argv[2]))
-    duties = read_record(duties_file(claim), SupervisorConfig)
-    if duties:
-        Supervisor(claim, duties).run()
+    lease = Lease(ClusterFolder(Path(sys.argv[1])), int(sys.argv[2]))
+    config = read_record(lease.files.supervisor_config, SupervisorConfig)
+    if config:
+        Supervisor(lease, config).run()
 
 
 if __name__ == "__main__":

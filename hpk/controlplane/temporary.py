@@ -1,4 +1,4 @@
-"""The state folders of `hpk run`, which must not outlive it."""
+"""Stops the temporary control plane of `hpk run` and removes its state folder, for the run or for its sweeper."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from hpk.controlplane.folder import previous_info
 from hpk.controlplane.job import listed
 from hpk.controlplane.owner import CLOCK_SKEW, Lease, is_local, newest_lease
 from hpk.controlplane.start import remove_sockets
-from hpk.controlplane.stop import order_stop, stop
+from hpk.controlplane.stop import request_stop, stop
 from hpk.state.layout import ClusterFolder, PodFolder
 from hpk.state.volumes import remove_cluster
 
@@ -35,12 +35,12 @@ def await_end(job_id: str) -> None:
 
 
 def dispose(folder: ClusterFolder, out_of_time: Callable[[], bool]) -> None:
-    """End the pods and the processes, and remove the folder, which cannot wait once time has run out."""
-    claim = newest_lease(folder)
-    owner = claim.owner() if claim else None
-    if claim and owner and owner.pid != os.getpid() and claim.alive():
-        order_stop(claim, "keep" if _all_ended(folder) else "drain")
-        while claim.alive():
+    """End the pods and the processes, and remove the folder. Once time has run out, kill what is left."""
+    lease = newest_lease(folder)
+    owner = lease.owner() if lease else None
+    if lease and owner and owner.pid != os.getpid() and lease.alive():
+        request_stop(lease, "keep" if _all_ended(folder) else "drain")
+        while lease.alive():
             if out_of_time():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(owner.pid, signal.SIGKILL)  # its components die with it, so none writes the folder anew
@@ -52,7 +52,7 @@ def dispose(folder: ClusterFolder, out_of_time: Callable[[], bool]) -> None:
 
 
 def _all_ended(folder: ClusterFolder) -> bool:
-    """Then there is no need to drain, which takes a second."""
+    """Whether all pods have ended, so that draining, which takes a second, can be left out."""
     pods = [PodFolder(path) for path in folder.pods.glob("*")]
     deadline = time.monotonic() + 0.5  # a pod's step ends a moment after the pod
     while pods := [pod for pod in pods if not pod.exit.exists() and (not (job := read_job(pod)) or job.alive)]:
@@ -62,11 +62,11 @@ def _all_ended(folder: ClusterFolder) -> bool:
     return True
 
 
-def _abandoned(path: Path, claim: Lease | None) -> bool:
-    owner = claim.owner() if claim else None
-    if claim and owner and is_local(owner) and not owner.ended:
-        return not claim.alive()
-    return time.time() - (claim.heartbeat() if claim else path.stat().st_mtime) > CLOCK_SKEW
+def _abandoned(path: Path, lease: Lease | None) -> bool:
+    owner = lease.owner() if lease else None
+    if lease and owner and is_local(owner) and not owner.ended:
+        return not lease.alive()
+    return time.time() - (lease.heartbeat() if lease else path.stat().st_mtime) > CLOCK_SKEW
 
 
 def _remove(folder: ClusterFolder) -> None:

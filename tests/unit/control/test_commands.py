@@ -7,7 +7,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from hpk.cli import doctor, up
+from hpk.cli import cluster, doctor
 from hpk.cli.main import COMMANDS, hpk
 
 
@@ -20,7 +20,7 @@ def test_no_summary_is_cut_off() -> None:
     assert "...\n" not in CliRunner().invoke(hpk, ["--help"]).stdout.partition("Commands:")[2]
 
 
-@pytest.mark.parametrize("command", [up.command, doctor.command])
+@pytest.mark.parametrize("command", [cluster.up, doctor.command])
 def test_sbatch_flags_arrive_as_typed(command: click.Command) -> None:
     words = ["-phimem", "-C", "haswell", "--time=5"]
     assert list(command.make_context("hpk", [*words], click.Context(hpk)).params["flags"]) == words

@@ -6,9 +6,9 @@ from typing import Any
 import pytest
 
 from hpk.base.records import Json
+from hpk.commands.outcome import exit_status
 from hpk.controllers.admission import make_headless, protect_volume
 from hpk.controllers.placement import best_volume, objection
-from hpk.controlplane.outcome import exit_status
 from hpk.state.layout import ClusterFolder
 from hpk.state.volumes import Volumes, remove_cluster
 

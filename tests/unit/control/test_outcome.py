@@ -7,8 +7,8 @@ import pytest
 
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
-from hpk.controlplane import outcome
-from hpk.controlplane.outcome import Outcome
+from hpk.commands import outcome
+from hpk.commands.outcome import Outcome
 
 META = {"name": "a", "uid": "1"}
 

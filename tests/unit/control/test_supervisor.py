@@ -16,10 +16,9 @@ import pytest
 from hpk.base.errors import HpkError
 from hpk.base.python import module_command
 from hpk.controlplane import owner
-from hpk.controlplane.child import Component
 from hpk.controlplane.folder import create, settle_etcd
 from hpk.controlplane.owner import Lease, OwnedError, StopRequest, take
-from hpk.controlplane.supervisor import SupervisorConfig, duties_file
+from hpk.controlplane.supervisor import Component, SupervisorConfig
 from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder
 from tests.harness.waiting import eventually
@@ -34,21 +33,21 @@ def folder(tmp_path: Path) -> ClusterFolder:
 
 @contextlib.contextmanager
 def supervised(folder: ClusterFolder, **changes: Any) -> Iterator[tuple[Lease, subprocess.Popen[bytes]]]:
-    claim, sockets = take(folder, StopRequest()), folder.root.parent / "sockets"
+    lease, sockets = take(folder, StopRequest()), folder.root.parent / "sockets"
     sockets.mkdir()
     components = tuple(Component(name, ("/bin/sleep", "600"), grace=0) for name in ("etcd", "kubelet"))
     drain = Component("kubelet", ("/bin/touch", str(folder.root / "drained")), grace=60)
-    duties = SupervisorConfig(components, str(sockets), drain, ("/bin/echo", "1e12"), renew_at=1e12)
-    write_record(duties_file(claim), dataclasses.replace(duties, **changes))
-    with subprocess.Popen(module_command("hpk.controlplane.supervisor", folder.root, claim.number)) as process:
+    config = SupervisorConfig(components, str(sockets), drain, ("/bin/echo", "1e12"), renew_at=1e12)
+    write_record(lease.files.supervisor_config, dataclasses.replace(config, **changes))
+    with subprocess.Popen(module_command("hpk.controlplane.supervisor", folder.root, lease.number)) as process:
         try:
-            yield claim, process
+            yield lease, process
         finally:
             process.kill()
 
 
-def pid(claim: Lease, name: str) -> int:
-    return eventually(lambda: (record := claim.owner()) and record.components[name].pid)
+def pid(lease: Lease, name: str) -> int:
+    return eventually(lambda: (record := lease.owner()) and record.components[name].pid)
 
 
 def state(process: int) -> str:
@@ -57,57 +56,57 @@ def state(process: int) -> str:
     return "Z"
 
 
-def elsewhere(claim: Lease) -> None:
-    claim.record(dataclasses.replace(owner.this_process(), host="another"))
+def elsewhere(lease: Lease) -> None:
+    lease.record(dataclasses.replace(owner.this_process(), host="another"))
 
 
 def test_it_restarts_what_dies_and_drains_at_the_deadline(folder: ClusterFolder) -> None:
-    with supervised(folder) as (claim, process):
-        first = pid(claim, "kubelet")
+    with supervised(folder) as (lease, process):
+        first = pid(lease, "kubelet")
         os.kill(first, signal.SIGKILL)
-        eventually(lambda: pid(claim, "kubelet") != first)
-        claim.order(StopRequest(deadline=time.time()))
+        eventually(lambda: pid(lease, "kubelet") != first)
+        lease.set_stop_request(StopRequest(deadline=time.time()))
         process.send_signal(signal.SIGUSR1)
         assert process.wait(60) == 0
-    record = claim.owner()
+    record = lease.owner()
     assert record and record.ended == "drain" and "lifetime" in record.reason
     assert (folder.root / "drained").exists()
-    assert not claim.alive()
+    assert not lease.alive()
 
 
 def test_a_failed_drain_is_not_recorded_as_one(folder: ClusterFolder) -> None:
-    with supervised(folder, drain=Component("kubelet", ("/bin/false",), grace=60)) as (claim, process):
-        claim.order(StopRequest(stop="drain"))
+    with supervised(folder, drain=Component("kubelet", ("/bin/false",), grace=60)) as (lease, process):
+        lease.set_stop_request(StopRequest(stop="drain"))
         process.wait(60)
-    record = claim.owner()
+    record = lease.owner()
     assert record and record.ended == "keep"
 
 
 def test_renewal_restarts_all_but_etcd(folder: ClusterFolder) -> None:
     gate = folder.root / "gate"  # renewal goes on being due until this exists
     renew = ("/bin/sh", "-c", 'test -e "$0" && echo 1e12 || echo 0', str(gate))
-    with supervised(folder, renew=renew, renew_at=0) as (claim, _):
-        etcd, kubelet = pid(claim, "etcd"), pid(claim, "kubelet")
-        eventually(lambda: pid(claim, "kubelet") != kubelet)
+    with supervised(folder, renew=renew, renew_at=0) as (lease, _):
+        etcd, kubelet = pid(lease, "etcd"), pid(lease, "kubelet")
+        eventually(lambda: pid(lease, "kubelet") != kubelet)
         gate.touch()
-        assert pid(claim, "etcd") == etcd
+        assert pid(lease, "etcd") == etcd
 
 
 def test_a_replaced_supervisor_kills_its_components(folder: ClusterFolder) -> None:
-    with supervised(folder) as (claim, process):
-        etcd = pid(claim, "etcd")
-        claim.root.rename(claim.root.with_name("replaced"))
+    with supervised(folder) as (lease, process):
+        etcd = pid(lease, "etcd")
+        lease.files.root.rename(lease.files.root.with_name("replaced"))
         assert process.wait(60) == 1
         eventually(lambda: state(etcd) == "Z")
 
 
 def test_a_supervisor_that_is_cut_off_freezes_its_components(folder: ClusterFolder) -> None:
-    with supervised(folder) as (claim, _):
-        etcd, hanging = pid(claim, "etcd"), claim.root / "hanging"
+    with supervised(folder) as (lease, _):
+        etcd, hanging = pid(lease, "etcd"), lease.files.root / "hanging"
         os.mkfifo(hanging)  # opening it blocks, as a lost file server does
-        hanging.rename(claim.root / "heartbeat")
+        hanging.rename(lease.files.root / "heartbeat")
         eventually(lambda: state(etcd) == "T")
-        with open(os.open(claim.root / "heartbeat", os.O_RDWR), "rb"):
+        with open(os.open(lease.files.root / "heartbeat", os.O_RDWR), "rb"):
             eventually(lambda: state(etcd) == "S")
 
 
@@ -132,16 +131,16 @@ def test_of_many_claimants_one_wins(folder: ClusterFolder) -> None:
 def test_an_owner_on_another_host_is_replaced_only_once_it_is_silent(
     folder: ClusterFolder, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    claim = take(folder, StopRequest())
-    elsewhere(claim)
+    lease = take(folder, StopRequest())
+    elsewhere(lease)
     monkeypatch.setattr(owner, "BEAT", 0.05)
-    with claim.beating(), pytest.raises(OwnedError):
+    with lease.beating(), pytest.raises(OwnedError):
         take(folder, StopRequest())
     monkeypatch.setattr(owner, "LEASE_SECONDS", 0.3)
-    assert eventually(lambda: not claim.alive(sure=True))
-    assert take(folder, StopRequest()).number == claim.number + 1
+    assert eventually(lambda: not lease.alive(sure=True))
+    assert take(folder, StopRequest()).number == lease.number + 1
     with pytest.raises(FileNotFoundError):
-        claim.beat()
+        lease.beat()
 
 
 def test_etcds_files_are_replaced_by_copies_even_across_a_crash(folder: ClusterFolder) -> None:

@@ -1,50 +1,38 @@
-"""`hpk up`."""
+"""`hpk up`: starts the control plane here or as a job, unless it runs, and waits until it can take pods."""
 
 import asyncio
 import contextlib
 import dataclasses
 import os
 import time
-
-import click
+from collections.abc import Callable
 
 from hpk.backends.record import read_job
+from hpk.base.backoff import Backoff
 from hpk.base.errors import HpkError
 from hpk.base.python import module_command
 from hpk.base.units import format_duration
-from hpk.cli.options import set_option
-from hpk.cli.sbatch_flags import SbatchCommand
-from hpk.cli.ui import note, say, step
 from hpk.commands.home import Home
 from hpk.commands.launch import ensure_tools, require_slurm, start_options
-from hpk.commands.progress import warn
+from hpk.commands.progress import detail, note, step, warn
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane import job
 from hpk.controlplane.folder import check_format, create, previous_info
 from hpk.controlplane.owner import Lease, OwnedError, is_local, newest_lease
-from hpk.controlplane.start import StartOptions, check_change, orders_for, start
+from hpk.controlplane.start import StartOptions, check_change, lifetime_request, start
 from hpk.controlplane.stop import stop
 from hpk.state.layout import ClusterFolder, PodFolder
 
-LISTED = 20
+LISTED = 20  # the most workloads that are named as about to be resubmitted
+
+Say = Callable[[str], None]
 
 
-@click.command(cls=SbatchCommand)
-@set_option
-@click.option("--local", is_flag=True, help="Run pods as plain processes on this machine, without Slurm.")
-@click.option("--as-job", is_flag=True, help="Run the control plane in a Slurm job, with the sbatch flags given.")
-def command(assignments: tuple[str, ...], local: bool, as_job: bool, flags: tuple[str, ...]) -> None:
-    """Start the cluster, and return once it can take pods.
-
-    Values given with --set are remembered. If the cluster is running and its settings have changed, its control
-    plane restarts, and its pods run on.
-    """
-    if flags and not as_job:
-        raise click.UsageError(f"No such option {flags[0]!r}. Settings go with --set, and sbatch flags with --as-job.")
-    if local and as_job:
-        raise click.UsageError("--local and --as-job exclude each other.")
-    home = Home.find()
+def bring_up(
+    home: Home, assignments: tuple[str, ...], flags: tuple[str, ...], say: Say, *, local: bool, as_job: bool
+) -> None:
+    """`say` gets the lines of the result. Some come early, so that the user can stop workloads before they run."""
     folder = home.cluster
     check_format(folder)
     previous = previous_info(folder)
@@ -62,66 +50,66 @@ def command(assignments: tuple[str, ...], local: bool, as_job: bool, flags: tupl
     elif job.read_chain(folder) and job.queued(folder) != {}:
         _await_job(folder)
     else:
-        _start_here(home, _checked_wish(home, settings, local))
+        _start_here(home, _checked_options(home, settings, local))
     info = home.running()
     try:
-        asyncio.run(_wait(folder, info, previous, adopted))
+        asyncio.run(_wait(folder, info, previous, adopted, say))
     except KeyboardInterrupt:
         note("The cluster goes on starting. `hpk down` stops it.")
         raise
-    if running and (claim := newest_lease(folder)) and (request := claim.stop_request()):
-        claim.order(dataclasses.replace(request, deadline=orders_for(settings).deadline))
-    _report(info, settings.cluster.lifetime, fresh=not running)
+    if running and (lease := newest_lease(folder)) and (request := lease.stop_request()):
+        lease.set_stop_request(dataclasses.replace(request, deadline=lifetime_request(settings).deadline))
+    _report(info, settings.cluster.lifetime, say, fresh=not running)
 
 
 def _running(folder: ClusterFolder) -> Lease | None:
-    """Waits for a control plane that is on its way up or down."""
-    claim = newest_lease(folder)
-    owner = claim.owner() if claim else None
+    """The lease of the running control plane. If one is starting or stopping, this waits until it has done so."""
+    lease = newest_lease(folder)
+    owner = lease.owner() if lease else None
     if owner and not owner.ended and not is_local(owner):
-        note(f"   Checking whether the control plane on {owner.host} still runs")
-    while claim and claim.alive(sure=True):
-        if (owner := claim.owner()) and owner.components and not owner.stopping:
-            return claim
+        detail(f"Checking whether the control plane on {owner.host} still runs")
+    while lease and lease.alive(sure=True):
+        if (owner := lease.owner()) and owner.components and not owner.stopping:
+            return lease
         time.sleep(0.1)
-        claim = newest_lease(folder)
+        lease = newest_lease(folder)
     return None
 
 
-def _checked_wish(home: Home, settings: Settings, local: bool) -> StartOptions:
+def _checked_options(home: Home, settings: Settings, local: bool) -> StartOptions:
     if not local:
         require_slurm("Load its module, or run pods on this machine with `hpk up --local`.")
     ensure_tools(home)
     return start_options(home, settings, "local" if local else "slurm")
 
 
-def _start_here(home: Home, wish: StartOptions) -> None:
+def _start_here(home: Home, options: StartOptions) -> None:
     if "SLURM_JOB_ID" in os.environ:
         warn(f"the control plane will end with job {os.environ['SLURM_JOB_ID']}; see `hpk up --as-job` and `hpk run`")
     job.abandon(home.cluster)
     with step("Certificates and ports"):
         try:
-            start(home.cluster, wish)
-        except OwnedError:  # by another `hpk up`, at the same moment
+            start(home.cluster, options)
+        except OwnedError:  # Another `hpk up` may have started it at the same moment.
             if not _running(home.cluster):
                 raise
 
 
-def _keep_or_restart(home: Home, settings: Settings, claim: Lease) -> None:
-    info, owner = previous_info(home.cluster), claim.owner()
+def _keep_or_restart(home: Home, settings: Settings, lease: Lease) -> None:
+    info, owner = previous_info(home.cluster), lease.owner()
     if info and _same(info.settings, settings):
         return
     if owner and owner.job:
         warn("the new settings apply from the next hand-over, or at once with `hpk up --as-job`")
         return
-    wish = _checked_wish(home, settings, local=bool(info and info.backend == "local"))
+    options = _checked_options(home, settings, local=bool(info and info.backend == "local"))
     with step("Stopping the control plane, to apply the new settings"):
         stop(home.cluster, "keep")
-    _start_here(home, wish)
+    _start_here(home, options)
 
 
 def _same(running: Settings, wanted: Settings) -> bool:
-    """The lifetime does not count, since the supervisor gets it as an order."""
+    """The lifetime does not count, since the supervisor reads it from the stop request, and needs no restart."""
     ignored = {"cluster": {"lifetime"}}
     return running.model_dump(mode="json", exclude=ignored) == wanted.model_dump(mode="json", exclude=ignored)
 
@@ -139,28 +127,28 @@ def _start_as_job(home: Home, settings: Settings, words: tuple[str, ...], runnin
         if chain:
             job.cancel(folder, "--state=PENDING")
         program = module_command("hpk.cli.control_job", home.root, home.tools)
-        note(f"   Submitted job {job.begin(folder, chain.flags if chain and same else flags, program)}")
+        detail(f"Submitted job {job.begin(folder, chain.flags if chain and same else flags, program)}")
     _await_job(folder)
 
 
 def _await_job(folder: ClusterFolder) -> None:
     """Ctrl-C leaves the job in the queue; another `hpk up` waits for it again."""
-    chain, said, pause, next_look = job.read_chain(folder), "", 2.0, time.monotonic() + 2
+    chain, said, backoff = job.read_chain(folder), "", Backoff(2, 30, 1.5)
+    next_poll = time.monotonic() + backoff.next()
     with step("Waiting for the control plane's job"):
         while True:
-            claim = newest_lease(folder)
-            owner = claim.owner() if claim and chain and claim.number > chain.after else None
-            if claim and owner and owner.components and not owner.stopping and claim.alive():
+            lease = newest_lease(folder)
+            owner = lease.owner() if lease and chain and lease.number > chain.after else None
+            if lease and owner and owner.components and not owner.stopping and lease.alive():
                 return
-            if time.monotonic() >= next_look:
+            if time.monotonic() >= next_poll:
                 jobs = job.queued(folder)
                 if jobs == {}:
                     raise HpkError("the control plane's job has ended; see `hpk logs job`")
                 state = "; ".join(f"job {key}: {text}" for key, text in (jobs or {}).items()) or "Slurm does not answer"
                 if state != said:
-                    note(f"   {state}")
-                said, pause = state, min(pause * 1.5, 30)
-                next_look = time.monotonic() + pause
+                    detail(f"{state}")
+                said, next_poll = state, time.monotonic() + backoff.next()
             time.sleep(0.2)
 
 
@@ -171,11 +159,11 @@ def _with_live_jobs(folder: ClusterFolder) -> set[str]:
 
 
 async def _wait(
-    folder: ClusterFolder, info: ClusterInfo, previous: ClusterInfo | None, adopted: set[str] | None
+    folder: ClusterFolder, info: ClusterInfo, previous: ClusterInfo | None, adopted: set[str] | None, say: Say
 ) -> None:
-    # Imported only now, while the API server starts.
+    # These are slow to import, so that is done while the API server starts.
+    from hpk.commands.workloads import to_resubmit
     from hpk.controlplane.ready import Readiness
-    from hpk.controlplane.workloads import to_resubmit
     from hpk.kube.api import Api, ApiError, path_of
 
     async with Api(folder.kubeconfig) as api:
@@ -199,7 +187,7 @@ async def _wait(
                 await api.request("DELETE", path_of("nodes", name=previous.settings.node.name))
 
 
-def _report(info: ClusterInfo, lifetime: int, *, fresh: bool) -> None:
+def _report(info: ClusterInfo, lifetime: int, say: Say, *, fresh: bool) -> None:
     way = "plain processes (--local)" if info.backend == "local" else "Slurm jobs"
     state = "up" if fresh else "running"
     say(f"The cluster is {state} on {info.host}. Pods run as {way}, with the {info.network.mode} network.")

@@ -1,4 +1,4 @@
-"""What `hpk status` shows. Its JSON form is an interface: add keys, and change none."""
+"""`hpk status`: gathers what it shows. Scripts read the JSON form, so add keys, and change none."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from hpk.backends.jobs.usage import read_usage
 from hpk.backends.record import read_job
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
+from hpk.commands.workloads import why
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.folder import lack_of_room
 from hpk.controlplane.job import read_chain
@@ -24,9 +25,9 @@ COUNTING_SECONDS = 2  # for each folder; a volume can hold millions of files
 
 
 def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
-    claim = newest_lease(folder)
-    alive = claim is not None and claim.alive()
-    owner = claim.owner() if claim else None
+    lease = newest_lease(folder)
+    alive = lease is not None and lease.alive()
+    owner = lease.owner() if lease else None
     components = {}
     if owner and alive:
         components = {name: vars(process) for name, process in owner.components.items()}
@@ -44,7 +45,7 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
         "backend": info.backend,
         "api": "" if info.joined else f"https://{info.address}:{info.ports.apiserver}",
         "api_problem": f"{down[0]} is not running" if down else problem,
-        "deadline": ((claim and alive and claim.stop_request()) or StopRequest()).deadline or None,
+        "deadline": ((lease and alive and lease.stop_request()) or StopRequest()).deadline or None,
         "network": info.network.model_dump(),
         "components": {
             name: {"pid": entry["pid"] or None, "running": bool(entry["pid"]), "restarts": entry["restarts"]}
@@ -96,21 +97,8 @@ def _describe(folder: ClusterFolder, pod: Json) -> Json:
     }
 
 
-def why(pod: Json) -> tuple[str, str]:
-    """The reason and the message that best explain a pod that is not simply running."""
-    status = pod["status"]
-    states = [entry["state"] for key in ("initContainerStatuses", "containerStatuses") for entry in status.get(key, ())]
-    sources = [
-        status,
-        *(entry for entry in status.get("conditions", ()) if entry["type"] == "PodScheduled"),
-        *(state["terminated"] for state in states if state.get("terminated", {}).get("exitCode")),
-        *(state["waiting"] for state in states if "waiting" in state),
-    ]
-    return next(((source["reason"], source.get("message", "")) for source in sources if source.get("reason")), ("", ""))
-
-
 def _crash_looping(container: Json) -> bool:
-    """Also in the moments when it runs between two back-offs."""
+    """A container also counts as crash-looping in the moments when it runs between two back-offs."""
     if container["state"].get("waiting", {}).get("reason") == "CrashLoopBackOff":
         return True
     done = container["state"].get("terminated", {}).get("exitCode") == 0

@@ -1,4 +1,4 @@
-"""`hpk join`."""
+"""`hpk join`: runs a kubelet for another cluster, with a gateway in the place of a local API server."""
 
 import asyncio
 import contextlib
@@ -12,27 +12,28 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
-import click
 from pydantic import ValidationError
 
 from hpk.base.errors import HpkError
 from hpk.base.python import module_command
 from hpk.base.records import Json
-from hpk.cli.ui import say, step
+from hpk.base.streams import both_ways, copy, read_from, write_to
 from hpk.commands.home import Home
 from hpk.commands.launch import ensure_tools, require_slurm, start_options
+from hpk.commands.progress import step
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane import components
-from hpk.controlplane.child import Component
 from hpk.controlplane.folder import previous_info
 from hpk.controlplane.owner import is_local, live_owner, newest_lease
 from hpk.controlplane.ready import Readiness
-from hpk.controlplane.start import orders_for, start
+from hpk.controlplane.start import lifetime_request, start
 from hpk.controlplane.stop import stop
+from hpk.controlplane.supervisor import Component
 from hpk.join.invitation import GREETING, Invitation, invite, remove_node
 from hpk.join.membership import TUNNEL_SOCKET, Membership
 from hpk.kube.api import Api
@@ -41,49 +42,20 @@ from hpk.tools.paths import Tools
 
 MAX_INVITATION = 1 << 20
 
-
-@click.command()
-@click.option("--kubeconfig", type=click.Path(path_type=Path), help="The cluster to join, which this host can reach.")
-@click.option("--node-name", help="The Node's name in that cluster. By default, the setting node.name.")
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a setting for this Node only.")
-@click.option("--leave", is_flag=True, help="End the Node's jobs, and remove it.")
-@click.option("--tunnel", is_flag=True, help="Reach the cluster through standard input and output, as the chart does.")
-def command(
-    kubeconfig: Path | None, node_name: str | None, assignments: tuple[str, ...], leave: bool, tunnel: bool
-) -> None:
-    """Add this Slurm site to an existing Kubernetes, as a tainted Node.
-
-    The Node's state is in $HPK_HOME/joined/NAME. With HPK_HOME set to that, `hpk status`, `hpk logs` and `hpk down`
-    work on it.
-    """
-    if [bool(kubeconfig), leave, tunnel].count(True) != 1:
-        raise click.UsageError("Give one of --kubeconfig FILE, --leave and --tunnel.")
-    home = Home.find()
-    if tunnel:
-        _serve_tunnel(home)
-        return
-    settings = _settings(home, node_name, assignments)
-    if kubeconfig:
-        _join_directly(home, settings, kubeconfig.expanduser())
-    else:
-        _leave(_folder(home, settings), settings.node.name)
+T = TypeVar("T")
 
 
-def _settings(home: Home, node: str | None, assignments: Sequence[str]) -> Settings:
+def node_settings(home: Home, node: str | None, assignments: Sequence[str]) -> Settings:
     named = [*assignments, f"node.name={json.dumps(node.strip().lower())}"] if node is not None else [*assignments]
     settings = home.settings(named)
     if "pod_cidr" in settings.network.model_fields_set:
         return settings
-    # The default range is many clusters' own, and two sites should not share one. This is within RFC 2544's.
+    # Many clusters use the default range themselves, and two sites need different ones. RFC 2544 reserves these.
     block = hashlib.sha256(settings.node.name.encode()).digest()[0] % 32
     return home.settings([*named, f"network.pod_cidr=198.{18 + block // 16}.{block % 16 * 16}.0/20"])
 
 
-def _folder(home: Home, settings: Settings) -> ClusterFolder:
-    return ClusterFolder(home.root / "joined" / settings.node.name / "cluster")
-
-
-def _join_directly(home: Home, settings: Settings, kubeconfig: Path) -> None:
+def join_directly(home: Home, settings: Settings, kubeconfig: Path) -> None:
     async def invitation() -> Invitation:
         async with Api(kubeconfig) as api:
             return await invite(api, settings.node.name)
@@ -94,15 +66,13 @@ def _join_directly(home: Home, settings: Settings, kubeconfig: Path) -> None:
             await ready.node()
             await ready.dns()
 
-    folder = _folder(home, settings)
+    folder = home.joined(settings.node.name)
     with step("Asking the cluster"):
         accepted = asyncio.run(invitation())
     ensure_tools(home)
     with step(f"Node {settings.node.name}"):
         stop(folder, "keep")  # the credentials may be new
         asyncio.run(until_ready(_start(home, settings, accepted, _user_of(home, kubeconfig))))
-    say(f"Pods that tolerate the taint virtual-kubelet.io/provider can now run on {settings.node.name}.")
-    say(f"To end its jobs and remove it: hpk join --leave --node-name {settings.node.name}")
 
 
 def _user_of(home: Home, kubeconfig: Path) -> Json:
@@ -119,9 +89,9 @@ def _user_of(home: Home, kubeconfig: Path) -> Json:
 
 
 def _start(home: Home, settings: Settings, invitation: Invitation, user: Json | None = None) -> ClusterInfo:
-    """Keeps what already runs on this host as wished. Otherwise starts anew, and adopts the jobs."""
+    """Keeps a control plane that runs on this host with these settings. Otherwise starts one, which adopts the jobs."""
     require_slurm("Load its module first.")
-    folder = _folder(home, settings)
+    folder = home.joined(settings.node.name)
     membership, info, owner = Membership(folder), previous_info(folder), live_owner(folder)
     before = membership.invitation()
     if before and before.cluster_uid != invitation.cluster_uid:
@@ -141,11 +111,14 @@ def _start(home: Home, settings: Settings, invitation: Invitation, user: Json | 
         return gateway, components.coredns(folder, info), components.kubelet(folder, after=str(info.ports.apiserver))
 
     stop(folder, "keep")
-    wish = dataclasses.replace(start_options(home, settings, "slurm"), joined=True, node_endpoint=invitation.endpoint)
-    return start(folder, wish, wanted)
+    options = dataclasses.replace(
+        start_options(home, settings, "slurm"), joined=True, node_endpoint=invitation.endpoint
+    )
+    return start(folder, options, wanted)
 
 
-def _serve_tunnel(home: Home) -> None:
+def serve_tunnel(home: Home) -> None:
+    """Run by the chart over SSH: reads its invitation, starts the Node, and connects the session to the gateway."""
     try:
         invitation = Invitation.model_validate_json(sys.stdin.buffer.readline(MAX_INVITATION))
     except ValidationError as error:
@@ -153,11 +126,11 @@ def _serve_tunnel(home: Home) -> None:
         raise HpkError(
             f"--tunnel is for hpk's chart, of the same version as this hpk ({problem['loc']}: {problem['msg']})"
         ) from None
-    settings = _settings(home, invitation.node, invitation.settings)
+    settings = node_settings(home, invitation.node, invitation.settings)
     ensure_tools(home)
     info = _start(home, settings, invitation)
-    threading.Thread(target=_extend_lifetime, args=(_folder(home, settings), settings), daemon=True).start()
-    _splice(_connect(info.sockets / TUNNEL_SOCKET, settings.cluster.start_timeout))
+    threading.Thread(target=_extend_lifetime, args=(home.joined(settings.node.name), settings), daemon=True).start()
+    asyncio.run(_splice(_connect(info.sockets / TUNNEL_SOCKET, settings.cluster.start_timeout)))
 
 
 def _connect(path: Path, patience: float) -> socket.socket:
@@ -169,41 +142,55 @@ def _connect(path: Path, patience: float) -> socket.socket:
     return gateway
 
 
-def _splice(gateway: socket.socket) -> None:
+async def _splice(gateway: socket.socket) -> None:
     """The chart sends nothing between its invitation and the greeting, so stdin's buffer is empty."""
 
-    def inward() -> None:
-        with contextlib.suppress(OSError):
-            while data := os.read(0, 1 << 18):
-                gateway.sendall(data)
-            gateway.shutdown(socket.SHUT_RDWR)
-
-    threading.Thread(target=inward, daemon=True).start()
-    data = GREETING
-    with contextlib.suppress(OSError):
+    async def write_out(data: bytes) -> None:
+        if not data:
+            raise ConnectionError("the gateway has ended the session")
         while data:
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
-            data = gateway.recv(1 << 18)
+            data = data[await _when_ready(os.write, 1, data) :]
+
+    reader, writer = await asyncio.open_unix_connection(sock=gateway)
+    with contextlib.closing(writer), contextlib.suppress(OSError):
+        os.set_blocking(0, False)
+        os.set_blocking(1, False)
+        await write_out(GREETING)
+        inward = copy(lambda: _when_ready(os.read, 0, 1 << 18), write_to(writer))
+        await both_ways(inward, copy(read_from(reader), write_out))
+
+
+async def _when_ready(call: Callable[[int, Any], T], descriptor: int, argument: object) -> T:
+    """Reads stdin or writes stdout. asyncio's pipe transports fail where sshd gives one socket for both."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    watch, forget = (loop.add_writer, loop.remove_writer) if descriptor else (loop.add_reader, loop.remove_reader)
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return call(descriptor, argument)
+        ready.clear()
+        watch(descriptor, ready.set)
+        await ready.wait()
+        forget(descriptor)
 
 
 def _extend_lifetime(folder: ClusterFolder, settings: Settings) -> None:
-    """So cluster.lifetime counts from the last contact, and ends the jobs of a cluster that never comes back."""
+    """Makes cluster.lifetime count from the last contact, so that jobs end only if the chart never comes back."""
     while settings.cluster.lifetime:
         with contextlib.suppress(OSError):
-            if (claim := newest_lease(folder)) and (request := claim.stop_request()) and not request.stop:
-                claim.order(orders_for(settings))
+            if (lease := newest_lease(folder)) and (request := lease.stop_request()) and not request.stop:
+                lease.set_stop_request(lifetime_request(settings))
         time.sleep(min(settings.cluster.lifetime / 3, 600))
 
 
-def _leave(folder: ClusterFolder, node: str) -> None:
+def leave_cluster(folder: ClusterFolder, node: str) -> bool:
+    """Returns False if this account has not joined a cluster under that name."""
+
     async def remove() -> None:
         async with Api(folder.kubeconfig) as api:
             await remove_node(api, node)
 
     if not folder.root.exists():
-        say(f"This account has not joined a cluster as {node}.")
-        return
+        return False
     with step("Ending jobs"):
         stop(folder, "drain")
     invitation = Membership(folder).invitation()
@@ -217,3 +204,4 @@ def _leave(folder: ClusterFolder, node: str) -> None:
         ) from error
     finally:
         shutil.rmtree(folder.root.parent)
+    return True

@@ -1,4 +1,4 @@
-"""What a cluster that was just started is about to submit again."""
+"""What `hpk up`, `hpk run` and `hpk status` read from pods and from the workloads that own them."""
 
 import asyncio
 from collections.abc import Collection
@@ -52,6 +52,19 @@ def _wanted(kind: str, item: Json) -> int:
 
 
 def job_outcome(job: Json) -> str:
-    """Complete, Failed, or nothing while that is open."""
+    """Complete or Failed, or an empty text if the Job has not ended."""
     reached = {entry["type"] for entry in job.get("status", {}).get("conditions", ()) if entry["status"] == "True"}
     return next((outcome for outcome in ("Complete", "Failed") if outcome in reached), "")
+
+
+def why(pod: Json) -> tuple[str, str]:
+    """The reason and the message that best explain a pod that is not simply running."""
+    status = pod["status"]
+    states = [entry["state"] for key in ("initContainerStatuses", "containerStatuses") for entry in status.get(key, ())]
+    sources = [
+        status,
+        *(entry for entry in status.get("conditions", ()) if entry["type"] == "PodScheduled"),
+        *(state["terminated"] for state in states if state.get("terminated", {}).get("exitCode")),
+        *(state["waiting"] for state in states if "waiting" in state),
+    ]
+    return next(((source["reason"], source.get("message", "")) for source in sources if source.get("reason")), ("", ""))

@@ -1,19 +1,17 @@
 """Follows the pods and Jobs of `hpk run` to their end."""
 
-import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
-from hpk.controlplane.overview import why
-from hpk.controlplane.workloads import job_outcome
+from hpk.base.tasks import Alarm, TaskSet, now
+from hpk.commands.workloads import job_outcome, why
 from hpk.kube.api import Api, path_of
 from hpk.kube.informer import Informer
 
 STUCK_SECONDS = 60
-# Nobody is there to mend these, and the allocation is being paid for.
+# A pod that waits for one of these reasons ends the run, since nobody will mend it and the allocation costs.
 STUCK = {
     "CreateContainerConfigError",
     "CreateContainerError",
@@ -39,7 +37,7 @@ def is_over(pod: Json) -> bool:
 
 
 def exit_status(pod: Json) -> int:
-    """That of its first container that failed, or 1 if the pod failed in another way."""
+    """The exit code of the first container that failed, or 1 if the pod failed in another way."""
     status = pod["status"]
     if status["phase"] == "Succeeded":
         return 0
@@ -52,24 +50,26 @@ def exit_status(pod: Json) -> int:
 
 
 class Outcome:
-    """`tell` hears of trouble, and `on_pod` of each change of a pod."""
+    """Calls `warn` when something fails or is stuck, and `on_pod` at each change of a pod."""
 
     def __init__(
-        self, api: Api, awaited: list[Json], tell: Callable[[str], None], on_pod: Callable[[Json], None]
+        self, api: Api, awaited: list[Json], warn: Callable[[str], None], on_pod: Callable[[Json], None]
     ) -> None:
         self._pods, self._jobs = Informer(api, path_of("pods")), Informer(api, path_of("batch/v1/jobs"))
-        self._api, self._tell, self._on_pod = api, tell, on_pod
+        self._api, self._warn, self._on_pod = api, warn, on_pod
         self._results: dict[str, int | None] = {item["metadata"]["uid"]: None for item in awaited}
         self._awaited = awaited
         self._failed_pods: dict[str, int] = {}  # the newest exit status for each Job
         self._stuck: dict[str, tuple[float, str]] = {}  # since when, and the message
-        self._changed = asyncio.Event()
+        self._changed = Alarm()
 
     async def wait(self, check_cluster: Callable[[], None]) -> int:
-        """The status of the first in the manifests that failed. With nothing to wait for, it waits for ever."""
+        """Returns the status of the first awaited object that failed. With none to wait for, it waits for ever."""
         self._pods.listen(self._pod_changed)
         self._jobs.listen(self._job_changed)
-        watches = [asyncio.create_task(informer.run()) for informer in (self._pods, self._jobs)]
+        watches = TaskSet()
+        watches.spawn(self._pods.run())
+        watches.spawn(self._jobs.run())
         try:
             await self._pods.synced.wait()
             await self._jobs.synced.wait()
@@ -77,15 +77,12 @@ class Outcome:
             while not self._results or None in self._results.values():
                 check_cluster()
                 await self._give_up_if_stuck()
-                self._changed.clear()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), 2)
+                await self._changed.wait(until=now() + 2)
             pods = await self._api.request("GET", path_of("pods"))  # a Job's watch can be ahead of its pods'
             for pod in pods["items"]:
                 self._pod_changed(None, pod)
         finally:
-            for watch in watches:
-                watch.cancel()
+            watches.cancel()
         return next((self._failed_pods.get(uid, code) for uid, code in self._results.items() if code), 0)
 
     async def _give_up_if_stuck(self) -> None:
@@ -117,7 +114,7 @@ class Outcome:
             self._stuck.pop(meta["uid"], None)
         elif meta["uid"] not in self._stuck and (owners or meta["uid"] in self._results):
             self._stuck[meta["uid"]] = time.monotonic(), f"pod {meta['name']} cannot start: {reason}: {message}"
-            self._tell(self._stuck[meta["uid"]][1])
+            self._warn(self._stuck[meta["uid"]][1])
 
     def _job_changed(self, old: Json | None, new: Json | None) -> None:
         job = new or old or {}
@@ -135,6 +132,6 @@ class Outcome:
         meta = item["metadata"]
         if self._results.get(meta["uid"], 0) is None:
             self._results[meta["uid"]] = code
-            self._changed.set()
+            self._changed.ring()
             if code:
-                self._tell(f"{meta['name']} {complaint}")
+                self._warn(f"{meta['name']} {complaint}")

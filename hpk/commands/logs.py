@@ -1,28 +1,17 @@
-"""`hpk logs`."""
+"""`hpk logs`: reads the logs of the control plane's components."""
 
 import os
 import time
-
-import click
+from collections.abc import Iterator
 
 from hpk.base.errors import HpkError
-from hpk.cli.ui import say
-from hpk.commands.home import Home
+from hpk.state.layout import ClusterFolder
 
 ALIASES = {"kube-apiserver": "apiserver", "kube-controller-manager": "controller-manager", "scheduler": "controllers"}
 
 
-@click.command()
-@click.argument("component", required=False)
-@click.option("-f", "--follow", is_flag=True, help="Go on printing new lines.")
-@click.option("-n", "--tail", type=click.IntRange(0), help="How many lines. Default: all of one component, 20 of each.")
-def command(component: str | None, follow: bool, tail: int | None) -> None:
-    """Show the log of one component, or the end of each one's.
-
-    The components are etcd, apiserver, controller-manager, coredns, controllers, kubelet and supervisor.
-    For a pod's log, use `kubectl logs`.
-    """
-    paths = {path.stem: path for path in sorted(Home.find().cluster.logs.glob("*.log"))}
+def log_lines(folder: ClusterFolder, component: str | None, tail: int | None, *, follow: bool) -> Iterator[str]:
+    paths = {path.stem: path for path in sorted(folder.logs.glob("*.log"))}
     if not paths:
         raise HpkError("there are no logs yet; start the cluster with `hpk up`")
     if component:
@@ -41,7 +30,7 @@ def command(component: str | None, follow: bool, tail: int | None) -> None:
                 lines = [line for line in file if line.endswith(b"\n") or not follow]
             offsets[name] = start + sum(map(len, lines))
             for line in lines if tail is None else lines[max(len(lines) - tail, 0) :]:
-                say(("" if component else f"{name}: ") + line.decode(errors="replace").rstrip("\n"))
+                yield ("" if component else f"{name}: ") + line.decode(errors="replace").rstrip("\n")
         if not follow:
             return
         tail = None
