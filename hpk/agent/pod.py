@@ -19,9 +19,9 @@ from hpk.agent.runtime.select import open_runtime
 from hpk.agent.streams import Streams
 from hpk.agent.uplink import Uplink
 from hpk.base.errors import HpkError
-from hpk.base.records import Json
 from hpk.core.lifecycle.actions import Actions, must_end_first, next_actions, restarts_regardless
 from hpk.model.cause import Cause
+from hpk.model.messages import Connected
 from hpk.model.plan import Plan
 from hpk.model.report import DEADLINE
 from hpk.podnet.open import open_network
@@ -46,7 +46,7 @@ class Pod:
         self._crash: BaseException | None = None
         self._wake = asyncio.Event()
         uplink.on_plan = self._changed
-        uplink.listen(lambda message: reporter.resend() if message["type"] == "connected" else None)
+        uplink.listen(lambda message: reporter.resend() if isinstance(message, Connected) else None)
         reporter.describe = self._describe
 
     @property
@@ -107,11 +107,8 @@ class Pod:
             self._folder, runtime, network, self._reporter, Running(), self._changed, self._spawn
         )
         streams = Streams(self._parts.running, network, link)
-
-        def route(message: Json) -> None:
-            (network.receive if message["type"].startswith("network") else streams.receive)(message)
-
-        self._uplink.listen(route)
+        self._uplink.listen(network.receive)
+        self._uplink.listen(streams.receive)
         self._uplink.serve_with(streams.serve)
         for warning in network.warnings:
             self._reporter.event("NetworkDegraded", warning, warning=True)

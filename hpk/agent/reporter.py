@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from hpk.base import records
 from hpk.link.client import LinkClient
+from hpk.model.messages import ReportMessage
 from hpk.model.report import Event, Report
 from hpk.state.files import write_record
 from hpk.state.layout import PodFolder
@@ -47,7 +47,7 @@ class Reporter:
 
     def resend(self) -> None:
         if self._report.sequence:
-            self._link.send({"type": "report", "report": records.to_json(self._report)})
+            self._link.send(ReportMessage(self._report))
 
     def give_up_soon(self) -> None:
         self._deadline = 0

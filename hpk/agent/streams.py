@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import signal
 import time
@@ -11,12 +12,12 @@ from typing import Protocol
 from hpk.agent.console import Console, pump
 from hpk.agent.runtime.base import Process, RunningContainer, StartError
 from hpk.base.errors import HpkError
-from hpk.base.records import Json
+from hpk.base.tasks import TaskSet
 from hpk.core.codecs import logs
-from hpk.link.channel import Channel, Kind, decode
+from hpk.link.channel import Channel, Kind, LinkError, message_in
 from hpk.link.client import LinkClient
-from hpk.link.relay import relay
-from hpk.link.wire import LinkError
+from hpk.model import messages
+from hpk.model.messages import CommandRequest, ConnectRequest, Message
 from hpk.podnet.interface import PodNetwork
 
 CONNECT_SECONDS = 30
@@ -34,23 +35,27 @@ class Containers(Protocol):
 class Streams:
     def __init__(self, find: Containers, network: PodNetwork, link: LinkClient) -> None:
         self._find, self._network, self._link = find, network, link
-        self._orphans: set[asyncio.Task[None]] = set()
+        self._commands = TaskSet()
 
-    def receive(self, message: Json) -> None:
-        running = {name: found for name in self._find.names() if (found := self._find(name))}
-        if message["type"] == "logs-wanted":
-            for _, console in running.values():
-                console.logbook.on_write = lambda: self._link.send({"type": "logs-written"})
-        elif message["type"] == "usage-wanted":
-            usage = {name: container.usage() for name, (container, _) in running.items()}
-            figures = {name: [used.cpu_seconds, used.memory_bytes] for name, used in usage.items()}
-            self._link.send({"type": "usage", "clock": time.monotonic(), "containers": figures})
+    def receive(self, message: Message) -> None:
+        if isinstance(message, messages.LogsWanted):
+            for _, console in self._all().values():
+                console.logbook.on_write = lambda: self._link.send(messages.LogsWritten())
+        elif isinstance(message, messages.UsageWanted):
+            usage = {name: container.usage() for name, (container, _) in self._all().items()}
+            figures = {name: (used.cpu_seconds, used.memory_bytes) for name, used in usage.items()}
+            self._link.send(messages.UsageMessage(time.monotonic(), figures))
 
-    async def serve(self, request: Json, channel: Channel) -> None:
-        handlers = {"exec": self._exec, "attach": self._attach, "connect": self._connect}
-        if request.get("kind") not in handlers:
-            raise HpkError(f"the pod's agent does not know requests of kind {request.get('kind')!r}")
-        await handlers[request["kind"]](request, channel)
+    async def serve(self, request: Message | None, channel: Channel) -> None:
+        if isinstance(request, CommandRequest):
+            await (self._exec if request.kind == "exec" else self._attach)(request, channel)
+        elif isinstance(request, ConnectRequest):
+            await self._connect(request, channel)
+        else:
+            raise HpkError("the pod's agent does not know this kind of request")
+
+    def _all(self) -> dict[str, tuple[RunningContainer, Console]]:
+        return {name: found for name in self._find.names() if (found := self._find(name))}
 
     def _running(self, name: str) -> tuple[RunningContainer, Console]:
         found = self._find(name)
@@ -58,33 +63,31 @@ class Streams:
             raise HpkError(f'container "{name}" is not running')
         return found
 
-    async def _exec(self, request: Json, channel: Channel) -> None:
-        container, _ = self._running(request["container"])
+    async def _exec(self, request: CommandRequest, channel: Channel) -> None:
+        container, _ = self._running(request.container)
         try:
-            process = await container.exec(request["command"], stdin=request["stdin"], tty=request["tty"])
+            process = await container.exec(request.command, stdin=request.stdin, tty=request.tty)
         except (StartError, OSError, ValueError) as error:
             raise HpkError(f"failed to exec in container: {error}") from error
         client = _Client(channel, request, process)
-        output = asyncio.create_task(client.show_all())
+        output = self._commands.spawn(client.show_all())
         try:
-            await channel.accept()
+            await channel.send_message(messages.Accepted())
             await client.attend(output)
         finally:
             if not output.done():  # as on a real kubelet, the command outlives its client
                 process.close_stdin()
-                if request["tty"]:
+                if request.tty:
                     process.signal(signal.SIGHUP)
-                self._orphans.add(output)
-                output.add_done_callback(self._orphans.discard)
-        await channel.send_message({"exit": await process.wait() if output.done() else 0})
+        await channel.send_message(messages.Exited(await process.wait() if output.done() else 0))
 
-    async def _attach(self, request: Json, channel: Channel) -> None:
-        container, console = self._running(request["container"])
-        stdin = request["stdin"] and console.container.stdin
+    async def _attach(self, request: CommandRequest, channel: Channel) -> None:
+        container, console = self._running(request.container)
+        stdin = request.stdin and console.container.stdin
         # As containerd does: only a stdinOnce container without a terminal sees the end of its client's input.
         owns_stdin = stdin and console.container.stdin_once and not console.container.tty
-        client = _Client(channel, {**request, "stdin": stdin}, container, owns_stdin=owns_stdin)
-        await channel.accept()
+        client = _Client(channel, dataclasses.replace(request, stdin=stdin), container, owns_stdin=owns_stdin)
+        await channel.send_message(messages.Accepted())
         async with console.attached(client.show, stdin=stdin):
             drained = asyncio.create_task(console.drained())
             try:
@@ -93,37 +96,37 @@ class Streams:
                 drained.cancel()
                 if owns_stdin:
                     container.close_stdin()
-        await channel.send_message({"exit": 0})
+        await channel.send_message(messages.Exited(0))
 
-    async def _connect(self, request: Json, channel: Channel) -> None:
+    async def _connect(self, request: ConnectRequest, channel: Channel) -> None:
         """Without a host, connect to the pod's own loopback, as port-forward does."""
         problems = []
-        for host in [request["host"]] if request.get("host") else ["127.0.0.1", "::1"]:
+        for host in [request.host] if request.host else ["127.0.0.1", "::1"]:
             try:
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    connection = await self._network.connect(host, request["port"])
+                    connection = await self._network.connect(host, request.port)
             except OSError as error:
                 reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error) or "timed out"
-                problems.append(f"{host} port {request['port']}: {reason}")
+                problems.append(f"{host} port {request.port}: {reason}")
                 continue
             reader, writer = await asyncio.open_connection(sock=connection)
             with contextlib.closing(writer):
-                await channel.accept()
+                await channel.send_message(messages.Accepted())
                 try:
-                    return await relay(channel, reader, writer)
+                    return await channel.relay(reader, writer)
                 except OSError as error:
-                    raise HpkError(f"the connection to {host} port {request['port']} broke: {error}") from error
+                    raise HpkError(f"the connection to {host} port {request.port} broke: {error}") from error
         raise HpkError(f"failed to connect inside the pod to {'; '.join(problems)}")
 
 
 class _Client:
     """Someone at the other end of an exec or an attach."""
 
-    def __init__(self, channel: Channel, request: Json, process: Process, *, owns_stdin: bool = True) -> None:
+    def __init__(self, channel: Channel, request: CommandRequest, process: Process, *, owns_stdin: bool = True) -> None:
         """The end of the client's input closes the process's stdin if it owns that, and else ends the session."""
         self._channel, self._process = channel, process
-        self._stdin, self._owns_stdin = request["stdin"], owns_stdin
-        self._wanted = {logs.STDOUT: request["stdout"], logs.STDERR: request["stderr"]}
+        self._stdin, self._owns_stdin = request.stdin, owns_stdin
+        self._wanted = {logs.STDOUT: request.stdout, logs.STDERR: request.stderr}
         self._left, self._unread = False, 0
 
     async def show(self, kind: bytes, data: bytes) -> None:
@@ -151,10 +154,11 @@ class _Client:
         while True:
             kind, data = await self._channel.receive()
             if kind is Kind.MESSAGE:
-                message = decode(data)
-                if message.get("leave"):
-                    return
-                self._process.resize(message["rows"], message["columns"])
+                match message_in(data):
+                    case messages.Leave():
+                        return
+                    case messages.Resize(rows, columns):
+                        self._process.resize(rows, columns)
             elif self._stdin and data:
                 await self._process.write(data)
             elif self._stdin and self._owns_stdin:

@@ -8,8 +8,8 @@ from typing import Any
 
 from hpk.base import records
 from hpk.base.errors import HpkError
-from hpk.base.records import Json
 from hpk.link.client import LinkClient
+from hpk.model.messages import Connected, Disconnected, Message, PlanMessage
 from hpk.model.plan import Plan
 from hpk.state.layout import PodFolder
 
@@ -21,17 +21,17 @@ class Uplink:
     def __init__(self, folder: PodFolder, plan: Plan) -> None:
         self.plan = plan
         self.on_plan: Callable[[], None] = lambda: None
-        self.link = LinkClient(folder, plan.uid, self._receive, self._serve)
+        self.link = LinkClient(folder.cluster, plan.uid, self._receive, self._serve)
         self._folder = folder
         self._linked = False
         self._seen = b""
         self._look = asyncio.Event()
-        self._listeners: list[Callable[[Json], None]] = []
-        self._early: dict[str, Json] = {}
+        self._listeners: list[Callable[[Message], None]] = []
+        self._early: dict[object, Message] = {}
         self._server: asyncio.Future[Callable[..., Any]] = asyncio.get_running_loop().create_future()
 
-    def listen(self, listener: Callable[[Json], None]) -> None:
-        """Pass on the messages that are not plans, beginning with the newest of each type that came before."""
+    def listen(self, listener: Callable[[Message], None]) -> None:
+        """Pass on the messages that are not plans, beginning with the newest of each subject that came before."""
         self._listeners.append(listener)
         for message in self._early.values():
             listener(message)
@@ -49,15 +49,15 @@ class Uplink:
         server = await asyncio.shield(self._server)
         await server(*arguments)
 
-    def _receive(self, message: Json) -> None:
-        if message["type"] == "plan":
-            self._offer(records.from_json(Plan, message["plan"]))
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, PlanMessage):
+            self._offer(message.plan)
             return
-        if message["type"] in ("connected", "disconnected"):
-            self._linked = message["type"] == "connected"
+        if isinstance(message, Connected | Disconnected):
+            self._linked = isinstance(message, Connected)
             if not self._linked:
                 self.reread()
-        self._early[message["type"]] = message
+        self._early[message.subject] = message
         for listener in self._listeners:
             listener(message)
 

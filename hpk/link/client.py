@@ -7,14 +7,14 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 
+from hpk.base.backoff import Backoff
 from hpk.base.errors import HpkError
-from hpk.base.records import Json
-from hpk.link.channel import VERSION, Channel
-from hpk.link.outbox import Outbox
-from hpk.link.tls import CLOSE_SECONDS, SERVER_NAME, TlsIdentity, keep_alive
-from hpk.link.wire import LinkError, Wire
+from hpk.base.tasks import TaskSet, now
+from hpk.link.channel import Channel, LinkError, Outbox, Wire
+from hpk.link.tls import CLOSE_SECONDS, SERVER_NAME, keep_alive, link_identity
+from hpk.model.messages import VERSION, Connected, Dial, Disconnected, Failed, Greeting, Message
 from hpk.state.files import read_record
-from hpk.state.layout import ClusterFolder, Contact, PodFolder
+from hpk.state.layout import ClusterFolder, Contact
 
 log = logging.getLogger(__name__)
 
@@ -28,29 +28,25 @@ STREAM_FLUSH_SECONDS = 10
 class LinkClient:
     def __init__(
         self,
-        folder: ClusterFolder | PodFolder,
+        folder: ClusterFolder,
         uid: str,
-        on_message: Callable[[Json], None],
-        on_stream: Callable[[Json, Channel], Awaitable[None]],
+        on_message: Callable[[Message], None],
+        on_stream: Callable[[Message | None, Channel], Awaitable[None]],
     ) -> None:
-        """`on_message` also hears messages of type "connected" and "disconnected".
+        """`on_message` also hears Connected and Disconnected.
 
-        `on_stream` gets a request. It calls `channel.accept()` and serves it, or raises HpkError to refuse.
+        `on_stream` gets a request, or None for an unknown one. It sends Accepted and serves it, or raises HpkError.
         """
-        cluster = folder.cluster if isinstance(folder, PodFolder) else folder
-        name = "link-agent"
-        self._identity = TlsIdentity(
-            cluster.certificate(name), cluster.key(name), cluster.certificate("link-ca"), server=False
-        )
-        self._contact, self._uid = cluster.contact, uid
+        self._identity = link_identity(folder, server=False)
+        self._contact, self._uid = folder.contact, uid
         self._on_message, self._on_stream = on_message, on_stream
         self._outbox = Outbox()
         self._address = "", 0  # the one that worked last
         self._problem = ""  # why the newest dial failed
-        self._streams: set[asyncio.Task[None]] = set()
+        self._streams = TaskSet()
 
-    def send(self, message: Json) -> None:
-        """Never blocks. What is in flight when the link breaks is lost, so repeat what matters on "connected"."""
+    def send(self, message: Message) -> None:
+        """Never blocks. What is in flight when the link breaks is lost, so repeat what matters on Connected."""
         self._outbox.put(message)
 
     async def flush(self) -> None:
@@ -59,11 +55,10 @@ class LinkClient:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FLUSH_SECONDS):
                     await self._outbox.emptied.wait()
-        if self._streams:
-            await asyncio.wait(self._streams, timeout=STREAM_FLUSH_SECONDS)
+        await self._streams.wait(STREAM_FLUSH_SECONDS)
 
     async def run(self) -> None:
-        clock, delay = asyncio.get_running_loop().time, FIRST_DELAY
+        backoff = Backoff(FIRST_DELAY, LAST_DELAY)
         while True:
             try:
                 channel = await self._find_kubelet()
@@ -72,12 +67,11 @@ class LinkClient:
                     log.warning("no link to the kubelet, so only the state folder carries news: %s", error)
                 self._problem = str(error)
             else:
-                self._problem, began = "", clock()
+                self._problem, began = "", now()
                 await self._attend(channel)
-                if clock() - began > LAST_DELAY:
-                    delay = FIRST_DELAY
-            await asyncio.sleep(delay * (0.5 + os.urandom(1)[0] / 512))  # so that agents do not redial as one
-            delay = min(delay * 2, LAST_DELAY)
+                if now() - began > LAST_DELAY:
+                    backoff.reset()
+            await asyncio.sleep(backoff.next() * (0.5 + os.urandom(1)[0] / 512))  # Agents must not all redial at once.
 
     async def _find_kubelet(self) -> Channel:
         contact = read_record(self._contact, Contact)
@@ -86,7 +80,7 @@ class LinkClient:
         problems = []
         for host in sorted(contact.addresses, key=lambda host: host != self._address[0]):
             try:
-                channel = await self._dial((host, contact.link_port), {})
+                channel = await self._dial((host, contact.link_port))
             except OSError as error:
                 problems.append(f"{host} port {contact.link_port}: {str(error) or 'no answer'}")
             else:
@@ -94,12 +88,12 @@ class LinkClient:
                 return channel
         raise LinkError("; ".join(problems) or f"{self._contact} names no address")
 
-    async def _dial(self, address: tuple[str, int], hello: Json) -> Channel:
+    async def _dial(self, address: tuple[str, int], ticket: str | None = None) -> Channel:
         connection = await _connect(*address)
         try:
-            keep_alive(connection, always_read="ticket" not in hello)
-            context = self._identity.context()
-        except OSError:
+            keep_alive(connection, always_read=ticket is None)
+            context = await self._identity.current()
+        except BaseException:
             connection.close()
             raise
         _, wire = await asyncio.get_running_loop().create_connection(
@@ -111,33 +105,31 @@ class LinkClient:
             ssl_shutdown_timeout=CLOSE_SECONDS,
         )
         channel = Channel(wire)
-        await channel.send_message({"version": VERSION, "uid": self._uid, **hello})
+        await channel.send_message(Greeting(VERSION, self._uid, ticket))
         return channel
 
     async def _attend(self, channel: Channel) -> None:
         try:
-            self._receive({"type": "connected"})
+            self._receive(Connected())
             await self._outbox.exchange(channel, self._receive)
         except LinkError as error:
             log.info("the link to the kubelet ended: %s", error)
-            self._receive({"type": "disconnected"})
+            self._receive(Disconnected())
         finally:
             channel.close()
 
-    def _receive(self, message: Json) -> None:
-        if message["type"] == "dial":
-            task = asyncio.create_task(self._serve_stream(str(message.get("ticket"))))
-            self._streams.add(task)
-            task.add_done_callback(self._streams.discard)
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Dial):
+            self._streams.spawn(self._serve_stream(message.ticket))
             return
         try:
             self._on_message(message)
         except Exception:
-            log.exception("handling a %s message", message["type"])
+            log.exception("handling %s", type(message).__name__)
 
     async def _serve_stream(self, ticket: str) -> None:
         try:
-            channel = await self._dial(self._address, {"ticket": ticket})
+            channel = await self._dial(self._address, ticket)
         except OSError as error:
             log.warning("cannot open a stream to the kubelet: %s", error)
             return
@@ -145,7 +137,7 @@ class LinkClient:
             try:
                 await self._on_stream(await channel.receive_message(), channel)
             except HpkError as error:
-                await channel.send_message({"error": str(error)})
+                await channel.send_message(Failed(str(error)))
             # To close with input unread would reset the connection, and lose output that is still on its way.
             while await channel.wire.read():
                 pass

@@ -1,24 +1,28 @@
-"""The kubelet's end of the link."""
+"""The kubelet's end of the link, and the TLS listener that it shares with the kubelet's own port."""
 
 import asyncio
+import asyncio.sslproto
+import contextlib
 import logging
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
-from hpk.base.records import Json
-from hpk.link.channel import VERSION, Channel
-from hpk.link.listener import Listener
-from hpk.link.outbox import Outbox
-from hpk.link.tls import TlsIdentity, keep_alive
-from hpk.link.wire import LinkError, Wire
+from hpk.base.errors import HpkError
+from hpk.base.tasks import TaskSet
+from hpk.link.channel import Channel, LinkError, Outbox, Wire
+from hpk.link.tls import CLOSE_SECONDS, TlsIdentity, keep_alive, link_identity
+from hpk.model.messages import VERSION, Connected, Dial, Disconnected, Failed, Greeting, Message
 from hpk.state.layout import ClusterFolder
 
 log = logging.getLogger(__name__)
 
 OPEN_SECONDS = 30
-_MAX_HELLO = 1024
+STRANGER_SECONDS = 20
+MAX_STRANGERS = 256  # One more drops the oldest.
+_MAX_GREETING = 1024
 
 
 @dataclass
@@ -31,49 +35,46 @@ class _Agent:
 
 class LinkServer:
     def __init__(self, folder: ClusterFolder) -> None:
-        name = "link-server"
-        identity = TlsIdentity(folder.certificate(name), folder.key(name), folder.certificate("link-ca"), server=True)
-        self._listener = Listener(lambda: Wire(self._on_connect), identity.context)
+        self._tasks = TaskSet()
+        self._listener = Listener(lambda: Wire(self._on_connect), link_identity(folder, server=True))
         self._agents: dict[str, _Agent] = {}
-        self._subscribers: list[Callable[[str, Json], None]] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._subscribers: list[Callable[[str, Message], None]] = []
 
     @property
     def port(self) -> int:
         return self._listener.port
 
     async def start(self, port: int) -> None:
-        self._listener.start(port)
+        await self._listener.start(port)
 
     def close(self) -> None:
         self._listener.close()
         self._subscribers.clear()
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
 
-    def subscribe(self, listener: Callable[[str, Json], None]) -> None:
-        """The listener gets a pod's UID and its agent's message, or one of type "connected" or "disconnected"."""
+    def subscribe(self, listener: Callable[[str, Message], None]) -> None:
+        """The listener gets a pod's UID and its agent's message, or Connected or Disconnected."""
         self._subscribers.append(listener)
 
     def connected(self, uid: str) -> bool:
         return uid in self._agents
 
-    def send(self, uid: str, message: Json) -> bool:
-        """False if the agent is not connected. Never blocks, and promises no delivery."""
+    def send(self, uid: str, message: Message) -> bool:
+        """Returns False if the agent is not connected. Never blocks, and promises no delivery."""
         if agent := self._agents.get(uid):
             agent.outbox.put(message)
         return agent is not None
 
-    async def open(self, uid: str, request: Json) -> Channel:
+    async def open(self, uid: str, request: Message) -> Channel:
         """Have the agent dial a stream and accept the request. Raises LinkError, with the agent's reason if it refuses.
 
-        The caller must close the channel. After {"kind": "connect", "host", "port"}, hpk.link.relay carries the bytes.
+        The caller must close the channel. After a ConnectRequest, its `relay` carries the bytes.
         """
         channel = await self._dialled(uid)
         try:
             await channel.send_message(request)
-            if reason := (await channel.receive_message()).get("error"):
-                raise LinkError(reason)
+            if isinstance(answer := await channel.receive_message(), Failed):
+                raise LinkError(answer.error)
         except BaseException:
             channel.wire.abort()
             raise
@@ -85,7 +86,7 @@ class LinkServer:
             raise LinkError("the pod's agent is not connected to the kubelet")
         ticket = os.urandom(12).hex()
         agent.awaited[ticket] = asyncio.get_running_loop().create_future()
-        agent.outbox.put({"type": "dial", "ticket": ticket}, key=ticket)
+        agent.outbox.put(Dial(ticket))
         try:
             async with asyncio.timeout(OPEN_SECONDS):
                 return await agent.awaited[ticket]
@@ -95,22 +96,19 @@ class LinkServer:
             del agent.awaited[ticket]
 
     def _on_connect(self, wire: Wire) -> None:
-        task = asyncio.create_task(self._serve(Channel(wire)))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.spawn(self._serve(Channel(wire)))
 
     async def _serve(self, channel: Channel) -> None:
         handed_over = False
         try:
-            hello = await channel.receive_message(_MAX_HELLO)
-            uid = hello.get("uid")
-            if hello.get("version") != VERSION or not isinstance(uid, str):
-                raise LinkError(f"unexpected greeting {hello}")
+            greeting = await channel.receive_message(_MAX_GREETING)
+            if not isinstance(greeting, Greeting) or greeting.version != VERSION:
+                raise LinkError(f"unexpected greeting {greeting}")
             self._listener.admit(channel.wire.transport)
-            if "ticket" in hello:
-                handed_over = self._hand_over(uid, str(hello["ticket"]), channel)
+            if greeting.ticket is None:
+                await self._attend(greeting.uid, _Agent(channel))
             else:
-                await self._attend(uid, _Agent(channel))
+                handed_over = self._hand_over(greeting.uid, greeting.ticket, channel)
         except OSError as error:
             log.debug("a link ended: %s", error)
         finally:
@@ -129,26 +127,96 @@ class LinkServer:
         wire = agent.channel.wire
         if connection := wire.transport.get_extra_info("socket"):
             keep_alive(connection, always_read=True)
-        if stale := self._agents.get(uid):  # the agent noticed the break first
+        if stale := self._agents.get(uid):  # The agent noticed the break before the kubelet did.
             stale.channel.wire.abort()
         self._agents[uid] = agent
-        self._announce(uid, {"type": "connected"})
+        self._announce(uid, Connected())
         try:
             await agent.outbox.exchange(agent.channel, lambda message: self._announce(uid, message))
         finally:
             for awaited in agent.awaited.values():
                 if not awaited.done():
                     awaited.set_exception(LinkError("the pod's agent has lost its connection to the kubelet"))
-            if wire.timed_out:  # the streams are as dead, but with data in flight TCP takes minutes to say so
+            if wire.timed_out:  # Its streams are dead too, but with data in flight TCP takes minutes to say so.
                 for stream in list(agent.streams):
                     stream.abort()
             if self._agents.get(uid) is agent:
                 del self._agents[uid]
-                self._announce(uid, {"type": "disconnected"})
+                self._announce(uid, Disconnected())
 
-    def _announce(self, uid: str, message: Json) -> None:
+    def _announce(self, uid: str, message: Message) -> None:
         for subscriber in self._subscribers:
             try:
                 subscriber(uid, message)
             except Exception:
-                log.exception("handling a %s message of pod %s", message["type"], uid)
+                log.exception("handling %s of pod %s", type(message).__name__, uid)
+
+
+class Listener:
+    """A TLS port that anyone may dial. Until a caller is admitted, it gets little time and little memory."""
+
+    def __init__(self, protocol: Callable[[], asyncio.Protocol], identity: TlsIdentity) -> None:
+        self.port = 0
+        self._protocol, self._identity = protocol, identity
+        self._strangers: dict[int, tuple[socket.socket, asyncio.TimerHandle]] = {}  # by descriptor, oldest first
+        self._tasks = TaskSet()
+
+    async def start(self, port: int, host: str = "") -> None:
+        """Listen on that IPv4 address, or else on every address of this host."""
+        # asyncio gives each TLS connection a buffer of this size, and its default comes to 256 MB for 1,000 pods.
+        asyncio.sslproto.SSLProtocol.max_size = 64 << 10
+        try:
+            await self._identity.current()
+            both = not host and socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            server = socket.create_server((host, port), family=family, dualstack_ipv6=both, backlog=1024)
+        except OSError as error:
+            raise HpkError(f"cannot serve TLS on port {port}: {error}") from error
+        server.setblocking(False)
+        self.port = server.getsockname()[1]
+        self._tasks.spawn(self._accept(server)).add_done_callback(lambda _: server.close())
+
+    def admit(self, transport: asyncio.BaseTransport) -> None:
+        """The caller has shown who it is."""
+        if connection := transport.get_extra_info("socket"):
+            self._forget(connection.fileno())
+
+    def close(self) -> None:
+        self._tasks.cancel()
+        for descriptor in list(self._strangers):
+            self._drop(descriptor)
+
+    async def _accept(self, server: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(server)
+            except OSError as error:  # As a rule, the process is out of descriptors.
+                log.warning("cannot accept a connection on port %d: %s", self.port, error)
+                await asyncio.sleep(1)
+                continue
+            descriptor = connection.fileno()
+            self._forget(descriptor)  # A stranger that has left may have had this number.
+            if len(self._strangers) >= MAX_STRANGERS:
+                self._drop(next(iter(self._strangers)))
+            self._strangers[descriptor] = connection, loop.call_later(STRANGER_SECONDS, self._drop, descriptor)
+            self._tasks.spawn(self._shake_hands(connection))
+            await asyncio.sleep(0)  # sock_accept does not yield to the loop while callers are waiting.
+
+    async def _shake_hands(self, connection: socket.socket) -> None:
+        try:
+            keep_alive(connection)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                self._protocol, connection, ssl=await self._identity.current(), ssl_shutdown_timeout=CLOSE_SECONDS
+            )
+        except OSError as error:
+            log.debug("a handshake on port %d failed: %s", self.port, error)
+
+    def _forget(self, descriptor: int) -> None:
+        if stranger := self._strangers.pop(descriptor, None):
+            stranger[1].cancel()
+
+    def _drop(self, descriptor: int) -> None:
+        with contextlib.suppress(OSError):
+            self._strangers[descriptor][0].shutdown(socket.SHUT_RDWR)  # Its transport then closes it.
+        self._forget(descriptor)

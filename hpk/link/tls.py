@@ -4,6 +4,9 @@ import socket
 import ssl
 from pathlib import Path
 
+from hpk.base.refreshed import Refreshed
+from hpk.state.layout import ClusterFolder
+
 SERVER_NAME = "hpk-link"
 # asyncio drops unsent data once a close has taken this long, and a reader may stall for a long time.
 CLOSE_SECONDS = 3600
@@ -19,14 +22,23 @@ class TlsIdentity:
         self._server, self._optional = server, optional
         self._stamp: list[tuple[int, int]] = []
         self._context: ssl.SSLContext | None = None
+        self._refreshed: Refreshed[ssl.SSLContext] | None = None
+
+    async def current(self) -> ssl.SSLContext:
+        """Like `context`, but after the first call a stalled filesystem holds up neither the loop nor the caller."""
+        if self._refreshed:
+            return await self._refreshed.get()
+        self._refreshed = Refreshed(self.context)
+        assert self._context
+        return self._context
 
     def context(self) -> ssl.SSLContext:
-        """Raises OSError only if the files have never been usable."""
+        """Checks the files, which blocks. Raises OSError only if the files have never been usable."""
         try:
             stamp = [(found.st_ino, found.st_mtime_ns) for found in map(Path.stat, self._files)]
             if self._context is None or stamp != self._stamp:
                 self._context, self._stamp = self._load(), stamp
-        except OSError:  # halfway through a renewal, the key does not match the certificate
+        except OSError:  # Halfway through a renewal, the key does not match the certificate.
             if self._context is None:
                 raise
         return self._context
@@ -40,8 +52,13 @@ class TlsIdentity:
         for authority in authorities:
             context.load_verify_locations(authority)
         if self._server:
-            context.num_tickets = 0  # every connection shows its certificate afresh
+            context.num_tickets = 0  # Every connection must show its certificate afresh.
         return context
+
+
+def link_identity(folder: ClusterFolder, *, server: bool) -> TlsIdentity:
+    name = "link-server" if server else "link-agent"
+    return TlsIdentity(folder.certificate(name), folder.key(name), folder.certificate("link-ca"), server=server)
 
 
 def keep_alive(connection: socket.socket, *, always_read: bool = False) -> None:

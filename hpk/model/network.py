@@ -1,11 +1,11 @@
-"""A pod's place in the network."""
+"""A pod's place in the network, and the entries of the directory that tell it about the others."""
 
 from dataclasses import field
 from typing import Literal
 
 from hpk.base.addresses import nth
 from hpk.base.frozen import frozen
-from hpk.model.policy import Policy
+from hpk.model.policy import Identity, Policy
 
 DOMAIN = "cluster.local"
 API_NAME = "kubernetes.default.svc"
@@ -50,3 +50,45 @@ class NetworkPlan:
     @property
     def dns_ip(self) -> str:
         return nth(self.service_cidr, 10)
+
+
+@frozen
+class AgentContact:
+    """An agent's listeners. This is the `network` of its report."""
+
+    address: str = ""
+    port: int = 0
+    switch_port: int = 0  # 0 without the fast path
+    no_overlay: str = ""  # why the agent fell back to host mode
+
+
+@frozen
+class Peer:
+    contact: AgentContact
+    identity: Identity
+
+
+@frozen
+class ServicePort:
+    protocol: str
+    port: int
+    endpoints: tuple[tuple[str, int], ...]
+
+
+@frozen
+class Service:
+    ports: tuple[ServicePort, ...]
+    affinity: int = 0  # for how many seconds a client stays with its endpoint
+
+    def endpoints(self, protocol: str, port: int) -> tuple[tuple[str, int], ...]:
+        return next((entry.endpoints for entry in self.ports if (entry.protocol, entry.port) == (protocol, port)), ())
+
+
+@frozen
+class DirectoryEntry:
+    """What a key of hpk.podnet.protocol stands for. An empty entry means that nothing is known under that key."""
+
+    peer: Peer | None = None
+    service: Service | None = None
+    home: bool = False  # an address in the cluster that the Node has joined
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # addresses by name, less the cluster's domain

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hpk.base import records
-from hpk.base.records import Json
+from hpk.model.messages import DirectoryReset, EntryMessage, EntryWanted, Message
+from hpk.model.network import DirectoryEntry
 from hpk.podnet.interface import Send
-from hpk.podnet.protocol import HELLO, PREFIX, Entry
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
 
@@ -29,7 +29,7 @@ class UnknownError(Exception):
 
 @dataclass
 class _Slot:
-    entry: Entry | None = None
+    entry: DirectoryEntry | None = None
     expires: float = 0
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     fetching: asyncio.Task[None] | None = None
@@ -39,26 +39,26 @@ class Directory:
     """`get` is for any thread, and the rest for the event loop."""
 
     def __init__(self, folder: ClusterFolder, send: Send) -> None:
-        self.on_change: Callable[[str, Entry], None] = lambda key, entry: None
+        self.on_change: Callable[[str, DirectoryEntry], None] = lambda key, entry: None
         self._folder, self._send = folder, send
         self._slots: dict[str, _Slot] = {}
         self._answering = True
 
-    def get(self, key: str) -> Entry:
+    def get(self, key: str) -> DirectoryEntry:
         slot = self._slots.get(key)
         if not slot or slot.entry is None or slot.expires < time.monotonic():
             raise UnknownError(key)
         return slot.entry
 
-    async def fetch(self, key: str) -> Entry:
+    async def fetch(self, key: str) -> DirectoryEntry:
         """Bring the entry up to date. Concurrent calls share one request."""
         slot = self._slot(key)
         if not slot.fetching or slot.fetching.done():
             slot.fetching = asyncio.create_task(self._refresh(key, slot))
         await asyncio.shield(slot.fetching)
-        return slot.entry or Entry()
+        return slot.entry or DirectoryEntry()
 
-    async def lookup(self, key: str) -> Entry:
+    async def lookup(self, key: str) -> DirectoryEntry:
         try:
             return self.get(key)
         except UnknownError:
@@ -75,21 +75,21 @@ class Directory:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._slot(key).changed.wait(), timeout)
 
-    def read(self, key: str) -> Entry | None:
+    def read(self, key: str) -> DirectoryEntry | None:
         """The entry in the state folder, or None if the file cannot be read just now."""
         try:
-            return read_record(self._folder.network / key, Entry) or Entry()
+            return read_record(self._folder.network / key, DirectoryEntry) or DirectoryEntry()
         except (OSError, records.BadRecordError):
             return None
 
-    def receive(self, message: Json) -> None:
-        if message["type"] == HELLO:
+    def receive(self, message: Message) -> None:
+        if isinstance(message, DirectoryReset):
             self._answering = True
             for key in self._slots:
-                self._send({"type": PREFIX + key})
-        elif (key := message["type"].removeprefix(PREFIX)) in self._slots:
+                self._send(EntryWanted(key))
+        elif isinstance(message, EntryMessage) and message.key in self._slots:
             self._answering = True
-            self._store(key, self._slots[key], records.from_json(Entry, message["entry"]), LINK_LIFE)
+            self._store(message.key, self._slots[message.key], message.entry, LINK_LIFE)
 
     def _slot(self, key: str) -> _Slot:
         if key not in self._slots:
@@ -100,16 +100,16 @@ class Directory:
 
     async def _refresh(self, key: str, slot: _Slot) -> None:
         news = slot.changed
-        self._send({"type": PREFIX + key})
+        self._send(EntryWanted(key))
         if self._answering:
             await self.changed(key, LINK_WAIT)
         if not news.is_set():
             self._answering = False
             entry = await asyncio.to_thread(self.read, key)
             if not news.is_set():  # the link's answer is never older than the file
-                self._store(key, slot, entry or slot.entry or Entry(), FILE_LIFE)
+                self._store(key, slot, entry or slot.entry or DirectoryEntry(), FILE_LIFE)
 
-    def _store(self, key: str, slot: _Slot, entry: Entry, life: float) -> None:
+    def _store(self, key: str, slot: _Slot, entry: DirectoryEntry, life: float) -> None:
         old, slot.entry, slot.expires = slot.entry, entry, time.monotonic() + life
         slot.changed.set()
         slot.changed = asyncio.Event()

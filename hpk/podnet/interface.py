@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from hpk.base.records import Json
+from hpk.model.messages import Message
 from hpk.model.plan import Plan
 
 T = TypeVar("T")
-Send = Callable[[Json], object]  # the link's
+Send = Callable[[Message], object]  # sends on the link
 
 
 class PodNetwork(Protocol):
@@ -25,8 +25,8 @@ class PodNetwork(Protocol):
     def update(self, plan: Plan) -> None:
         """Take a newer plan."""
 
-    def receive(self, message: Json) -> None:
-        """Take a link message whose type begins with "network"."""
+    def receive(self, message: Message) -> None:
+        """Take a message from the link. Those that do not concern the directory are ignored."""
 
     async def connect(self, host: str, port: int) -> socket.socket:
         """Open a non-blocking TCP connection from inside the pod, for a probe or a port-forward. Raises OSError."""

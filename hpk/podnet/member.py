@@ -7,32 +7,32 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from hpk.base.errors import HpkError
-from hpk.base.records import Json
 from hpk.link.channel import Channel
 from hpk.link.client import LinkClient
+from hpk.model.messages import Connected, MemberJoin, MemberWelcome, Message
+from hpk.model.network import NetworkPlan
 from hpk.model.plan import Plan
 from hpk.podnet.interface import PodNetwork
 from hpk.podnet.open import open_network
-from hpk.podnet.protocol import HELLO, JOIN
 from hpk.state.files import read_record
 from hpk.state.layout import PodFolder
 
 PLAN_SECONDS = 5
 
 
-class Guest:
+class Member:
     """Keeps a link of its own, on which it tells the kubelet where it is."""
 
-    def __init__(self, folder: PodFolder, name: str, introduction: Json) -> None:
-        self.welcome: asyncio.Future[Json] = asyncio.get_running_loop().create_future()  # the answer to a shell
-        self._folder, self._introduction = folder, {"type": JOIN, **introduction}
-        self._link = LinkClient(folder, name, self._receive, self._refuse)
+    def __init__(self, folder: PodFolder, name: str, namespace: str | None = None) -> None:
+        self.welcome: asyncio.Future[NetworkPlan] = asyncio.get_running_loop().create_future()  # the answer to a shell
+        self._folder, self._introduction = folder, MemberJoin(namespace)
+        self._link = LinkClient(folder.cluster, name, self._receive, self._refuse)
         self._network: PodNetwork | None = None
         self._linking = asyncio.create_task(self._link.run())
 
     async def open(self, plan: Plan, scratch: Path) -> PodNetwork:
         self._network = await open_network(plan, self._folder, scratch, self._link.send)
-        self._introduction |= {"ip": self._network.pod_ip, "contact": self._network.contact}
+        self._introduction = MemberJoin(self._introduction.namespace, self._network.pod_ip, self._network.contact)
         self._link.send(self._introduction)
         return self._network
 
@@ -41,16 +41,16 @@ class Guest:
             await self._network.close()
         self._linking.cancel()
 
-    def _receive(self, message: Json) -> None:
-        if message["type"] == "connected":
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Connected):
             self._link.send(self._introduction)
-        elif message["type"] == JOIN:
+        elif isinstance(message, MemberWelcome):
             if not self.welcome.done():
-                self.welcome.set_result(message)
-        elif message["type"].startswith(HELLO) and self._network:
+                self.welcome.set_result(message.plan)
+        elif self._network:
             self._network.receive(message)
 
-    async def _refuse(self, request: Json, channel: Channel) -> None:
+    async def _refuse(self, request: Message | None, channel: Channel) -> None:
         raise HpkError("this address belongs to a shell, which only pods can reach")
 
 
@@ -58,8 +58,8 @@ class Guest:
 async def open_share(plan: Plan, folder: PodFolder, scratch: Path, index: int) -> AsyncIterator[PodNetwork]:
     """Join the pod network as the job's node of this index. The agent is the one with index 0."""
     own = dataclasses.replace(plan.network, ip=plan.network.shares[index], may_fall_back=False)
-    async with contextlib.aclosing(Guest(folder, f"{plan.uid}.{index}", {})) as guest:
-        network = await guest.open(dataclasses.replace(plan, network=own), scratch)
+    async with contextlib.aclosing(Member(folder, f"{plan.uid}.{index}")) as member:
+        network = await member.open(dataclasses.replace(plan, network=own), scratch)
         following = asyncio.create_task(_follow(folder, network))
         try:
             yield network

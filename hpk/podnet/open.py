@@ -4,11 +4,10 @@ from pathlib import Path
 
 from hpk.base import records
 from hpk.base.errors import HpkError
-from hpk.model.network import API_NAME
+from hpk.model.network import API_NAME, AgentContact
 from hpk.model.plan import Plan
 from hpk.podnet.interface import PodNetwork, Send
 from hpk.podnet.node import interface_address, node_address, read_contact
-from hpk.podnet.protocol import AgentContact
 from hpk.state.layout import PodFolder
 
 

@@ -8,10 +8,10 @@ from typing import Literal, TypeVar
 
 from hpk.base.addresses import is_ip, number_of, span, within
 from hpk.base.frozen import frozen
-from hpk.model.network import NetworkPlan
+from hpk.model.network import NetworkPlan, Peer, Service
 from hpk.model.policy import Identity
 from hpk.podnet.directory import Directory, UnknownError
-from hpk.podnet.protocol import NODE_PORTS, NODES, Peer, Service
+from hpk.podnet.protocol import NODE_PORTS, NODES
 from hpk.state.layout import Contact
 
 T = TypeVar("T")

@@ -13,14 +13,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from hpk.base import records
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
-from hpk.model.network import NetworkPlan
 from hpk.model.plan import Plan
 from hpk.podnet import names
 from hpk.podnet.interface import PodNetwork
-from hpk.podnet.member import Guest
+from hpk.podnet.member import Member
 from hpk.podnet.namespace import CLONE_NEWNS, Namespace, call
 from hpk.podnet.protocol import SHELL
 from hpk.podnet.trial import enter_user_namespace
@@ -45,15 +43,14 @@ def run_inside(folder: ClusterFolder, tools: Path, namespace: str, argv: Sequenc
 
 async def _attend(child: int, orders: int, folder: ClusterFolder, tools: Path, namespace: str, scratch: Path) -> int:
     loop, name = asyncio.get_running_loop(), SHELL + os.urandom(8).hex()
-    async with contextlib.aclosing(Guest(folder.pod(name), name, {"namespace": namespace})) as guest:
+    async with contextlib.aclosing(Member(folder.pod(name), name, namespace)) as member:
         with open(orders, "w") as pipe:
             try:
-                welcome = await asyncio.wait_for(guest.welcome, JOIN_SECONDS)
+                place = await asyncio.wait_for(member.welcome, JOIN_SECONDS)
             except TimeoutError:
                 raise HpkError("the kubelet does not answer; see `hpk status`") from None
-            place = records.from_json(NetworkPlan, welcome["plan"])
             plan = Plan(name, namespace, name, socket.gethostname(), (), network=place, tools=str(tools))
-            network = await guest.open(plan, scratch)
+            network = await member.open(plan, scratch)
             for warning in network.warnings:
                 print(f"warning: {warning}", file=sys.stderr)
             for number in (signal.SIGINT, signal.SIGQUIT):  # a terminal sends these to the command too

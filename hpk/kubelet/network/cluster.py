@@ -14,11 +14,12 @@ from hpk.kubelet.network.members import Members
 from hpk.kubelet.network.proxy import Proxy
 from hpk.kubelet.network.publisher import Publisher
 from hpk.kubelet.network.services import Names, Services, cluster_ip_of
-from hpk.model.network import API_NAME, NetworkPlan
+from hpk.model.messages import Disconnected, EntryWanted, MemberJoin, MemberWelcome, Message
+from hpk.model.network import API_NAME, AgentContact, DirectoryEntry, NetworkPlan
 from hpk.model.policy import Identity, identity_of, policy_for
 from hpk.model.report import Report
 from hpk.podnet.choice import Finding, remember
-from hpk.podnet.protocol import HOSTS, JOIN, NODES, PREFIX, SHARES, SHELL, AgentContact, Entry
+from hpk.podnet.protocol import HOSTS, MEMBER_NAMES, NODES, SHELL
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ class ClusterNetwork:
         contact = records.loads(AgentContact, report.network.encode()) if report.network else AgentContact()
         if report.host_ip and report.host_ip not in self._nodes:
             self._nodes.add(report.host_ip)
-            self._publisher.publish(NODES, Entry(names={NODES: tuple(sorted(self._nodes))}))
+            self._publisher.publish(NODES, DirectoryEntry(names={NODES: tuple(sorted(self._nodes))}))
         if contact.port:
             self._members.locate(uid, 0, contact)
         elif report.pod_ip and uid not in self._pod_names and (known := self._deps.known.get(uid)):
@@ -117,7 +118,7 @@ class ClusterNetwork:
         if self._pod_names.pop(uid, None):
             self._hosts_stale.set()
         if self._share_names.pop(uid, None):
-            self._publisher.publish(SHARES, Entry(names=_merged(self._share_names)))
+            self._publisher.publish(MEMBER_NAMES, DirectoryEntry(names=_merged(self._share_names)))
 
     def _namespace(self, name: str) -> Json:
         """Its metadata. Word of a new namespace may come after word of its first pod."""
@@ -128,7 +129,7 @@ class ClusterNetwork:
         domain = f"{pod['metadata']['name']}.{pod['metadata']['namespace']}.svc"
         names: Names = {f"pod{index}.{domain}": (ip,) for index, ip in enumerate(ips)}
         self._share_names[pod["metadata"]["uid"]] = names | {domain: ips}
-        self._publisher.publish(SHARES, Entry(names=_merged(self._share_names)))
+        self._publisher.publish(MEMBER_NAMES, DirectoryEntry(names=_merged(self._share_names)))
 
     def _note(self, finding: Finding) -> None:
         """Keep the first finding of this run. One node that allows the overlay outweighs those that do not."""
@@ -140,31 +141,29 @@ class ClusterNetwork:
         except OSError as error:
             log.warning("cannot record what node %s allows: %s", finding.node, error)
 
-    def _on_message(self, sender: str, message: Json) -> None:
-        if message["type"] == PREFIX + HOSTS:
+    def _on_message(self, sender: str, message: Message) -> None:
+        if message == EntryWanted(HOSTS):
             self._want_hosts()
-        elif message["type"] == JOIN:
+        elif isinstance(message, MemberJoin):
             self._join(sender, message)
-        elif message["type"] == "disconnected" and sender.startswith(SHELL):
+        elif isinstance(message, Disconnected) and sender.startswith(SHELL):
             self._members.release(sender)
         self._publisher.receive(sender, message)
 
-    def _join(self, sender: str, message: Json) -> None:
+    def _join(self, sender: str, message: MemberJoin) -> None:
         """A further node of a parallel job says where it is. A shell first asks for a plan, and then does the same."""
         owner, _, index = sender.partition(".")
-        if sender.startswith(SHELL):
-            if message.get("ip") and message["ip"] not in self._members.owners:
-                self._members.adopt(owner, (message["ip"],))
+        if sender.startswith(SHELL) and message.namespace is not None:
+            if message.ip and message.ip not in self._members.owners:
+                self._members.adopt(owner, (message.ip,))
             (ip,) = self._members.assign(owner, 1)
-            self._members.identify(
-                owner, Identity(message["namespace"], {}, self._namespace(message["namespace"])["labels"])
-            )
+            self._members.identify(owner, Identity(message.namespace, {}, self._namespace(message.namespace)["labels"]))
             plan = dataclasses.replace(self._common, ip=ip, fast_path=False, may_fall_back=False)
             if plan.mode != "overlay":
                 plan = dataclasses.replace(plan, mode="host", host_network=True)
-            self._deps.links.send(sender, {"type": JOIN, "plan": records.to_json(plan)})
-        if message.get("contact"):
-            self._members.locate(owner, int(index or 0), records.loads(AgentContact, message["contact"].encode()))
+            self._deps.links.send(sender, MemberWelcome(plan))
+        if message.contact:
+            self._members.locate(owner, int(index or 0), records.loads(AgentContact, message.contact.encode()))
 
     def _want_hosts(self) -> None:
         if not self._hosts_wanted:
@@ -175,7 +174,7 @@ class ClusterNetwork:
         names = self._services.names(self._common.pod_cidr if self._common.mode == "overlay" else "") | _merged(
             self._pod_names
         )
-        self._publisher.publish(HOSTS, Entry(names=names | {API_NAME: (self._info.address,)}))
+        self._publisher.publish(HOSTS, DirectoryEntry(names=names | {API_NAME: (self._info.address,)}))
 
     async def _keep_hosts(self) -> None:
         while await self._hosts_stale.wait():

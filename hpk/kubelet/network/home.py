@@ -5,7 +5,7 @@ from collections import Counter
 from hpk.base.addresses import within
 from hpk.base.records import Json
 from hpk.kubelet.network.publisher import NOTHING, Publisher
-from hpk.podnet.protocol import Entry
+from hpk.model.network import DirectoryEntry
 
 
 class HomeEndpoints:
@@ -17,7 +17,7 @@ class HomeEndpoints:
         before, after = self._addresses(old), self._addresses(new)
         for ip in after - before:
             self._slices[ip] += 1
-            self._publisher.publish(ip, Entry(home=True))
+            self._publisher.publish(ip, DirectoryEntry(home=True))
         for ip in before - after:
             self._slices[ip] -= 1
             if not self._slices[ip]:

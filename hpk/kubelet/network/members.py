@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from hpk.base.addresses import number_of, span, text_of
 from hpk.kubelet.network.publisher import NOTHING, Publisher
 from hpk.model.cause import RefusedError
+from hpk.model.network import AgentContact, DirectoryEntry, Peer
 from hpk.model.policy import Identity
-from hpk.podnet.protocol import AgentContact, Entry, Peer
 
 
 @dataclass
@@ -70,4 +70,4 @@ class Members:
     def _publish(self, member: _Member) -> None:
         if member.identity:
             for index, contact in member.contacts.items():
-                self._publisher.publish(member.ips[index], Entry(peer=Peer(contact, member.identity)))
+                self._publisher.publish(member.ips[index], DirectoryEntry(peer=Peer(contact, member.identity)))

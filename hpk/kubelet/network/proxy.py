@@ -19,10 +19,9 @@ from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.network.members import Members
 from hpk.kubelet.network.publisher import NOTHING, Publisher
 from hpk.kubelet.network.services import Services
-from hpk.link.relay import relay
-from hpk.model.network import DOMAIN
+from hpk.model.messages import ConnectRequest
+from hpk.model.network import DOMAIN, Service
 from hpk.podnet.exposed import EGRESS_SOCKET, RELOAD, Exposure, read_exposed
-from hpk.podnet.protocol import Service
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +112,7 @@ class Proxy:
         info = self._deps.info
         async with asyncio.timeout(DIAL_SECONDS):
             if owner := self._members.owners.get(host):
-                channel = await self._deps.links.open(owner, {"kind": "connect", "host": host, "port": port})
+                channel = await self._deps.links.open(owner, ConnectRequest(host, port))
             elif info.network.mode == "overlay" and is_ip(host) and within(host, info.settings.network.pod_cidr):
                 raise ConnectionRefusedError(f"no pod has the address {host}")
             else:
@@ -121,7 +120,7 @@ class Proxy:
 
         async def carry(stream: Stream) -> None:
             with contextlib.closing(channel):
-                await relay(channel, *stream)
+                await channel.relay(*stream)
 
         return carry
 

@@ -5,21 +5,21 @@ import logging
 from pathlib import Path
 
 from hpk.base import records
-from hpk.base.records import Json
 from hpk.link.server import LinkServer
-from hpk.podnet.protocol import HELLO, PREFIX, Entry
+from hpk.model.messages import Connected, DirectoryReset, Disconnected, EntryMessage, EntryWanted, Message
+from hpk.model.network import DirectoryEntry
 from hpk.state.files import read_record, write_record
 
 log = logging.getLogger(__name__)
 
-NOTHING = Entry()
+NOTHING = DirectoryEntry()
 WRITE_PAUSE = 0.1
 RETRY_PAUSE = 5
 
 
 class Publisher:
     def __init__(self, folder: Path, links: LinkServer) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, DirectoryEntry] = {}
         self._folder, self._links = folder, links
         self._inherited: set[str] = set()
         self._unwritten: set[str] = set()
@@ -33,7 +33,7 @@ class Publisher:
         for path in self._folder.iterdir():
             if not path.name.startswith(".") and path.suffix != ".json":
                 try:
-                    self.entries[path.name] = read_record(path, Entry) or NOTHING
+                    self.entries[path.name] = read_record(path, DirectoryEntry) or NOTHING
                 except records.BadRecordError as error:
                     log.warning("%s", error)
         self._inherited = set(self.entries)
@@ -42,7 +42,7 @@ class Publisher:
         for key in list(self._inherited):
             self.publish(key, NOTHING)
 
-    def publish(self, key: str, entry: Entry) -> None:
+    def publish(self, key: str, entry: DirectoryEntry) -> None:
         self._inherited.discard(key)
         if self.entries.get(key, NOTHING) == entry:
             return
@@ -54,16 +54,15 @@ class Publisher:
         self._changed.set()
         self._tell(self._askers.get(key, set()), key)
 
-    def receive(self, asker: str, message: Json) -> None:
-        kind = message["type"]
-        if kind.startswith(PREFIX):
-            key = kind.removeprefix(PREFIX)
+    def receive(self, asker: str, message: Message) -> None:
+        if isinstance(message, EntryWanted):
+            key = message.key
             self._askers.setdefault(key, set()).add(asker)
             self._asked.setdefault(asker, set()).add(key)
             self._tell({asker}, key)
-        elif kind == "connected":
-            self._links.send(asker, {"type": HELLO})
-        elif kind == "disconnected":
+        elif isinstance(message, Connected):
+            self._links.send(asker, DirectoryReset())
+        elif isinstance(message, Disconnected):
             for key in self._asked.pop(asker, ()):
                 self._askers[key].discard(asker)
                 if not self._askers[key]:
@@ -83,7 +82,7 @@ class Publisher:
                 await asyncio.sleep(RETRY_PAUSE)
             await asyncio.sleep(WRITE_PAUSE)
 
-    def _write(self, batch: dict[str, Entry | None]) -> None:
+    def _write(self, batch: dict[str, DirectoryEntry | None]) -> None:
         for key, entry in batch.items():
             if entry:
                 write_record(self._folder / key, entry)
@@ -91,7 +90,5 @@ class Publisher:
                 (self._folder / key).unlink(missing_ok=True)
 
     def _tell(self, askers: set[str], key: str) -> None:
-        if askers:
-            message = {"type": PREFIX + key, "entry": records.to_json(self.entries.get(key, NOTHING))}
-            for asker in askers:
-                self._links.send(asker, message)
+        for asker in askers:
+            self._links.send(asker, EntryMessage(key, self.entries.get(key, NOTHING)))

@@ -7,8 +7,8 @@ from hpk.base.addresses import within
 from hpk.base.records import Json
 from hpk.kube.informer import Informer, Key
 from hpk.kubelet.network.publisher import NOTHING, Publisher
-from hpk.model.network import DOMAIN
-from hpk.podnet.protocol import NODE_PORTS, Entry, Service, ServicePort
+from hpk.model.network import DOMAIN, DirectoryEntry, Service, ServicePort
+from hpk.podnet.protocol import NODE_PORTS
 
 Names = dict[str, tuple[str, ...]]
 
@@ -53,7 +53,7 @@ class Services:
             self._set_node_ports(ip, ())
         if new and (ip := cluster_ip_of(new)):
             service = service_of(new, self._slices_of(new))
-            self._publisher.publish(ip, Entry(service=service))
+            self._publisher.publish(ip, DirectoryEntry(service=service))
             numbers = (port.get("nodePort") for port in new["spec"].get("ports", ()))
             pairs = zip(service.ports, numbers, strict=True)
             self._set_node_ports(ip, tuple(dataclasses.replace(port, port=number) for port, number in pairs if number))
@@ -63,7 +63,7 @@ class Services:
         if self._node_ports.pop(cluster_ip, ()) or ports:
             self._node_ports |= {cluster_ip: ports} if ports else {}
             every = tuple(port for _, ports in sorted(self._node_ports.items()) for port in ports)
-            self._publisher.publish(NODE_PORTS, Entry(service=Service(every)) if every else NOTHING)
+            self._publisher.publish(NODE_PORTS, DirectoryEntry(service=Service(every)) if every else NOTHING)
 
     def _on_slice(self, old: Json | None, new: Json | None) -> None:
         if old:

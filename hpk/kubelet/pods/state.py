@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from hpk.backends.interface import Backend
-from hpk.base import records
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
@@ -22,6 +21,7 @@ from hpk.kubelet.pods.record import PodRecord
 from hpk.link.server import LinkServer
 from hpk.model.cause import Cause
 from hpk.model.job import Job
+from hpk.model.messages import PlanMessage
 from hpk.model.plan import Plan, Stop
 from hpk.model.report import Report
 from hpk.state.layout import PodFolder
@@ -168,7 +168,7 @@ class PodState:
 
     def send_plan(self) -> None:
         if self.record.plan and self.linked:
-            self.kit.links.send(self.uid, {"type": "plan", "plan": records.to_json(self.record.plan)})
+            self.kit.links.send(self.uid, PlanMessage(self.record.plan))
 
     def revise(self, plan: Plan) -> bool:
         """False if the state folder did not take the plan. The link carries it all the same."""

@@ -7,15 +7,14 @@ import math
 import time
 from dataclasses import dataclass
 
-from hpk.base import records
 from hpk.base.records import Json
 from hpk.kube.api import ApiError
 from hpk.kube.informer import Informer
 from hpk.kubelet.dependencies import KnownPod
 from hpk.kubelet.pods.state import Kit, PodState
 from hpk.kubelet.pods.worker import step
+from hpk.model.messages import Connected, Disconnected, Message, ReportMessage
 from hpk.model.plan import Plan
-from hpk.model.report import Report
 from hpk.state.files import remove_tree
 from hpk.state.layout import ClusterFolder
 
@@ -108,15 +107,15 @@ class Workers:
             state.gone = True
         self.wake(uid)
 
-    def _on_message(self, uid: str, message: Json) -> None:
+    def _on_message(self, uid: str, message: Message) -> None:
         if not (slot := self._slots.get(uid)):
             return
-        if message["type"] == "report":
-            slot.state.take(records.from_json(Report, message["report"]))
-        elif message["type"] == "connected":
+        if isinstance(message, ReportMessage):
+            slot.state.take(message.report)
+        elif isinstance(message, Connected):
             slot.state.send_plan()
             return
-        elif message["type"] == "disconnected":
+        elif isinstance(message, Disconnected):
             slot.state.progress.read_at = 0
             self._kit.backend.poll_soon(uid)
         else:

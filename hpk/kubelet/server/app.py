@@ -16,7 +16,7 @@ from hpk.kubelet.server.metrics_api import MetricsApi
 from hpk.kubelet.server.remote import RemoteCommands
 from hpk.kubelet.server.stats import Stats
 from hpk.kubelet.server.usage import Meter
-from hpk.link.listener import Listener
+from hpk.link.server import Listener
 
 MAX_URL = 1 << 20  # it holds the command of an exec
 
@@ -33,8 +33,8 @@ async def start(deps: Dependencies) -> None:
     )
     await runner.setup()
     assert runner.server
-    listener: Listener = Listener(runner.server, guard.identity.context)
-    listener.start(deps.info.ports.kubelet, "127.0.0.1" if deps.info.node_endpoint else "")
+    listener: Listener = Listener(runner.server, guard.identity)
+    await listener.start(deps.info.ports.kubelet, "127.0.0.1" if deps.info.node_endpoint else "")
     deps.spawn(_close_at_the_end(listener, runner))
     if not deps.info.joined:
         deps.spawn(api_service.keep_registered(deps))

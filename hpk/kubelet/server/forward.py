@@ -3,25 +3,23 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from hpk.base.streams import Write, copy
 from hpk.core.codecs import channels, spdy
 from hpk.core.codecs.errors import ProtocolError
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.lookup import find_pod, wait_for_link
 from hpk.kubelet.server.upgrade import Spdy, SpdyUpgrade, WebSocket, is_websocket
-from hpk.link.channel import CHUNK
-from hpk.link.relay import receive_all, send_all
-from hpk.link.wire import LinkError
+from hpk.link.channel import CHUNK, LinkError
+from hpk.model.messages import ConnectRequest
 
 MAX_CONNECTIONS = 1024  # at once, for one client
 MAX_PORTS = 100  # over a plain WebSocket, where a byte numbers the channels
 FAREWELL_SECONDS = 5  # for the pod to take what a client sent before it left
-
-Write = Callable[[bytes], Awaitable[None]]
 
 
 class _Connection:
@@ -39,17 +37,18 @@ class _Connection:
     async def run(self, deps: Dependencies, known: KnownPod, port: int, write: Write, complain: Write) -> None:
         """Return when the pod has no more to send."""
         try:
-            agent = await deps.links.open(known.folder.uid, {"kind": "connect", "port": port})
+            agent = await deps.links.open(known.folder.uid, ConnectRequest(port=port))
         except LinkError as error:
             self.close()
             name = known.pod["metadata"]["name"]
             return await complain(f"error forwarding port {port} to pod {name}: {error}".encode())
-        inward = asyncio.create_task(send_all(agent, self._inbox.get))
+        inward = asyncio.create_task(copy(self._inbox.get, agent.send_data))
         inward.add_done_callback(lambda _: self.close())
         try:
             # On a complaint kubectl drops all of its connections, so a break of this one just ends it.
             with contextlib.suppress(LinkError):
-                await receive_all(agent, write)
+                while data := await agent.receive_data():
+                    await write(data)
         finally:
             inward.cancel()
             agent.close()

@@ -13,6 +13,7 @@ from hpk.config.pods import PodSettings
 from hpk.core.codecs.logs import View, notice
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.lookup import find_pod
+from hpk.model.messages import Connected, Disconnected, LogsWanted, LogsWritten, Message, ReportMessage
 from hpk.model.report import ContainerReport, Run
 from hpk.state.logs import LogFiles, LogReader, find_tail
 
@@ -40,8 +41,8 @@ class Logs:
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/containerLogs/{namespace}/{pod}/{container}", self._serve)]
 
-    def _on_message(self, uid: str, message: Json) -> None:
-        if message["type"] in ("logs-written", "report", "connected", "disconnected"):
+    def _on_message(self, uid: str, message: Message) -> None:
+        if isinstance(message, LogsWritten | ReportMessage | Connected | Disconnected):
             for news in self._followers.get(uid, ()):
                 news.set()
 
@@ -96,7 +97,7 @@ class Logs:
                     return
                 else:
                     if delay == FIRST_POLL:
-                        self._deps.links.send(log.known.folder.uid, {"type": "logs-wanted"})
+                        self._deps.links.send(log.known.folder.uid, LogsWanted())
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(news.wait(), delay)
                     delay = FIRST_POLL if news.is_set() else min(delay * 2, LAST_POLL)

@@ -2,19 +2,18 @@
 
 import asyncio
 import contextlib
-from typing import Protocol
+from typing import Literal, Protocol
 
 from aiohttp import web
 
-from hpk.base.records import Json
 from hpk.core.codecs import channels, spdy
 from hpk.core.codecs.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT
 from hpk.core.codecs.errors import ProtocolError
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.lookup import find_pod, wait_for_link
 from hpk.kubelet.server.upgrade import Spdy, SpdyUpgrade, WebSocket, is_websocket
-from hpk.link.channel import CHUNK, Channel, Kind, decode
-from hpk.link.wire import LinkError
+from hpk.link.channel import CHUNK, Channel, Kind, LinkError, message_in
+from hpk.model.messages import CommandRequest, Exited, Failed, Leave, Resize
 
 SET_UP_SECONDS = 30  # for a SPDY client to open its streams
 FAREWELL_SECONDS = 30  # for the command to take the input of a client that has left
@@ -38,9 +37,9 @@ class RemoteCommands:
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         known, order = find_pod(self._deps, request), _order(request)
-        _check_running(known, order["container"])
-        await wait_for_link(self._deps, known, order["kind"])
-        wanted = [number for name, number in channels.STREAM_TYPES.items() if order.get(name)]
+        _check_running(known, order.container)
+        await wait_for_link(self._deps, known, order.kind)
+        wanted = [number for number, on in ((STDIN, order.stdin), (STDOUT, order.stdout), (STDERR, order.stderr)) if on]
         if is_websocket(request):
             socket = WebSocket(request, channels.WEBSOCKET_PROTOCOLS)
             with contextlib.suppress(ConnectionError):
@@ -53,16 +52,16 @@ class RemoteCommands:
         with contextlib.suppress(ConnectionError, ProtocolError, TimeoutError):
             async with upgrade.connection() as connection:
                 client = _SpdyClient(connection)
-                await client.set_up({*wanted, STATUS, RESIZE} if order["tty"] and version >= 3 else {*wanted, STATUS})
+                await client.set_up({*wanted, STATUS, RESIZE} if order.tty and version >= 3 else {*wanted, STATUS})
                 await self._run(known, order, client, version)
         return upgrade.response
 
-    async def _run(self, known: KnownPod, order: Json, client: Client, version: int) -> None:
+    async def _run(self, known: KnownPod, order: CommandRequest, client: Client, version: int) -> None:
         try:
             with contextlib.closing(await self._deps.links.open(known.folder.uid, order)) as agent:
                 status = channels.status(version, exit_code=await _converse(client, agent))
         except (LinkError, ProtocolError) as error:
-            doing = "executing command in" if order["kind"] == "exec" else "attaching to"
+            doing = "executing command in" if order.kind == "exec" else "attaching to"
             status = channels.status(version, error=f"error {doing} container: {error}")
         if status:
             await client.send(STATUS, status)
@@ -96,8 +95,8 @@ async def _pass_input(client: Client, agent: Channel) -> None:
                     await agent.send(Kind.DATA, data[start : start + CHUNK])
             elif channel == RESIZE:
                 for rows, columns in sizes.feed(data):
-                    await agent.send_message({"rows": rows, "columns": columns})
-        await agent.send_message({"leave": True})
+                    await agent.send_message(Resize(rows, columns))
+        await agent.send_message(Leave())
 
 
 async def _pass_output(agent: Channel, client: Client) -> int:
@@ -107,10 +106,12 @@ async def _pass_output(agent: Channel, client: Client) -> int:
         except LinkError as error:
             raise LinkError(f"the link to the pod broke: {error}") from error
         if kind is Kind.MESSAGE:
-            outcome = decode(data)
-            if "error" in outcome:
-                raise LinkError(outcome["error"])
-            return int(outcome["exit"])
+            match message_in(data):
+                case Failed(reason):
+                    raise LinkError(reason)
+                case Exited(code):
+                    return code
+            continue
         with contextlib.suppress(ConnectionError):  # the other direction tells the agent, after the input
             await client.send(STDERR if kind is Kind.STDERR else STDOUT, data)
 
@@ -155,18 +156,16 @@ class _SpdyClient:
         await self._connection.linger()
 
 
-def _order(request: web.Request) -> Json:
-    """What to ask of the agent."""
-    names = {"stdin": "input", "stdout": "output", "stderr": "error", "tty": "tty"}
-    order: Json = {name: request.query.get(parameter) == "1" for name, parameter in names.items()}
-    order["stderr"] &= not order["tty"]
-    if not (order["stdin"] or order["stdout"] or order["stderr"]):
+def _order(request: web.Request) -> CommandRequest:
+    stdin, stdout, stderr, tty = (request.query.get(name) == "1" for name in ("input", "output", "error", "tty"))
+    stderr &= not tty
+    if not (stdin or stdout or stderr):
         raise web.HTTPBadRequest(text="you must specify at least 1 of stdin, stdout, stderr")
-    order |= {key: request.match_info[key] for key in ("kind", "container")}
-    order["command"] = request.query.getall("command", [])
-    if order["kind"] == "exec" and not order["command"]:
+    kind: Literal["exec", "attach"] = "exec" if request.match_info["kind"] == "exec" else "attach"
+    command = tuple(request.query.getall("command", ()))
+    if kind == "exec" and not command:
         raise web.HTTPBadRequest(text="you must specify a command")
-    return order
+    return CommandRequest(stdin, stdout, stderr, tty, kind, request.match_info["container"], command)
 
 
 def _check_running(known: KnownPod, name: str) -> None:

@@ -11,7 +11,7 @@ from aiohttp import WSMsgType, web
 from hpk.core.codecs import channels, spdy
 from hpk.core.codecs.errors import ProtocolError
 from hpk.kubelet.server.lookup import failure
-from hpk.link.wire import Wire
+from hpk.link.channel import Wire
 
 MAX_WEBSOCKET_MESSAGE = 32 << 20  # as on a real kubelet; Python clients send a whole file in one
 # The client hangs up first. If the kubelet did, the client's next ping would reset the connection, and with it

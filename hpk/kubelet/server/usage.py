@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterable
 
 from hpk.base.frozen import frozen
-from hpk.base.records import Json
 from hpk.kubelet.dependencies import Dependencies, KnownPod
+from hpk.model.messages import Disconnected, Message, UsageMessage, UsageWanted
 
 ANSWER_SECONDS = 3
 LEAST_WINDOW, GOOD_WINDOW, MOST_WINDOW = 1, 10, 90  # seconds between the two samples that give a CPU rate
@@ -69,16 +69,15 @@ class Meter:
     async def _ask(self, pods: list[KnownPod]) -> None:
         answers = []
         for uid in (known.folder.uid for known in pods):
-            if self._deps.links.send(uid, {"type": "usage-wanted"}):
+            if self._deps.links.send(uid, UsageWanted()):
                 answers.append(self._answers.setdefault(uid, asyncio.get_running_loop().create_future()))
         if answers:
             await asyncio.wait(answers, timeout=ANSWER_SECONDS)
 
-    def _on_message(self, uid: str, message: Json) -> None:
-        if message["type"] == "usage":
-            figures = {name: (cpu, memory) for name, (cpu, memory) in message["containers"].items()}
-            self._keep(uid, Sample(message["clock"], time.time(), figures))
-        elif message["type"] == "disconnected":
+    def _on_message(self, uid: str, message: Message) -> None:
+        if isinstance(message, UsageMessage):
+            self._keep(uid, Sample(message.clock, time.time(), message.containers))
+        elif isinstance(message, Disconnected):
             self._samples.pop(uid, None)
         else:
             return

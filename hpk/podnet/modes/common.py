@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from hpk.base.records import Json
+from hpk.model.messages import Message
 from hpk.model.plan import Plan
 from hpk.podnet import names, node
 from hpk.podnet.directory import Directory
@@ -26,7 +26,7 @@ class CommonNetwork:
     def update(self, plan: Plan) -> None:
         """Only the overlay uses anything that can change."""
 
-    def receive(self, message: Json) -> None:
+    def receive(self, message: Message) -> None:
         self._directory.receive(message)
 
     async def connect(self, host: str, port: int) -> socket.socket:

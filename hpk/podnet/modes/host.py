@@ -3,11 +3,12 @@
 import asyncio
 from pathlib import Path
 
+from hpk.model.network import DirectoryEntry
 from hpk.model.plan import Plan
 from hpk.podnet import names
 from hpk.podnet.interface import Send
 from hpk.podnet.modes.common import CommonNetwork
-from hpk.podnet.protocol import HOSTS, Entry
+from hpk.podnet.protocol import HOSTS
 from hpk.state.layout import PodFolder
 
 
@@ -27,6 +28,6 @@ class HostNetwork(CommonNetwork):
     async def close(self) -> None:
         self._following.cancel()
 
-    def _write_hosts(self, _key: str, entry: Entry) -> None:
+    def _write_hosts(self, _key: str, entry: DirectoryEntry) -> None:
         cluster = names.cluster_hosts_text(entry.names, self._plan.namespace)
         names.rewrite(self.hosts, self._own_hosts + cluster + self._node_hosts)

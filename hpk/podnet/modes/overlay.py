@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from hpk.base import records
 from hpk.base.errors import HpkError
+from hpk.model.network import AgentContact
 from hpk.model.plan import Plan
 from hpk.podnet import node
 from hpk.podnet.device import Device
 from hpk.podnet.interface import Send, T
 from hpk.podnet.modes.forwarded import ForwardedNetwork
-from hpk.podnet.protocol import AgentContact
 from hpk.state.layout import ClusterFolder
 
 if TYPE_CHECKING:

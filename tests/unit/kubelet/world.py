@@ -11,6 +11,7 @@ import time
 from hpk.base import records
 from hpk.kube.api import ApiError
 from hpk.model.cause import Cause
+from hpk.model.messages import Connected, Disconnected, ReportMessage
 from hpk.model.plan import Plan
 from hpk.model.report import TERMINATED, ContainerReport, Report, Run
 from hpk.state.files import read_record
@@ -85,7 +86,7 @@ class FakeLinks:
         return uid in self.agents
 
     def send(self, uid, message):
-        self.agents[uid].plan = records.from_json(Plan, message["plan"])
+        self.agents[uid].plan = message.plan
 
 
 class Agent:
@@ -110,7 +111,7 @@ class Agent:
             await self._run_container(uid)
         finally:
             if self._links.agents.pop(uid, None):
-                self._links.listener(uid, {"type": "disconnected"})
+                self._links.listener(uid, Disconnected())
         self._write(self._folder.exit, b"0")
         if not self.terminated:
             self.job.end()
@@ -138,7 +139,7 @@ class Agent:
     def _redial(self):
         if self._can_link and self._links.listener and not self._links.connected(self._folder.uid):
             self._links.agents[self._folder.uid] = self
-            self._links.listener(self._folder.uid, {"type": "connected"})
+            self._links.listener(self._folder.uid, Connected())
             self._send()
 
     def _tell(self, **fields):
@@ -152,7 +153,7 @@ class Agent:
 
     def _send(self):
         if self._links.connected(self._folder.uid):
-            self._links.listener(self._folder.uid, {"type": "report", "report": records.to_json(self._report)})
+            self._links.listener(self._folder.uid, ReportMessage(self._report))
 
     def _write(self, path, data, delay=0):
         def appear():

@@ -16,13 +16,12 @@ from typing import Any, cast
 from hpk.base import records
 from hpk.base.records import Json
 from hpk.kubelet.network.publisher import Publisher
-from hpk.model.network import NetworkPlan
+from hpk.model.network import AgentContact, DirectoryEntry, NetworkPlan, Peer, Service, ServicePort
 from hpk.model.plan import Plan
 from hpk.model.policy import Identity, Policy
 from hpk.podnet import device, netlink
 from hpk.podnet.interface import PodNetwork
 from hpk.podnet.open import open_network
-from hpk.podnet.protocol import AgentContact, Entry, Peer, Service, ServicePort
 from hpk.podnet.trial import enter_user_namespace
 from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder, Contact
@@ -35,7 +34,7 @@ class Pod:
     def __init__(self, plan: Plan, network: PodNetwork, identity: Identity) -> None:
         self.plan, self.network, self.ip = plan, network, network.pod_ip
         self.contact = records.loads(AgentContact, network.contact.encode())
-        self.entry = Entry(peer=Peer(self.contact, identity))
+        self.entry = DirectoryEntry(peer=Peer(self.contact, identity))
 
     def socket(self, kind: int = socket.SOCK_STREAM, port: int = 0, protocol: int = 0) -> socket.socket:
         made = cast(Any, self.network)._inside.run(lambda: socket.socket(type=kind, proto=protocol))
@@ -96,7 +95,7 @@ class Rig:
 
     async def pod(self, *, labels: dict[str, str] | None = None, published: bool = True, **fields: Any) -> Pod:
         def ask(message: Json) -> None:
-            self.asked.append(message["type"])
+            self.asked.append(f"network/{message.key}")
             self.publisher.receive(ip, message)
 
         ip = f"10.244.0.{len(self.pods) + 2}"
@@ -109,7 +108,7 @@ class Rig:
         return pod
 
     def service(self, ip: str, protocol: str, port: int, *endpoints: tuple[str, int], affinity: int = 0) -> None:
-        self.publisher.publish(ip, Entry(service=Service((ServicePort(protocol, port, endpoints),), affinity)))
+        self.publisher.publish(ip, DirectoryEntry(service=Service((ServicePort(protocol, port, endpoints),), affinity)))
 
 
 def without_tun() -> None:

@@ -15,8 +15,9 @@ from hpk.kubelet.network.planning import FAST_PATH, fast_path_of
 from hpk.kubelet.network.publisher import Publisher
 from hpk.kubelet.network.services import Services, service_of
 from hpk.model.cause import RefusedError
+from hpk.model.messages import Disconnected, EntryMessage, EntryWanted
+from hpk.model.network import DirectoryEntry
 from hpk.podnet.choice import Finding, choose, remember
-from hpk.podnet.protocol import Entry
 from hpk.state.layout import ClusterFolder
 
 PORTS = [{"name": "a", "protocol": "TCP", "port": 80}, {"name": "b", "protocol": "UDP", "port": 80}]
@@ -24,7 +25,7 @@ PORTS = [{"name": "a", "protocol": "TCP", "port": 80}, {"name": "b", "protocol":
 
 class Links(list[tuple[str, str]]):
     def send(self, uid: str, message: Json) -> None:
-        self.append((uid, message["type"]))
+        self.append((uid, message))
 
 
 def publisher_in(folder: Path, links: Links | None = None) -> Publisher:
@@ -70,7 +71,7 @@ def test_an_address_is_the_home_clusters_while_any_slice_lists_it(tmp_path: Path
     item = slice_of(endpoint("10.1.0.1"), endpoint("10.244.0.2"), endpoint("192.0.2.1", nodeName="site"))
     for old, new in ((None, item), (None, item), (item, None)):
         home.on_slice(old, new)
-        assert publisher.entries == {"10.1.0.1": Entry(home=True)}
+        assert publisher.entries == {"10.1.0.1": DirectoryEntry(home=True)}
     home.on_slice(item, None)
     assert not publisher.entries
 
@@ -89,26 +90,26 @@ def test_addresses_are_kept_come_back_late_and_run_out(tmp_path: Path) -> None:
 def test_a_change_reaches_only_those_who_asked(tmp_path: Path) -> None:
     publisher = publisher_in(tmp_path, links := Links())
     for asker, key in (("a", "x"), ("b", "y"), ("gone", "x")):
-        publisher.receive(asker, {"type": f"network/{key}"})
-    publisher.receive("gone", {"type": "disconnected"})
+        publisher.receive(asker, EntryWanted(key))
+    publisher.receive("gone", Disconnected())
     links.clear()
     for _ in range(2):
-        publisher.publish("x", Entry(home=True))
-    assert links == [("a", "network/x")]
+        publisher.publish("x", DirectoryEntry(home=True))
+    assert links == [("a", EntryMessage("x", DirectoryEntry(home=True)))]
 
 
 async def test_a_new_kubelet_serves_the_old_entries_until_it_knows_better(tmp_path: Path) -> None:
     old = publisher_in(tmp_path)
     writing = asyncio.create_task(old.write_files())
     for key in ("kept", "stale"):
-        old.publish(key, Entry(home=True))
+        old.publish(key, DirectoryEntry(home=True))
     while len(list(tmp_path.glob("[ks]*"))) < 2:
         await asyncio.sleep(0.01)
     writing.cancel()
     (tmp_path / "damaged").write_text("{")
     new = publisher_in(tmp_path)
     assert new.entries == old.entries
-    new.publish("kept", Entry(home=True))
+    new.publish("kept", DirectoryEntry(home=True))
     new.drop_inherited()
     assert list(new.entries) == ["kept"]
 

@@ -11,12 +11,22 @@ import pytest
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
 from hpk.controlplane import pki
-from hpk.link import listener
-from hpk.link.channel import Channel, Kind
+from hpk.link import server
+from hpk.link.channel import Channel, Kind, LinkError
 from hpk.link.client import LinkClient
 from hpk.link.server import LinkServer
 from hpk.link.tls import SERVER_NAME, TlsIdentity
-from hpk.link.wire import LinkError
+from hpk.model.messages import (
+    Accepted,
+    Connected,
+    ConnectRequest,
+    Disconnected,
+    LogsWritten,
+    PlanMessage,
+    ReportMessage,
+)
+from hpk.model.plan import Plan
+from hpk.model.report import Report
 from hpk.state.files import write_record
 from hpk.state.layout import Contact
 from tests.unit.streams.rig import CERTIFICATES, make_folder, until
@@ -37,7 +47,7 @@ class Pair:
 
     async def check(self) -> None:
         await until(lambda: self.server.connected("uid"))
-        with contextlib.closing(await self.server.open("uid", {})) as channel:
+        with contextlib.closing(await self.server.open("uid", ConnectRequest())) as channel:
             await channel.send(Kind.DATA, b"hello")
             assert await channel.receive() == (Kind.DATA, b"hello")
 
@@ -54,9 +64,9 @@ class Pair:
         return True
 
     async def _echo(self, request: Json, channel: Channel) -> None:
-        if request:
+        if request != ConnectRequest():
             raise HpkError("no such thing")
-        await channel.accept()
+        await channel.send_message(Accepted())
         await channel.send(*await channel.receive())
 
 
@@ -78,23 +88,23 @@ def frame(payload: bytes, kind: int = 0) -> bytes:
 async def test_only_the_newest_unsent_message_of_a_type_is_kept(pair: Pair) -> None:
     await pair.check()
     for number in range(100):
-        pair.client.send({"type": "report", "number": number})
-        assert pair.server.send("uid", {"type": "plan", "text": f"{number}" * 1_000_000})
-    pair.client.send({"type": "last"})
+        pair.client.send(ReportMessage(Report(number, "", "", 0)))
+        assert pair.server.send("uid", PlanMessage(Plan("uid", "", f"{number}" * 1_000_000, "", ())))
+    pair.client.send(LogsWritten())
     await pair.client.flush()
     await until(lambda: len(pair.at_agent) == 2 and len(pair.at_kubelet) == 3)
-    assert pair.at_kubelet == [{"type": "connected"}, {"type": "report", "number": 99}, {"type": "last"}]
-    assert pair.at_agent[1]["text"] == "99" * 1_000_000
-    assert not pair.server.send("other", {"type": "plan"})
+    assert pair.at_kubelet == [Connected(), ReportMessage(Report(99, "", "", 0)), LogsWritten()]
+    assert pair.at_agent[1].plan.name == "99" * 1_000_000
+    assert not pair.server.send("other", LogsWritten())
 
 
 async def test_the_agent_follows_the_kubelet_to_a_new_port(pair: Pair) -> None:
     await pair.check()
     pair.server.close()
-    await until(lambda: {"type": "disconnected"} in pair.at_agent)
-    pair.client.send({"type": "report"})
+    await until(lambda: Disconnected() in pair.at_agent)
+    pair.client.send(LogsWritten())
     await pair.start_server()
-    await until(lambda: {"type": "report"} in pair.at_kubelet)
+    await until(lambda: LogsWritten() in pair.at_kubelet)
     await pair.check()
 
 
@@ -105,9 +115,9 @@ async def test_many_streams_open_at_once(pair: Pair) -> None:
 async def test_a_refusal_names_its_reason(pair: Pair) -> None:
     await pair.check()
     with pytest.raises(LinkError, match="no such thing"):
-        await pair.server.open("uid", {"kind": "other"})
+        await pair.server.open("uid", ConnectRequest(port=1))
     with pytest.raises(LinkError, match="not connected"):
-        await pair.server.open("other", {})
+        await pair.server.open("other", ConnectRequest())
 
 
 async def test_strangers_and_junk_are_hung_up_on(pair: Pair) -> None:
@@ -120,19 +130,19 @@ async def test_strangers_and_junk_are_hung_up_on(pair: Pair) -> None:
     wrong_ticket = frame(b'{"version":1,"uid":"uid","ticket":[]}')
     for junk in (b"\0\xff\xff\xff\xff", frame(b"[]"), frame(b"{"), frame(b"{}"), frame(b"{}", kind=9), wrong_ticket):
         assert await pair.hung_up_on(junk, pair.tls("link-agent"))
-    assert pair.at_kubelet == [{"type": "connected"}]
+    assert pair.at_kubelet == [Connected()]
     await pair.check()
 
 
 async def test_silent_strangers_are_dropped_and_crowd_nobody_out(pair: Pair, monkeypatch: pytest.MonkeyPatch) -> None:
     await pair.check()
-    monkeypatch.setattr(listener, "MAX_STRANGERS", 4)
+    monkeypatch.setattr(server, "MAX_STRANGERS", 4)
     silent = [await asyncio.open_connection("127.0.0.1", pair.server.port) for _ in range(10)]
     assert await silent[0][0].read() == b""
     await pair.check()
-    monkeypatch.setattr(listener, "STRANGER_SECONDS", 0.05)
+    monkeypatch.setattr(server, "STRANGER_SECONDS", 0.05)
     assert await pair.hung_up_on(b"")
-    assert pair.at_kubelet == [{"type": "connected"}]
+    assert pair.at_kubelet == [Connected()]
     for _, writer in silent:
         writer.close()
 
