@@ -10,6 +10,7 @@ class Partition:
     name: str
     default: bool = False
     max_time: int | None = None  # seconds
+    node_memory: int = 0  # bytes of its smallest node
 
 
 @frozen
