@@ -7,6 +7,24 @@ import pytest
 from tests.harness.factory import Factory
 from tests.harness.parity import SPREAD, each_case, running_cases
 
+# The fast path is on wherever the kernel allows it, so `make test` runs the other cases only with it.
+QUICK = (
+    "network/api-access",
+    "network/cluster-ip",
+    "network/external-name",
+    "network/headless-service",
+    "network/host-aliases",
+    "network/own-address",
+    "network/ping",
+    "network/pod-to-pod",
+    "network/ready-endpoints",
+    "network/resolv-conf",
+    "network/same-port",
+    "network/service-env",
+    "network/statefulset-names",
+    "network/udp",
+)
+
 
 @pytest.fixture(scope="module")
 def parity(request: pytest.FixtureRequest, module_make: Factory) -> Iterator[Callable[[str], None]]:
@@ -15,6 +33,6 @@ def parity(request: pytest.FixtureRequest, module_make: Factory) -> Iterator[Cal
         yield check
 
 
-@each_case("network/")
+@each_case("network/", quick=QUICK)
 def test_case(parity: Callable[[str], None], case: str) -> None:
     parity(case)

@@ -38,6 +38,6 @@ def parity(request: pytest.FixtureRequest, module_make: Factory) -> Iterator[Cal
         yield check
 
 
-@each_case(quick=QUICK)
+@each_case("core/", "lifecycle/", "network/", "streams/", "volumes/", quick=QUICK)
 def test_case(parity: Callable[[str], None], case: str) -> None:
     parity(case)
