@@ -1,9 +1,10 @@
 BIN := .venv/bin
 ENV := .venv/installed
 PYTEST := $(BIN)/pytest -q --numprocesses=$(or $(WORKERS),3) --dist=loadfile --no-loadscope-reorder
+SMOKE := tests/e2e/test_smoke.py
 IN_LAB := lab/lab on login alice
 
-.PHONY: help demo test test-unit test-slow test-spark test-argo lint format lab lab-down parity-kind bench soak docs
+.PHONY: help demo test test-quick test-unit test-slow test-spark test-argo lint format lab lab-down parity-kind bench soak docs
 .NOTPARALLEL:
 
 help: ## list the targets
@@ -12,8 +13,17 @@ help: ## list the targets
 demo: ## run a pod as a Slurm job, on the site's Slurm, in the lab or locally
 	@scripts/demo $(ARGS)
 
-test: packages-test lint ## lint, types, layers, unit tests and end-to-end tests (needs root)
+ifdef ARGS
+test: packages-test lint
 	@$(PYTEST) -m 'not slow' $(ARGS)
+else
+test: test-quick ## test-quick, then the other end-to-end tests (needs root)
+	@$(PYTEST) -m 'not slow' --ignore=tests/unit --ignore=$(SMOKE) --junitxml=build/e2e.xml
+endif
+
+test-quick: packages-test lint ## lint, unit tests and a smoke test, each only if the last passed (needs root)
+	@$(PYTEST) -m 'not slow' tests/unit
+	@$(BIN)/pytest -q --exitfirst $(SMOKE)
 
 test-unit: $(ENV) ## the tests that need no lab
 	@$(PYTEST) tests/unit $(ARGS)

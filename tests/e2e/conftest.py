@@ -11,12 +11,33 @@ from tests.harness.cluster import Cluster
 from tests.harness.factory import Factory, remove_abandoned_labs
 from tests.harness.lab import Lab
 
-LONGEST = ("test_workloads.py", "test_parity.py", "test_join_chart.py")
+LONGEST = (
+    "test_parity.py",
+    "test_workloads.py",
+    "test_join_chart.py",
+    "test_upgrade.py",
+    "test_control_recovery.py",
+    "test_slurm.py",
+    "test_parity_fast_path_on.py",
+    "test_stalled_mount.py",
+    "test_file_faults.py",
+    "test_pools.py",
+    "test_install.py",
+    "test_mpi.py",
+    "test_parity_pool.py",
+    "test_parity_host.py",
+    "test_parity_fast_path_off.py",
+    "test_network_sites.py",
+    "test_streams.py",
+    "test_pods.py",
+    "test_network.py",
+)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Long files start first, so that the processes end together."""
-    items.sort(key=lambda item: item.path.name not in LONGEST)
+    """Long files start first, so that the short ones fill the gaps and the processes end together."""
+    places = {name: place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(scope="session")
