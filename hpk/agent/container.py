@@ -1,4 +1,8 @@
-"""The pod's containers that are running now."""
+"""Takes one container of the pod through all its runs: start, hooks, probes, stop and exit.
+
+The pod decides when a container starts or stops. The runner does it, and publishes the outcome in `observed`, from
+which the pod decides again.
+"""
 
 import asyncio
 import contextlib
@@ -21,12 +25,14 @@ from hpk.model.report import ContainerReport, Run
 from hpk.podnet.interface import PodNetwork
 from hpk.state.layout import PodFolder
 
-LEAST_GRACE = 2  # between SIGTERM and SIGKILL, however long the preStop hook took
+LEAST_GRACE = 2  # the seconds between SIGTERM and SIGKILL, even if the preStop hook used up the grace period
 NOT_READY_RETRY = 3
 MESSAGE_LENGTH = 4096
 
 
 class Running(dict[str, tuple[RunningContainer, Console]]):
+    """The containers that are running now, by name."""
+
     def __call__(self, name: str) -> tuple[RunningContainer, Console] | None:
         return self.get(name)
 
@@ -36,7 +42,7 @@ class Running(dict[str, tuple[RunningContainer, Console]]):
 
 @frozen
 class PodDependencies:
-    """What a pod lends to its containers."""
+    """What the runners of one pod share. They call `changed` to make the pod decide again."""
 
     folder: PodFolder
     runtime: Runtime
@@ -54,7 +60,7 @@ class ContainerRunner:
     def __init__(self, name: str, pod: PodDependencies) -> None:
         self.name = name
         self.observed = Observed()
-        self.problem: Cause | None = None  # why the last try to start came to nothing
+        self.problem: Cause | None = None  # why the last try to start it failed
         self.backoff: float | None = None
         self.killed_from_outside = False
         self.console: Console | None = None  # of the newest run
@@ -78,10 +84,10 @@ class ContainerRunner:
         self.idle.clear()
         self._stop_asked.clear()
         self._kill_at, self._after = float("inf"), ()
-        self._pod.spawn(self._live(plan, _with_addresses(plan.container(self.name), self._pod.network)))
+        self._pod.spawn(self._run_once(plan, _with_addresses(plan.container(self.name), self._pod.network)))
 
     def stop(self, grace: float, message: str, after: Sequence["ContainerRunner"] = ()) -> None:
-        """Run the preStop hook, wait for `after`, signal, and kill when `grace` is over. Later calls only hurry."""
+        """Run the preStop hook, wait for `after`, signal, and kill after `grace`. A later call can only shorten it."""
         if self.idle.is_set():
             return
         if not self._stop_asked.is_set():
@@ -108,7 +114,7 @@ class ContainerRunner:
         self.observed = dataclasses.replace(self.observed, **changes)
         self._pod.changed()
 
-    async def _live(self, plan: Plan, spec: Container) -> None:
+    async def _run_once(self, plan: Plan, spec: Container) -> None:
         pod, last = self._pod, self.observed.run
         assert spec.image
         run = Run(last.attempt + 1 if last else spec.first_attempt, spec.image_name, spec.image.id, time.time())
@@ -127,11 +133,11 @@ class ContainerRunner:
             self._begin(run)
             self._end(run, 128, "StartError", str(error), time.time())
         else:
-            await self._attend(plan, spec, run, process)
+            await self._supervise(plan, spec, run, process)
         self.idle.set()
         pod.changed()
 
-    async def _attend(self, plan: Plan, spec: Container, run: Run, process: RunningContainer) -> None:
+    async def _supervise(self, plan: Plan, spec: Container, run: Run, process: RunningContainer) -> None:
         pod = self._pod
         warn = functools.partial(pod.reporter.event, "FailedLogWrite", container=self.name, warning=True)
         self.console = console = Console(process, pod.folder, plan, spec, run.attempt, warn)
@@ -140,7 +146,10 @@ class ContainerRunner:
         pod.reporter.event("Started", f"Started container {self.name}", self.name)
         self._begin(run)
 
-        helpers = [pod.spawn(self._bring_up(plan, spec, process)), pod.spawn(self._bring_down(spec, process))]
+        helpers = [
+            pod.spawn(self._hook_and_probe(plan, spec, process)),
+            pod.spawn(self._stop_when_asked(spec, process)),
+        ]
         code = await process.wait()
         finished_at = time.time()
         for helper in helpers:
@@ -167,7 +176,7 @@ class ContainerRunner:
         )
         self._observe(run=ended, starting=False, not_before=now + (self.backoff or 0))
 
-    async def _bring_up(self, plan: Plan, spec: Container, process: RunningContainer) -> None:
+    async def _hook_and_probe(self, plan: Plan, spec: Container, process: RunningContainer) -> None:
         def attempt(handler: Handler, timeout: float) -> Awaitable[str]:
             return run_handler(handler, process, self._pod.network, timeout)
 
@@ -192,7 +201,7 @@ class ContainerRunner:
             self._prober.stopping()
         await self._prober.run()
 
-    async def _bring_down(self, spec: Container, process: RunningContainer) -> None:
+    async def _stop_when_asked(self, spec: Container, process: RunningContainer) -> None:
         await self._stop_asked.wait()
         loop = asyncio.get_running_loop()
         if self._kill_at > loop.time():

@@ -1,4 +1,8 @@
-"""Pumps a container's output to its log and to whoever is attached."""
+"""Carries a container's output to its log and to whoever is attached.
+
+`pump` reads a process, a `Console` hands one run's output to its viewers, and a `Logbook` writes it on a thread, so
+that neither a slow nor a full disk holds up the agent.
+"""
 
 import asyncio
 import contextlib
@@ -45,7 +49,7 @@ async def pump(process: Process, sink: Viewer) -> None:
         patience, data = float(STRAGGLER_SECONDS), b"?"
         while data:
             data = b""
-            with contextlib.suppress(OSError):  # the time-out, or a terminal's way to say that it has closed
+            with contextlib.suppress(OSError):  # Both a time-out and a closed terminal raise this.
                 async with asyncio.timeout(patience if ended.done() else None) as read:
                     reads.add(read)
                     try:
@@ -76,7 +80,7 @@ class Console:
         attempt: int,
         warn: Callable[[str], None] = log.warning,
     ) -> None:
-        """`warn` hears why the log cannot be written, once for each spell of trouble."""
+        """`warn` is called with the reason each time that writing the log begins to fail."""
         self.container = container
         self._files = LogFiles(folder, container.name, attempt, plan.log_files)
         self.logbook = Logbook(LogWriter(self._files, plan.log_size), warn)
@@ -86,15 +90,15 @@ class Console:
         self._turn = asyncio.Lock()
         self._awaits_client = container.stdin_once
         self._task = asyncio.create_task(self._run(process))
-        _forget(folder, container, attempt)
+        _remove_old_log(folder, container, attempt)
 
     @staticmethod
     def empty(folder: PodFolder, plan: Plan, container: Container, attempt: int) -> None:
         """Write the log of a run that never started."""
         writer = LogWriter(LogFiles(folder, container.name, attempt, plan.log_files), plan.log_size)
-        with contextlib.suppress(OSError):  # there is no output to lose
+        with contextlib.suppress(OSError):  # There is no output to lose.
             writer.write([logs.LogEntry(logs.END, time.time_ns())])
-        _forget(folder, container, attempt)
+        _remove_old_log(folder, container, attempt)
 
     @property
     def ended(self) -> bool:
@@ -105,7 +109,7 @@ class Console:
         await asyncio.shield(self._task)
 
     async def stored(self) -> None:
-        """As `drained`, but wait for a full disk too."""
+        """Wait until the run has ended and its output is in the log, however long the disk stays full."""
         await self.drained()
         await self.logbook.stored()
 
@@ -158,7 +162,7 @@ class Console:
                 await viewer(kind, lines.held)
 
 
-def _forget(folder: PodFolder, container: Container, attempt: int) -> None:
+def _remove_old_log(folder: PodFolder, container: Container, attempt: int) -> None:
     """Remove the log of the run before the previous one, which nobody can ask for."""
     if attempt >= 2:
         with contextlib.suppress(OSError):

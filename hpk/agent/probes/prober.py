@@ -1,4 +1,4 @@
-"""The probes of one run of a container."""
+"""Runs the probes of one run of a container on their schedules, and carries out single probes and hooks."""
 
 import asyncio
 import signal
@@ -10,7 +10,7 @@ from hpk.core.lifecycle.probing import Tally, count
 from hpk.model.plan import Container, Handler, Probe
 from hpk.podnet.interface import PodNetwork
 
-FIRST_LOOK = 1  # a kubelet learns of a new container, and probes its readiness, within about this many seconds
+FIRST_READINESS = 1  # A kubelet first probes a new container's readiness after about this many seconds.
 OUTPUT_KEPT = 10 << 10
 
 
@@ -57,7 +57,7 @@ class Prober:
     async def _watch_readiness(self) -> None:
         if probe := self._container.readiness:
             tally = Tally(verdict=False)
-            await self._sleep_until(max(probe.initial_delay, FIRST_LOOK))
+            await self._sleep_until(max(probe.initial_delay, FIRST_READINESS))
             while True:
                 tally, due = await self._probe("Readiness", probe, tally)
                 if tally.verdict != self.ready:
@@ -77,7 +77,7 @@ class Prober:
         due = time.monotonic() - self._born + probe.period
         try:
             problem = await self._attempt(probe.handler, probe.timeout)
-        except StartError as error:  # as on a kubelet, this says nothing of the container
+        except StartError as error:  # As on a kubelet, a probe that could not be tried does not count.
             self._on_failure(f"{kind} probe errored: {error}")
             return tally, due
         if problem:
@@ -89,7 +89,7 @@ class Prober:
 
 
 async def run_hook(handler: Handler, container: RunningContainer, network: PodNetwork) -> str:
-    """Why it failed, or nothing if it passed."""
+    """Return why it failed, or an empty string if it passed."""
     try:
         return await run_handler(handler, container, network, None)
     except StartError as error:
@@ -97,7 +97,7 @@ async def run_hook(handler: Handler, container: RunningContainer, network: PodNe
 
 
 async def run_handler(handler: Handler, container: RunningContainer, network: PodNetwork, timeout: float | None) -> str:
-    """Why it failed, or nothing if it passed. Raises StartError if it could not be tried."""
+    """Return why it failed, or an empty string if it passed. Raises StartError if it could not be tried."""
     try:
         async with asyncio.timeout(timeout):
             return await _run(handler, container, network)
@@ -119,7 +119,7 @@ async def _run(handler: Handler, container: RunningContainer, network: PodNetwor
     if handler.kind == "tcp":
         (await network.connect(host, handler.port)).close()
         return ""
-    from hpk.agent.probes import requests
+    from hpk.agent.probes import requests  # It is imported late, since few pods need it.
 
     return await (requests.http_get if handler.kind == "http" else requests.grpc_health)(handler, host, network)
 
@@ -136,7 +136,7 @@ async def _execute(handler: Handler, container: RunningContainer) -> str:
     try:
         code = await process.wait()
         if code:
-            await asyncio.wait(readers, timeout=0.2)  # a child that it left behind may hold the pipes
+            await asyncio.wait(readers, timeout=0.2)  # A child that it left behind may hold the pipes open.
     finally:
         process.signal(signal.SIGKILL)
     return (output.decode(errors="replace").strip() or f"command exited with {code}") if code else ""

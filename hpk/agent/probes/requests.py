@@ -49,7 +49,7 @@ async def _get(url: str, handler: Handler, network: PodNetwork) -> tuple[int, st
         while True:
             status, location = await _read_head(reader)
             if status >= 200 or status == 101:
-                with contextlib.suppress(OSError, TimeoutError):  # so that the server does not log a reset
+                with contextlib.suppress(OSError, TimeoutError):  # Read on, or the server logs a reset.
                     await asyncio.wait_for(reader.read(10 << 10), 0.05)
                 return status, location
 
@@ -128,7 +128,7 @@ async def _connection(
     network: PodNetwork, host: str, port: int, tls: bool
 ) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
     context = None
-    if tls:  # a kubelet does not check a probed server's certificate
+    if tls:  # A kubelet does not check a probed server's certificate.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     sock = await network.connect(host, port)

@@ -1,4 +1,4 @@
-"""Gives a container its share of the job's GPUs: devices, the host's driver, and the visible-devices variable."""
+"""Gives a container its own GPUs among the job's: devices, the host's driver, and the visible-devices variable."""
 
 import glob
 import os
@@ -26,7 +26,7 @@ class Vendor:
     libraries: str
     programs: tuple[str, ...]
     apptainer_flag: str
-    image_wins: bool = False  # else the libraries must be of the kernel module's version
+    image_wins: bool = False  # whether an image's own libraries may be used, whatever the driver's version
     files: tuple[str, ...] = ()
 
 
@@ -76,7 +76,7 @@ class GpuAccess:
 def gpu_access(plan: Plan, container: Container, root: Path) -> GpuAccess:
     """`root` is the container's. Raises NotReadyError if the pod has no GPU here."""
     vendors = _vendors(container)
-    # All of a vendor's nodes, since Slurm's numbers count the GPUs that the job can open. Its cgroup does the fencing.
+    # Slurm numbers the GPUs that the job can open, so all device files are bound. The job's cgroup denies the rest.
     devices = [path for vendor in vendors for pattern in vendor.devices for path in sorted(glob.glob(pattern))]
     numbers = _own_gpus(plan, container, os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", ""))
     devices += [path for number, path in enumerate(_gres_files()) if str(number) in numbers]
@@ -98,7 +98,7 @@ def gpu_access(plan: Plan, container: Container, root: Path) -> GpuAccess:
 
 
 def visible_devices(plan: Plan, container: Container) -> GpuAccess:
-    """The variables alone, for a container to which Apptainer brings the rest."""
+    """Return only the variables, for a container to which Apptainer brings the devices and the driver."""
     # Slurm sets every vendor's variable, and HIP would apply NVIDIA's on top of its own.
     names = [vendor.variable for vendor in _vendors(container)]
     owned = {name: _own_gpus(plan, container, os.environ.get(name, "")) for name in names}
@@ -110,7 +110,7 @@ def apptainer_flags(container: Container) -> list[str]:
 
 
 def _vendors(container: Container) -> list[Vendor]:
-    """Slurm has one resource for both, so the node has the last word."""
+    """Slurm has one resource for all vendors' GPUs, so the drivers on the node count for more than the request."""
     named = [VENDORS[name] for name in container.gpus]
     present = [vendor for vendor in VENDORS.values() if os.path.exists(vendor.control)]
     return [vendor for vendor in named if vendor in present] or present or named
@@ -137,7 +137,7 @@ def _choose(own: Sequence[str], requested: str | None) -> str:
 
 
 def _libraries(vendor: Vendor, root: Path) -> dict[str, str]:
-    """By name. The loader's cache comes before the job's library path, which may lead to a toolkit's stubs."""
+    """Find the driver's libraries. The loader's cache comes first, since the job's path may hold a toolkit's stubs."""
     wanted = re.compile(vendor.libraries + r"\.so[\d.]*")
     candidates = _cached(Path(LIBRARY_CACHE))
     for folder in filter(os.path.isabs, job_variables().library_path.split(":")):

@@ -1,4 +1,4 @@
-"""The seam between a pod's life cycle and whatever starts its containers."""
+"""What a pod needs from a runtime, and from the containers and processes that it starts."""
 
 import asyncio
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Usage:
 class Process(Protocol):
     """A container's command, or one started beside it. Its output must be read, or it blocks."""
 
-    stdout: asyncio.StreamReader  # all output, on a terminal
+    stdout: asyncio.StreamReader  # holds all output if the process has a terminal
     stderr: asyncio.StreamReader | None
 
     async def write(self, data: bytes) -> None:
@@ -44,7 +44,7 @@ class Process(Protocol):
         """Does nothing once the process has ended."""
 
     async def wait(self) -> int:
-        """The exit code, or 128 plus the signal. May be awaited many times."""
+        """Return the exit code, or 128 plus the signal. This may be awaited many times."""
 
 
 class RunningContainer(Process, Protocol):
@@ -66,7 +66,7 @@ class Runtime(Protocol):
         """Make the plan's volumes, or bring them up to date. Called for each new plan. Raises NotReadyError."""
 
     async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
-        """Start a run whose address marks are already replaced. Raises NotReadyError or StartError."""
+        """Start a run (the caller has filled in the pod's addresses). Raises NotReadyError or StartError."""
 
     async def eviction(self) -> str:
         """Wait until the pod passes a limit on storage, and say which."""

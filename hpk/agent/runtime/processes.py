@@ -1,6 +1,6 @@
-"""Starts a program with every signal at its default, as a container's first process expects.
+"""The agent's child processes: `spawn` starts one, `Children` waits for it, and a `Child` holds its streams.
 
-glibc's posix_spawn leaves its own two signals ignored unless it is told otherwise, and os.posix_spawn cannot name them.
+The agent is PID 1, so it also inherits every orphan of the pod, and must reap those.
 """
 
 import asyncio
@@ -28,7 +28,11 @@ _ORPHAN_SECONDS = 5
 
 
 def spawn(argv: Argv, stdio: Sequence[int], env: Mapping[str, str], *, shielded: bool = False) -> int:
-    """Start a program in a session of its own. A `shielded` one does not hear the signals that end a job."""
+    """Start a program in a session of its own, with every signal at its default, as a container's command expects.
+
+    os.posix_spawn will not do: glibc leaves two signals of its own ignored unless they are named, which Python cannot
+    do. A `shielded` program starts with the signals that end a job blocked.
+    """
     actions, attributes, pid = _Opaque(), _Opaque(), ctypes.c_int()
     defaults: Iterable[int] = range(1, signal.NSIG)
     with contextlib.ExitStack() as stack:
@@ -77,7 +81,7 @@ class Exit(NamedTuple):
 class Children:
     """Waits only for pids that it is given, since asyncio and subprocess wait for their own children.
 
-    A zombie that nobody has claimed after some seconds is an orphan.
+    A zombie that nobody has waited for after some seconds is taken for an orphan, and reaped.
     """
 
     def __init__(self) -> None:
@@ -95,7 +99,7 @@ class Children:
 
     @contextlib.contextmanager
     def expecting(self) -> Iterator[None]:
-        """A process whose pid is not yet known is about to be inherited, and may end before it is watched."""
+        """Reap no orphan meanwhile: a process whose pid is not yet known may be inherited, and end at once."""
         self._expecting += 1
         try:
             yield
@@ -120,7 +124,7 @@ class Children:
             try:
                 found, status, usage = os.wait4(pid, os.WNOHANG)
             except ChildProcessError:
-                continue  # crun has returned, but the process that it forked through has yet to end and hand it over
+                continue  # It becomes the agent's child only when crun's intermediate process has ended.
             if found and not (ended := self._watched.pop(pid)).cancelled():
                 code = os.waitstatus_to_exitcode(status)
                 ended.set_result(Exit(code if code >= 0 else 128 - code, usage.ru_maxrss << 10))
@@ -136,7 +140,7 @@ class Children:
         zombies = {pid for pid in procfs.pids() if (stat := procfs.stat(pid)) and stat.zombie and stat.parent == me}
         self._first_seen = {pid: self._first_seen.get(pid, now) for pid in zombies - self._watched.keys()}
         for pid, seen in list(self._first_seen.items()):
-            # A zombie in a container's PID namespace keeps that container from ending, so it cannot wait.
+            # A zombie in a container's PID namespace keeps that container from ending, so it is reaped at once.
             if now - seen >= _ORPHAN_SECONDS or procfs.is_nested(pid):
                 del self._first_seen[pid]
                 with contextlib.suppress(ChildProcessError):
@@ -188,8 +192,8 @@ class Stdio:
         self.use_terminal(master)
         self.theirs = (slave, os.dup(slave), os.dup(slave))
 
-    def complaint(self) -> str:
-        """What a program that failed to start the process has printed."""
+    def error_output(self) -> str:
+        """Return what crun printed when it failed to start the process."""
         descriptor = self.stdout if self.stderr is None else self.stderr
         os.set_blocking(descriptor, False)
         try:
@@ -205,7 +209,7 @@ class Stdio:
 
 
 class Child:
-    """Implements Process."""
+    """A process that the agent has started, as an interface.Process."""
 
     stdout: asyncio.StreamReader
     stderr: asyncio.StreamReader | None
@@ -223,18 +227,17 @@ class Child:
 
     @classmethod
     async def succeeded(cls) -> "Child":
-        """For a command that the agent has carried out itself."""
+        """Make a child that has already exited with 0, for a command that the agent carried out itself."""
         stdio, ended = Stdio(stdin=False), asyncio.get_running_loop().create_future()
         stdio.handed_over()
         ended.set_result(Exit(0))
-        child = cls(stdio, ended, lambda _: None)
-        await child.connect()
-        return child
+        return await cls(stdio, ended, lambda _: None).connect()
 
-    async def connect(self) -> None:
+    async def connect(self) -> "Child":
         self.stdout = await _reader(self._stdio.stdout)
         self.stderr = None if self._stdio.stderr is None else await _reader(self._stdio.stderr)
         self.ended.add_done_callback(lambda _: self._close_input())
+        return self
 
     async def write(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -249,7 +252,7 @@ class Child:
 
     def close_stdin(self) -> None:
         self._accepts_input = False
-        if not self._stdio.is_terminal:  # a terminal has no end of input, and may still be resized
+        if not self._stdio.is_terminal:  # A terminal has no end of input, and may still be resized.
             self._close_input()
 
     def resize(self, rows: int, columns: int) -> None:

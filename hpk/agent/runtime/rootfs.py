@@ -32,16 +32,17 @@ class Root:
         self.folder = folder
         self.path = folder / "root"
         self.changes = folder / "upper"
+        self.message = folder / "message"  # the termination message
 
     async def remove(self) -> None:
-        with contextlib.suppress(OSError):  # an unpacked copy is not a mount
+        with contextlib.suppress(OSError):  # An unpacked copy is not a mount.
             linux.unmount(self.path)
-        with contextlib.suppress(OSError):  # the batch script clears what is left
+        with contextlib.suppress(OSError):  # The batch script removes whatever is left.
             await in_thread(remove_tree, self.folder)
 
 
 class Roots:
-    """Each step falls back: FUSE to unpacking, and the kernel's overlay to fuse-overlayfs, and that to a copy."""
+    """An image that FUSE cannot mount is unpacked. The layer is an overlay, else fuse-overlayfs, else a copy."""
 
     def __init__(self, scratch: Path, tools: Tools, children: Children) -> None:
         self._scratch = scratch
@@ -78,7 +79,7 @@ class Roots:
         return self._images[image.path]
 
     async def _overlay(self, image: Image, lower: Path, root: Root) -> None:
-        # Relative to a descriptor, since the scratch folder's name may hold a comma or a colon.
+        # The paths go through a descriptor, since the scratch folder's name may hold a comma or a colon.
         scratch = os.open(self._scratch, os.O_PATH)
         folders = {"lowerdir": lower, "upperdir": root.changes, "workdir": root.folder / "work"}
         base = f"/proc/{os.getpid()}/fd/{scratch}"

@@ -1,4 +1,4 @@
-"""What a running container is, whatever started it."""
+"""What all runtimes do with a container once it runs: limits on memory and storage, exec, and its end."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ class Parts(NamedTuple):
     """What a runtime supplies for one run."""
 
     child: Child
-    list_pids: Callable[[], Sequence[int]]  # its processes on this node
+    list_pids: Callable[[], Sequence[int]]  # lists its processes on this node
     exec: Exec
     remove: Callable[[], Awaitable[None]]
     message: Path
@@ -39,7 +39,7 @@ class Parts(NamedTuple):
 
 
 class StartedContainer:
-    """Implements RunningContainer."""
+    """One run of a container, as an interface.RunningContainer."""
 
     def __init__(self, container: Container, parts: Parts, watchdog: Watchdog) -> None:
         self.container = container
@@ -47,12 +47,8 @@ class StartedContainer:
         self.out_of_memory = False
         child = parts.child
         self.stdout, self.stderr = child.stdout, child.stderr
-        self.write, self.close_stdin, self.resize, self.signal = (
-            child.write,
-            child.close_stdin,
-            child.resize,
-            child.signal,
-        )
+        self.write, self.close_stdin = child.write, child.close_stdin
+        self.resize, self.signal = child.resize, child.signal
         self._watchdog = watchdog
         self._meter = Meter(parts.list_pids, container.memory_limit, _file_allowance(container) + parts.overhead)
         self._message: str | None = None
@@ -69,6 +65,9 @@ class StartedContainer:
             raise StartError(f"container {self.container.name} is not running")
         if not argv or any("\0" in word for word in argv):
             raise StartError("the command is empty, or holds a NUL")
+        if not self.parts.pid and (number := signal_for_init(argv)):  # Such an exec would not see the real PID 1.
+            self.signal(number)
+            return await Child.succeeded()
         return await self.parts.exec(argv, stdin=stdin, tty=tty)
 
     def usage(self) -> Usage:
@@ -97,15 +96,45 @@ class StartedContainer:
     def _ended(self, result: Exit) -> None:
         self._watchdog.forget(self._meter)
         self.out_of_memory |= result.out_of_memory or self._meter.peaked_over(result.peak_memory)
-        # In a PID namespace that it shares, the rest of a container does not end with its command.
+        # In a shared PID namespace, the kernel does not end a container's other processes with its command.
         for pid in self.parts.list_pids():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         self._code.set_result(KILLED if self.out_of_memory else result.code)
 
 
+class Runs:
+    """The newest run of each of a pod's containers, whose limits on memory and storage are watched."""
+
+    def __init__(self, plan: Plan, volumes: PodVolumes) -> None:
+        self._plan, self._volumes = plan, volumes
+        self._newest: dict[str, StartedContainer] = {}
+        self._watchdog = Watchdog()
+
+    def add(self, container: Container, parts: Parts) -> StartedContainer:
+        run = self._newest[container.name] = StartedContainer(container, parts, self._watchdog)
+        return run
+
+    async def eviction(self) -> str:
+        """Wait until an emptyDir or a writable layer passes its limit."""
+        limits = [volume.size_limit for volume in self._plan.volumes]
+        if not any(limits + [container.storage_limit for container in self._plan.containers]):
+            await asyncio.Event().wait()
+        while True:
+            await asyncio.sleep(_STORAGE_PERIOD)
+            if reason := await in_thread(self._over_limit):
+                return reason
+
+    def _over_limit(self) -> str | None:
+        for name, run in list(self._newest.items()):
+            limit, changes = run.container.storage_limit, run.parts.changes
+            if limit and changes and disk_usage(changes) > limit:
+                return f'Container {name} exceeded its local ephemeral storage limit "{size_text(limit)}". '
+        return self._volumes.over_limit()
+
+
 def signal_for_init(argv: Sequence[str]) -> int:
-    """The signal, if this is how Argo stops a container. It must be passed on where an exec cannot see PID 1."""
+    """Return the signal if this is the command with which Argo stops a container, and otherwise 0."""
     if len(argv) == 4 and os.path.basename(argv[0]) == "argoexec" and (argv[1], argv[3]) == ("kill", "1"):
         return int(argv[2]) if argv[2] in map(str, range(1, signal.NSIG)) else 0
     return 0
@@ -117,23 +146,3 @@ def _file_allowance(container: Container) -> int:
     except OSError:
         return _MAX_FILE_ALLOWANCE
     return min(4 * packed, _MAX_FILE_ALLOWANCE)
-
-
-async def storage_eviction(plan: Plan, volumes: PodVolumes, runs: dict[str, StartedContainer]) -> str:
-    """Wait until an emptyDir or the writable layer of one of `runs` passes its limit."""
-
-    def over_limit() -> str | None:
-        for run in list(runs.values()):
-            limit, changes = run.container.storage_limit, run.parts.changes
-            if limit and changes and disk_usage(changes) > limit:
-                name = run.container.name
-                return f'Container {name} exceeded its local ephemeral storage limit "{size_text(limit)}". '
-        return volumes.over_limit()
-
-    limits = [volume.size_limit for volume in plan.volumes] + [container.storage_limit for container in plan.containers]
-    if not any(limits):
-        await asyncio.Event().wait()
-    while True:
-        await asyncio.sleep(_STORAGE_PERIOD)
-        if reason := await in_thread(over_limit):
-            return reason

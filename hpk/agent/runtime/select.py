@@ -16,14 +16,14 @@ from hpk.podnet.interface import PodNetwork
 from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
 
-_SWEEP_AFTER = 30  # so that short pods do not pay for it
+_SWEEP_AFTER = 30  # Abandoned folders are removed this late so that short pods do not pay for it.
 
 
 async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: PodNetwork) -> Runtime:
     children = Children()
     has_parent = job_variables().parent != "none"
     parallel = plan.parallel
-    if parallel and parallel.launcher == "once":  # its mpirun must find itself in Slurm's list of nodes
+    if parallel and parallel.launcher == "once":  # Its mpirun must find itself in Slurm's list of nodes.
         plan = dataclasses.replace(plan, hostname=os.uname().nodename)
     if parallel:
         folder.shared.mkdir(0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Who a container runs as, by its image's /etc/passwd and /etc/group."""
+"""Finds who a container runs as, and lets stock images switch users although only one user is mapped."""
 
 import functools
 import os
@@ -63,14 +63,14 @@ def _number(text: str, kind: str) -> int:
 
 
 def adapt_to_one_user(root: Path, env: Mapping[str, str]) -> list[Bind]:
-    """For a container that starts as root. Returns the mounts that the changes need."""
-    # apt checks that it has really become its download user.
+    """Change the root filesystem of a container that starts as root. Returns the mounts that the changes need."""
+    # apt would try to become its download user, and then check that it really has.
     if (apt := in_root(root, "/etc/apt/apt.conf.d")).is_dir():
         in_root(root, f"/{apt.relative_to(root)}/00hpk").write_text('APT::Sandbox::User "root";\n')
     folders = {in_root(root, folder) for folder in f"{DEFAULT_PATH}:{env['PATH']}".split(":")}
     named = (folder / name for folder in folders for name in _SWITCHERS)
     found = [path for path in named if os.path.lexists(path)]
-    # A link to some other program, such as busybox, is replaced itself, and the original no longer knows its name.
+    # A link to a program such as busybox is left alone: under another name it would not know what to do.
     found = [path for path in found if in_root(root, f"/{path.relative_to(root)}").name.startswith(_SWITCHERS)]
     if not (found and in_root(root, "/bin/sh").is_file() and _unshare()):
         return []
@@ -84,7 +84,7 @@ def adapt_to_one_user(root: Path, env: Mapping[str, str]) -> list[Bind]:
 
 @functools.cache
 def _unshare() -> list[Bind]:
-    """The node's unshare, with the loader and the C library that this process has, since the image may have none."""
+    """Bind the node's unshare, with this process's loader and C library, since the image may have none."""
     import shutil
 
     mapped = set(re.findall(r"/.*", Path("/proc/self/maps").read_text(errors="replace")))

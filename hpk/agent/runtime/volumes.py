@@ -1,4 +1,4 @@
-"""A pod's volumes on its node."""
+"""A pod's volumes on its node: emptyDirs, paths of the host, and sets of files that follow the plan."""
 
 import asyncio
 import binascii
@@ -54,7 +54,7 @@ class PodVolumes:
             raise NotReadyError("FailedMount", failure)
 
     def open(self, mount: Mount) -> int:
-        """An O_PATH descriptor for what is to be mounted."""
+        """Return an O_PATH descriptor for what is to be mounted."""
         if mount.volume not in self._made:
             raise NotReadyError("FailedMount", f'volume "{mount.volume}" is not ready')
         try:
@@ -65,7 +65,7 @@ class PodVolumes:
             raise NotReadyError("CreateContainerConfigError", message) from error
 
     def resolve(self, mount: Mount) -> Bind:
-        """For Apptainer, which mounts by path."""
+        """Return the mount with its links resolved, for Apptainer, which cannot mount a descriptor."""
         descriptor = self.open(mount)
         try:
             return Bind(os.readlink(f"/proc/self/fd/{descriptor}"), mount.path, mount.read_only)
@@ -83,7 +83,7 @@ class PodVolumes:
         if volume == known:
             return
         if volume.kind == "host":
-            await in_thread(_check_host_path, volume)  # a file server may hang
+            await in_thread(_check_host_path, volume)  # The path's file server may hang.
         elif not known:
             self._make(volume)
         if volume.kind == "files":
@@ -109,7 +109,7 @@ def size_text(size: int) -> str:
 def _check_host_path(volume: Volume) -> None:
     path = Path(volume.path)
     if not path.exists():
-        if volume.path_type in ("", "DirectoryOrCreate"):  # with no type, container runtimes make a folder too
+        if volume.path_type in ("", "DirectoryOrCreate"):  # With no type, other runtimes make a folder too.
             path.mkdir(0o755, parents=True, exist_ok=True)
         elif volume.path_type == "FileOrCreate":
             os.close(os.open(path, os.O_CREAT, 0o644))
@@ -120,6 +120,11 @@ def _check_host_path(volume: Volume) -> None:
 
 
 def project(volume: Path, files: Sequence[File]) -> None:
+    """Replace a volume's files all at once, in the kubelet's layout.
+
+    Each top-level name is a link through `..data`, which is itself a link to the current version's folder. Programs
+    that reload their settings watch for `..data` being renamed.
+    """
     version = time.strftime("..%Y_%m_%d_%H_%M_%S.", time.gmtime()) + str(int.from_bytes(os.urandom(4)))
     data, draft = volume / _DATA, volume / "..data_tmp"
     try:
@@ -148,6 +153,6 @@ def _write(folder: Path, files: Sequence[File]) -> None:
         (folder / parent).chmod(0o755)
     for file in files:
         path = folder / file.path
-        path.unlink(missing_ok=True)  # a later source of a projected volume wins
+        path.unlink(missing_ok=True)  # A later source of a projected volume wins.
         path.write_bytes(binascii.a2b_base64(file.data))
         path.chmod(file.mode)

@@ -17,9 +17,9 @@ class Observed:
     run: Run | None = None
     starting: bool = False  # from the decision to start until the postStart hook has ended
     has_started: bool = False  # a run of it has passed its startup probe
-    replaced: bool = False  # its run was stopped for a new image, so it restarts whatever its policy
+    replaced: bool = False  # its run was stopped for a new image, so it restarts whatever its policy says
     unhealthy: bool = False  # its run was stopped by a probe, which is a failure whatever its exit code
-    not_before: float = 0
+    not_before: float = 0  # when its back-off ends
 
     @property
     def running(self) -> bool:
@@ -34,7 +34,7 @@ class Observed:
 class Actions:
     start: str | None = None  # one at a time, since a postStart hook holds up the next container
     replace: tuple[str, ...] = ()  # running from an image that the plan no longer names
-    due: tuple[str, ...] = ()  # all that would start, but for their turn, their back-off or being blocked
+    due: tuple[str, ...] = ()  # all that should run, including those that are blocked or backing off
     initialized: bool = False
     complete: bool = False  # the pod has its result; stop what still runs
     wake_at: float | None = None
@@ -86,7 +86,7 @@ def next_backoff(previous: float | None, ran_for: float) -> float:
 
 
 def _reached(plan: Plan, observed: Mapping[str, Observed]) -> tuple[list[Container], bool]:
-    """The containers whose turn has come, and whether the main ones are among them."""
+    """Return the containers whose turn has come, and whether the main ones are among them."""
     for index, container in enumerate(plan.containers):
         state = observed[container.name]
         if (container.role == "init" and not state.succeeded) or (

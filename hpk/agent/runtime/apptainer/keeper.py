@@ -1,4 +1,8 @@
-"""The `apptainer exec` for one container."""
+"""Runs the `apptainer exec` of one container, and leaves none of the container's processes behind.
+
+A keeper is a process of its own, between the agent and Apptainer. It reads signal numbers from a pipe, one to a line.
+The end of the pipe means that the agent has gone.
+"""
 
 import contextlib
 import fcntl
@@ -26,7 +30,7 @@ _HELPERS = (b"starter", b"squashfuse", b"fuse-overlayfs", b"apptainer", b"singul
 @frozen
 class Apptainer:
     program: str
-    environment: dict[str, str]  # its own
+    environment: dict[str, str]  # the variables that Apptainer itself needs
     setuid: bool
 
 
@@ -104,7 +108,7 @@ class Keeper:
                 os.kill(self._pid, number)
 
     def run(self, launch: Launch, *, stdin: bool) -> tuple[int, int]:
-        """The exit code and the peak resident size. Descriptors that a launcher has opened for PMI stay open."""
+        """Return the exit code and the peak resident size. Descriptors that a launcher has opened for PMI stay open."""
         actions = [] if stdin else [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         argv = command(launch)
         try:
@@ -132,7 +136,7 @@ class Keeper:
 
 
 def contained(keeper: int) -> list[int]:
-    """The container's own processes, without Apptainer's."""
+    """List the container's own processes, without Apptainer's."""
     return [pid for pid in procfs.descendants(keeper) if not procfs.read(f"/proc/{pid}/comm").startswith(_HELPERS)]
 
 

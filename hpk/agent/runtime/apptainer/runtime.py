@@ -3,32 +3,32 @@
 Such an Apptainer gives users no overlay on a folder, so each run gets an unpacked copy of its image.
 """
 
-import contextlib
 import dataclasses
+import glob
+import itertools
 import os
+import shutil
 import signal
 from collections.abc import Sequence
 from pathlib import Path
 
 from hpk.agent.runtime.apptainer import keeper
-from hpk.agent.runtime.apptainer.keeper import Launch
-from hpk.agent.runtime.apptainer.program import find_apptainer
+from hpk.agent.runtime.apptainer.keeper import Apptainer, Launch
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux
-from hpk.agent.runtime.node.memory import APPTAINER_PEAK, Watchdog
+from hpk.agent.runtime.node.memory import APPTAINER_PEAK
 from hpk.agent.runtime.node.paths import Bind, host_path, in_mount_order, make_mount_points
 from hpk.agent.runtime.processes import Child, Children, HelperError, Stdio, signal_writer, spawn
-from hpk.agent.runtime.rootfs import runnable_image, unpack
-from hpk.agent.runtime.running import Parts, StartedContainer, signal_for_init, storage_eviction
+from hpk.agent.runtime.rootfs import Root, runnable_image, unpack
+from hpk.agent.runtime.running import Parts, Runs
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base import records
 from hpk.base.libc import memfd_create
 from hpk.base.python import python_command
-from hpk.base.threads import in_thread
 from hpk.model.plan import Container, Plan
+from hpk.model.variables import job_variables
 from hpk.podnet.interface import PodNetwork
-from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
 
 
@@ -39,9 +39,9 @@ class ApptainerRuntime:
         self._children, self._volumes = children, volumes
         self._tools = Tools(Path(plan.tools))
         self._apptainer = find_apptainer(self._tools)
-        self._watchdog = Watchdog()
-        self._runs: dict[str, StartedContainer] = {}
-        self._starts = 0
+        self._runs = Runs(plan, volumes)
+        self.eviction = self._runs.eviction
+        self._starts = itertools.count(1)
         self._shm = (scratch / "run").resolve() / "shm"
         self._shm.mkdir()
         self._shm.chmod(0o1777)
@@ -55,47 +55,32 @@ class ApptainerRuntime:
 
     async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
         image = runnable_image(container)
-        self._starts += 1
-        folder = self._scratch / "roots" / f"{container.name}.{self._starts}"
-
-        async def remove() -> None:
-            with contextlib.suppress(OSError):
-                await in_thread(remove_tree, folder)
-
+        root = Root(self._scratch / "roots" / f"{container.name}.{next(self._starts)}")
         try:
-            folder.mkdir(parents=True)
-            await unpack(image, folder / "root", self._tools, self._children)
-            launch = self._describe(container, folder)
+            root.folder.mkdir(parents=True)
+            await unpack(image, root.path, self._tools, self._children)
+            launch = self._describe(container, root.folder)
             pid, child = await self._launch(launch, stdin=container.stdin, tty=container.tty)
         except (NotReadyError, StartError):
-            await remove()
+            await root.remove()
             raise
         except (OSError, HelperError) as error:
-            await remove()
+            await root.remove()
             raise NotReadyError("CreateContainerError", str(error)) from error
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
-            if number := signal_for_init(argv):
-                child.signal(number)
-                return await Child.succeeded()
-            try:  # afresh, since the path of a subPath changes when its ConfigMap does
-                beside = self._describe(dataclasses.replace(container, argv=tuple(argv), tty=tty), folder)
+            try:  # The mounts are resolved again, since a subPath moves when its ConfigMap changes.
+                beside = self._describe(dataclasses.replace(container, argv=tuple(argv), tty=tty), root.folder)
             except (NotReadyError, OSError) as error:
                 raise StartError(str(error)) from error
-            # Under Apptainer's own PID 1, so that signals end it.
+            # The command runs below Apptainer's own PID 1, so that signals can end it.
             beside = dataclasses.replace(beside, flags=tuple(flag for flag in beside.flags if flag != "--no-init"))
             process = (await self._launch(beside, stdin=stdin, tty=tty))[1]
             child.ended.add_done_callback(lambda _: process.signal(signal.SIGKILL))
             return process
 
-        parts = Parts(
-            child, lambda: keeper.contained(pid), execute, remove, folder / "message", overhead=APPTAINER_PEAK
-        )
-        run = self._runs[container.name] = StartedContainer(container, parts, self._watchdog)
-        return run
-
-    async def eviction(self) -> str:
-        return await storage_eviction(self._plan, self._volumes, self._runs)
+        parts = Parts(child, lambda: keeper.contained(pid), execute, root.remove, root.message, overhead=APPTAINER_PEAK)
+        return self._runs.add(container, parts)
 
     async def close(self) -> None:
         """Each keeper ends its container when the agent exits."""
@@ -149,13 +134,22 @@ class ApptainerRuntime:
             os.close(listening)
         stdio.handed_over()
         ended = self._children.watch(pid)
-        child = Child(stdio, ended, signal_writer(control, ended))
-        await child.connect()
-        return pid, child
+        return pid, await Child(stdio, ended, signal_writer(control, ended)).connect()
+
+
+def find_apptainer(tools: Tools) -> Apptainer:
+    """Describe the Apptainer that the batch script chose."""
+    job, path = job_variables(), os.environ["PATH"]
+    if job.apptainer == str(tools.program("apptainer")):
+        return Apptainer(job.apptainer, {"PATH": f"{tools.runtime_bin}:{path}"}, setuid=False)
+    program = shutil.which(job.apptainer) or job.apptainer
+    prefix = glob.escape(str(Path(os.path.realpath(program)).parent.parent))
+    setuid = any(glob.glob(f"{prefix}/lib*/{middle}*/bin/starter-suid") for middle in ("", "*/"))
+    return Apptainer(program, {"PATH": path, "LD_LIBRARY_PATH": job.library_path}, setuid)
 
 
 def _check_executable(launch: Launch) -> None:
-    """Apptainer's own failure would look like an exit with 255."""
+    """Raise StartError for a missing command, since Apptainer's own failure would look like an exit with 255."""
     name = launch.argv[0]
     for folder in [""] if "/" in name else launch.env["PATH"].split(":"):
         path = host_path(os.path.join(launch.working_dir, folder, name), launch.binds, Path(launch.image))

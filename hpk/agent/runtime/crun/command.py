@@ -1,6 +1,7 @@
 """Calls crun. It always detaches, so that the agent inherits the process and no crun stays beside it."""
 
 import asyncio
+import itertools
 import json
 import os
 import signal
@@ -20,14 +21,14 @@ class Crun:
     def __init__(
         self, program: Path, folder: Path, children: Children, launch: Callable[[Callable[[], int]], int]
     ) -> None:
-        linux.make_read_only(program)  # else each call copies crun to memory, where it cannot find its libraries
+        linux.make_read_only(program)  # Otherwise crun copies itself to memory, and then finds no libraries.
         self.state = folder / "crun"
         self._command = [str(program), "--cgroup-manager=disabled", f"--root={self.state}"]
         self._folder = folder
-        self._short = f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}"  # a socket's path has 108 bytes
+        self._short = f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}"  # A socket's path must be short.
         self._children = children
         self._launch = launch
-        self._calls = 0
+        self._calls = itertools.count(1)
 
     async def run(self, name: str, bundle: Path, configuration: Json, *, stdin: bool) -> tuple[int, Child]:
         (bundle / "config.json").write_text(_dumps(configuration))
@@ -36,16 +37,12 @@ class Crun:
         return await self._detach(words, name, stdin=stdin, tty=configuration["process"]["terminal"])
 
     async def exec(self, name: str, process: Json, *, stdin: bool) -> Child:
-        path = self._folder / f"{self._next()}.json"
+        path = self._folder / f"{next(self._calls)}.json"
         path.write_text(_dumps(process))
         try:
             return (await self._detach(["exec", f"--process={path}"], name, stdin=stdin, tty=process["terminal"]))[1]
         finally:
             path.unlink()
-
-    def _next(self) -> int:
-        self._calls += 1
-        return self._calls
 
     async def _detach(self, words: Sequence[str], name: str, *, stdin: bool, tty: bool) -> tuple[int, Child]:
         # crun cannot be stopped half way, so a caller that gives up (a probe's time-out) leaves it to finish.
@@ -57,7 +54,7 @@ class Crun:
             raise
 
     async def _start(self, words: Sequence[str], name: str, *, stdin: bool, tty: bool) -> tuple[int, Child]:
-        call = self._next()
+        call = next(self._calls)
         pid_file, console_path = self._folder / f"{call}.pid", Path(self._short, f"{call}.console")
         argv = [*self._command, *words, "--detach", f"--pid-file={pid_file}"]
         stdio = Stdio(stdin=stdin and not tty)
@@ -70,7 +67,7 @@ class Crun:
                 crun = self._launch(lambda: spawn([*argv, name], stdio.theirs, {}))
                 stdio.handed_over()
                 if code := (await self._children.watch(crun)).code:
-                    raise StartError(stdio.complaint() or f"crun exited with {code}")
+                    raise StartError(stdio.error_output() or f"crun exited with {code}")
                 pid = int(pid_file.read_text())
                 ended = self._children.watch(pid)
                 if tty:
@@ -81,9 +78,7 @@ class Crun:
         finally:
             pid_file.unlink(missing_ok=True)
             console_path.unlink(missing_ok=True)
-        child = Child(stdio, ended, signaller(pid))
-        await child.connect()
-        return pid, child
+        return pid, await Child(stdio, ended, signaller(pid)).connect()
 
 
 def _dumps(document: Json) -> str:

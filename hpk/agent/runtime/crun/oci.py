@@ -1,4 +1,4 @@
-"""A container as an OCI runtime configuration."""
+"""Describes a container as an OCI runtime configuration."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -26,7 +26,7 @@ _PRETENDED = {
 
 
 def capabilities(security: Security) -> set[str]:
-    """In containerd's order: ALL is added, ALL is dropped, then names are added, then names are dropped."""
+    """Follow containerd's order: ALL is added, ALL is dropped, names are added, and then names are dropped."""
     known = set((_DEFAULT_CAPABILITIES + _OTHER_CAPABILITIES).split())
     held = known if "ALL" in security.add_capabilities else set(_DEFAULT_CAPABILITIES.split())
     if "ALL" in security.drop_capabilities:
@@ -70,7 +70,7 @@ def configuration(
     if calls := [call for name, group in _PRETENDED.items() if name in held for call in group]:
         linux["seccomp"] = {
             "defaultAction": "SCMP_ACT_ALLOW",
-            "flags": ["SECCOMP_FILTER_FLAG_SPEC_ALLOW"],  # else older kernels slow the program down
+            "flags": ["SECCOMP_FILTER_FLAG_SPEC_ALLOW"],  # Without this, older kernels slow the program down.
             "syscalls": [{"names": calls, "action": "SCMP_ACT_ERRNO", "errnoRet": 0}],
         }
     return {
@@ -80,7 +80,7 @@ def configuration(
         "process": process(container, user, container.argv, env, tty=container.tty),
         "mounts": _mounts(in_mount_order(binds)),
         "linux": linux,
-        "annotations": {"run.oci.keep_original_groups": "1"},  # project storage may be open to a group only
+        "annotations": {"run.oci.keep_original_groups": "1"},  # Project storage may be open to a group only.
     }
 
 

@@ -1,7 +1,8 @@
-"""The usual runtime: crun, inside the parent's user namespace."""
+"""Starts containers with crun. Each run has a `Bundle`, and all runs share the pod's `Sandbox`."""
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import stat
@@ -13,11 +14,10 @@ from hpk.agent.runtime.crun import oci
 from hpk.agent.runtime.crun.command import Crun
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux, procfs
-from hpk.agent.runtime.node.memory import Watchdog
 from hpk.agent.runtime.node.paths import Bind
 from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.rootfs import Root, Roots, runnable_image
-from hpk.agent.runtime.running import Parts, StartedContainer, storage_eviction
+from hpk.agent.runtime.running import Parts, Runs, StartedContainer
 from hpk.agent.runtime.users import TERMINAL, adapt_to_one_user, environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base import libc
@@ -40,12 +40,11 @@ class Bundle:
         self.name = folder.name
         self.folder = folder
         self.root = root
-        self.message = root.folder / "message"
         self.mounts: list[Path] = []
         self._state = state
 
     def pin(self, descriptor: int) -> Path:
-        """A path for an open file or folder that no container can swap before crun mounts it."""
+        """Give an open file or folder a path of its own, so that no container can swap it before crun mounts it."""
         target = self.folder / str(len(self.mounts))
         try:
             target.mkdir() if stat.S_ISDIR(os.fstat(descriptor).st_mode) else target.touch()
@@ -67,27 +66,24 @@ class Bundle:
 
 class CrunRuntime:
     def __init__(self, plan: Plan, scratch: Path, network: PodNetwork, children: Children, volumes: PodVolumes) -> None:
-        self._plan = plan
-        self._network = network
+        self._plan, self._network, self._volumes = plan, network, volumes
         self._memory = scratch / "run"
         linux.mount_tmpfs(self._memory, 0o700)
         tools = Tools(Path(plan.tools))
-        self._volumes = volumes
         self._tasks = TaskSet()
         self._sandbox = Sandbox(plan, self._memory, network)
         self._roots = Roots(scratch, tools, children)
         self._crun = Crun(tools.program("crun"), self._memory, children, network.spawn)
-        self._watchdog = Watchdog()
-        self._runs: dict[str, StartedContainer] = {}
-        self._starts = 0
+        self._runs = Runs(plan, volumes)
+        self.eviction = self._runs.eviction
+        self._starts = itertools.count(1)
 
     async def prepare(self, plan: Plan) -> None:
         await self._sandbox.set_sysctls()
         await self._volumes.update(plan.volumes)
 
     async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
-        self._starts += 1
-        name = f"{container.name}.{self._starts}"
+        name = f"{container.name}.{next(self._starts)}"
         root = await self._roots.make(runnable_image(container), name)
         bundle = Bundle(self._memory / "bundles" / name, root, self._crun.state / name)
         try:
@@ -98,11 +94,7 @@ class CrunRuntime:
         except OSError as error:
             await bundle.remove()
             raise NotReadyError("CreateContainerError", str(error)) from error
-        run = self._runs[container.name] = StartedContainer(container, parts, self._watchdog)
-        return run
-
-    async def eviction(self) -> str:
-        return await storage_eviction(self._plan, self._volumes, self._runs)
+        return self._runs.add(container, parts)
 
     async def close(self) -> None:
         """Every process and mount ends with the agent, and the batch script clears the scratch folder."""
@@ -124,9 +116,9 @@ class CrunRuntime:
             binds += await self._sandbox.sysfs()
         binds += [self._bind(mount, bundle) for mount in container.mounts]
         if container.message_path:
-            bundle.message.touch()
-            bundle.message.chmod(0o666)
-            binds.append(Bind(str(bundle.message), container.message_path))
+            bundle.root.message.touch()
+            bundle.root.message.chmod(0o666)
+            binds.append(Bind(str(bundle.root.message), container.message_path))
         if processes:
             await mount_proc(processes, bundle.folder / "proc")
             bundle.mounts.append(bundle.folder / "proc")
@@ -152,10 +144,10 @@ class CrunRuntime:
             return await self._crun.exec(bundle.name, process, stdin=stdin)
 
         async def remove() -> None:
-            # Later, so that a pod that has just finished reports it first, and then leaves this to the batch script.
+            # This is put off so that a pod that has just finished reports first, and leaves it to the batch script.
             asyncio.get_running_loop().call_later(_REMOVE_AFTER, lambda: self._tasks.spawn(bundle.remove()))
 
-        return Parts(child, _list_pids(root), execute, remove, bundle.message, bundle.root.changes, pid)
+        return Parts(child, _list_pids(root), execute, remove, bundle.root.message, bundle.root.changes, pid)
 
     def _bind(self, mount: Mount, bundle: Bundle) -> Bind:
         return Bind(str(bundle.pin(self._volumes.open(mount))), mount.path, mount.read_only)
@@ -175,7 +167,7 @@ def _list_pids(root: Path) -> Callable[[], list[int]]:
 
 
 class Sandbox:
-    """`folder` is in memory. The containers share the agent's own IPC namespace, which the parent made."""
+    """What a pod's containers share, besides its network, its volumes and the agent's own IPC namespace."""
 
     def __init__(self, plan: Plan, folder: Path, network: PodNetwork) -> None:
         self._plan = plan
@@ -186,9 +178,9 @@ class Sandbox:
         linux.mount_tmpfs(folder / "shm", 0o1777, _SHM_SIZE)
         (folder / "hostname").write_text(plan.hostname + "\n")
         (folder / "mqueue").mkdir()
-        with contextlib.suppress(OSError):  # not every kernel has message queues
+        with contextlib.suppress(OSError):  # Not every kernel has message queues.
             linux.mount("mqueue", folder / "mqueue", "mqueue", _SAFE)
-        if not os.path.ismount(_CGROUPS):  # crun looks there even when it uses no cgroups
+        if not os.path.ismount(_CGROUPS):  # crun needs a mount there even when it uses no cgroups.
             linux.mount_tmpfs(_CGROUPS, 0o755)
 
     def binds(self, *, read_only: bool) -> list[Bind]:
@@ -201,7 +193,7 @@ class Sandbox:
         ]
 
     async def sysfs(self) -> list[Bind]:
-        """/sys with the pod's interfaces. A container in a nested user namespace may not mount it itself."""
+        """Mount a /sys that shows the pod's interfaces, which a container in a nested user namespace may not do."""
         target, namespace = self._folder / "sys", self._network.namespace
         if not namespace:
             return []
@@ -214,7 +206,7 @@ class Sandbox:
         try:
             if not os.path.ismount(target):
                 await linux.on_own_thread(work)
-        except OSError:  # a part of the node's is hidden, so crun binds that in
+        except OSError:  # The kernel refuses if part of the node's /sys is hidden. crun then binds the node's.
             return []
         return [Bind(str(target), "/sys", read_only=True)]
 
@@ -224,7 +216,7 @@ class Sandbox:
             self._sysctls_set = True
 
     async def shared_processes(self) -> str:
-        """The PID namespace of shareProcessNamespace."""
+        """Return the PID namespace for shareProcessNamespace, which the first call makes."""
         self._pause = self._pause or asyncio.create_task(linux.on_own_thread(_start_pause))
         return f"/proc/{(await asyncio.shield(self._pause)).pid}/ns/pid"
 
@@ -249,7 +241,7 @@ def _start_pause() -> "subprocess.Popen[bytes]":
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),  # so the kernel reaps its orphans
+        preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),  # The kernel then reaps its orphans.
     )
 
 
@@ -257,7 +249,7 @@ async def mount_proc(namespace: str, target: Path) -> None:
     """Mount another PID namespace's /proc, which a container in a nested user namespace may not do itself."""
 
     def work() -> None:
-        linux.enter(namespace)  # for this thread's children
+        linux.enter(namespace)  # This takes effect for the thread's children.
         subprocess.run(
             ["true"],
             env={"PATH": os.defpath},

@@ -29,7 +29,7 @@ class SrunCall:
 
 
 def split_srun(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Its options and its command. --input is left out, since the tasks' standard input carries signals."""
+    """Split srun's options from its command. --input is left out, since the tasks' standard input carries signals."""
     flags: list[str] = []
     rest = list(words)
     while rest and rest[0].startswith("-"):
@@ -64,23 +64,25 @@ class SrunCalls:
         def path(name: str) -> Path:
             return in_root(self.folder, f"{call}/{name}")
 
-        with contextlib.suppress(OSError, ValueError):  # the caller has gone, or is not the stand-in
+        with contextlib.suppress(OSError, ValueError):  # The caller has gone, or is not the stand-in.
             working_dir, *words = os.fsdecode(path("arguments").read_bytes()).split("\0")[:-1]
             variables = (entry.partition("=") for entry in os.fsdecode(path("environment").read_bytes()).split("\0"))
             env = {name: value for name, _, value in variables if name}
             try:
                 step = await self._start(SrunCall(*split_srun(words), env, working_dir))
             except (NotReadyError, StartError) as error:
-                await _write(path("err"), _saying(f"srun: {error}\n"))
-                await _write(path("out"), _saying(""))
+                await _write(path("err"), _reader_of(f"srun: {error}\n"))
+                await _write(path("out"), _reader_of(""))
                 code = 1
             else:
-                await asyncio.gather(_write(path("out"), step.stdout), _write(path("err"), step.stderr or _saying("")))
+                await asyncio.gather(
+                    _write(path("out"), step.stdout), _write(path("err"), step.stderr or _reader_of(""))
+                )
                 code = await step.wait()
-            await _write(path("status"), _saying(f"{code}\n"))
+            await _write(path("status"), _reader_of(f"{code}\n"))
 
 
-def _saying(text: str) -> asyncio.StreamReader:
+def _reader_of(text: str) -> asyncio.StreamReader:
     reader = asyncio.StreamReader()
     reader.feed_data(text.encode())
     reader.feed_eof()
@@ -96,4 +98,4 @@ async def _write(fifo: Path, source: asyncio.StreamReader) -> None:
                 file.write(data)
                 file.flush()
 
-    await linux.on_own_thread(copy)  # opening a FIFO waits for its reader
+    await linux.on_own_thread(copy)  # Opening a FIFO waits for its reader.

@@ -22,7 +22,7 @@ _WIND_UP_SECONDS = 3
 
 
 def address(scratch: Path) -> str:
-    """Short enough for a socket, wherever the scratch folder is."""
+    """Return a path for the socket that is short enough, wherever the scratch folder is."""
     return f"/proc/self/fd/{os.open(scratch, os.O_PATH)}/{SOCKET}"
 
 
@@ -31,7 +31,7 @@ def _serve(connection: socket.socket) -> None:
         request, streams, _, _ = socket.recv_fds(connection, MAX_REQUEST, 3)
         if not request:
             return
-        env = os.environ | {"LD_LIBRARY_PATH": job_variables().library_path}  # as the prologue left it
+        env = os.environ | {"LD_LIBRARY_PATH": job_variables().library_path}  # the prologue's value
         try:
             process = subprocess.Popen(
                 json.loads(request), stdin=streams[0], stdout=streams[1], stderr=streams[2], env=env
@@ -67,7 +67,7 @@ def _accept(listener: socket.socket) -> None:
 
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)  # not SIG_IGN, which commands would inherit
+        signal.signal(number, lambda *_: None)  # Commands would inherit SIG_IGN.
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(address(Path(sys.argv[1])))
     listener.listen()

@@ -1,4 +1,4 @@
-"""A rank's way into its node's share of the pod network."""
+"""A rank's way into the pod network: it enters the namespaces of its node's member, which share_server.py holds."""
 
 import json
 import os
@@ -19,13 +19,13 @@ _START_SECONDS = 120
 
 
 def is_own(connection: socket.socket) -> bool:
-    """Any user of the node can connect to an abstract socket, or take its name."""
+    """Check the peer's user, since any user of the node can connect to an abstract socket, or take its name."""
     uid: int = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
     return uid == os.getuid()
 
 
 def join(name: str, variables: Mapping[str, str]) -> list[Bind]:
-    """Move this process, which must have one thread, into the share. Returns the share's files for /etc."""
+    """Move this process, which must have one thread, into the member's namespaces. Returns its files for /etc."""
     servers = " ".join(value for key, value in variables.items() if key.startswith("PMIX_SERVER_URI"))
     with _connect(name) as server:
         server.send(json.dumps(sorted({int(port) for port in re.findall(r"127\.0\.0\.1:(\d+)", servers)})).encode())
@@ -37,8 +37,8 @@ def join(name: str, variables: Mapping[str, str]) -> list[Bind]:
         linux.enter(f"/proc/self/fd/{descriptor}")
         os.close(descriptor)
     libc.unshare(libc.CLONE_NEWNS)
-    linux.mount("sysfs", Path("/sys"), "sysfs")  # where UCX looks for interfaces
-    # The share's user namespace calls this user root, and the PMIx server admits only the job's own uid.
+    linux.mount("sysfs", Path("/sys"), "sysfs")  # UCX looks for interfaces there.
+    # The member's user namespace calls this user root, and the PMIx server admits only the job's own uid.
     libc.unshare(libc.CLONE_NEWUSER)
     Path("/proc/self/uid_map").write_text(f"{uid} 0 1")
     Path("/proc/self/gid_map").write_text(f"{gid} 0 1")
@@ -50,8 +50,8 @@ def _connect(name: str) -> socket.socket:
     deadline = time.monotonic() + _START_SECONDS
     while connection.connect_ex(f"\0{name}"):
         if time.monotonic() > deadline:
-            raise HpkError("this node's share of the pod network did not start; see the pod's job.out")
+            raise HpkError("this node's member of the pod network did not start; see the pod's job.out")
         time.sleep(0.05)
     if not is_own(connection):
-        raise HpkError("another user holds the socket of this node's share of the pod network")
+        raise HpkError("another user holds the socket of this node's member of the pod network")
     return connection

@@ -1,4 +1,4 @@
-"""One task of the step: becomes `apptainer exec` for its rank, and cleans up after it."""
+"""One task of the step: runs `apptainer exec` for its rank, and cleans up after it."""
 
 import contextlib
 import dataclasses
@@ -39,13 +39,13 @@ class Ranks:
     """What every rank of one run reads."""
 
     launch: Launch
-    label: str  # of their scratch folders
+    label: str  # part of the names of their scratch folders
     scratch_base: str
     make_working_dir: bool
     read_only_root: bool
     memory_limit: int | None
     signals_on_stdin: bool
-    network: str = ""  # the name of each node's share, to join the pod network
+    network: str = ""  # the socket of each node's member, if the ranks join the pod network
 
 
 def launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
@@ -53,7 +53,7 @@ def launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def rank_number(env: Mapping[str, str]) -> int:
-    """Under mpiexec, Slurm's own number is that of a daemon."""
+    """Slurm's own number comes last, since under mpiexec it is that of a daemon."""
     return int(next((env[name] for name in ("PMIX_RANK", "PMI_RANK", "SLURM_PROCID") if name in env), "0"))
 
 
@@ -65,7 +65,7 @@ def rank_argv(argv: tuple[str, ...], rank: int) -> tuple[str, ...]:
 
 
 def _launcher_folders(variables: Mapping[str, str]) -> list[Bind]:
-    """Where the launcher's PMIx server keeps what it shares with its clients."""
+    """Bind the folders where the launcher's PMIx server keeps what it shares with its clients."""
     folders = {value for name, value in variables.items() if name.startswith(("PMIX_", "OMPI_MCA_orte_", "PALS_"))}
     shared = (path for path in sorted(folders) if path.startswith("/") and os.path.isdir(path))
     return [Bind(path, path) for path in shared if os.stat(path).st_uid == os.getuid() and path.count("/") > 1]
@@ -83,7 +83,7 @@ def _for_this_rank(ranks: Ranks, folder: Path) -> Launch:
     if ranks.make_working_dir:
         binds.insert(0, Bind(str(folder / "work"), launch.working_dir))
     if not ranks.read_only_root:
-        if launch.apptainer.setuid:  # which allows no overlay on a folder, and only a small one in memory
+        if launch.apptainer.setuid:  # It allows no overlay on a folder, and only a small one in memory.
             binds.insert(0, Bind(str(folder / "tmp"), "/tmp"))
             flags += ["--writable-tmpfs"]
         else:
@@ -120,7 +120,7 @@ def _run(ranks: Ranks, keeper: Keeper, failure: Path) -> int:
         keeper.kill()
 
     with scratch_folder(base_on_this_node(ranks.scratch_base), ranks.label) as folder:
-        launch = _for_this_rank(ranks, folder)  # before any thread starts
+        launch = _for_this_rank(ranks, folder)  # This may join namespaces, so it precedes all threads.
         if ranks.signals_on_stdin:
             keeper.obey(0)
         else:
@@ -136,7 +136,7 @@ def _run(ranks: Ranks, keeper: Keeper, failure: Path) -> int:
 
 
 def _record(failure: Path, text: str) -> None:
-    """The first failure counts. The launcher's own code is the highest, which is that of the ranks that it killed."""
+    """Keep the first failure. The launcher reports only the highest code, which is that of the ranks it killed."""
     with contextlib.suppress(OSError):
         failure.symlink_to(text)
 

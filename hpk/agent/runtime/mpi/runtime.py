@@ -1,4 +1,7 @@
-"""Turns a container into the record that its ranks read, and makes what they need on the shared filesystem."""
+"""Starts the main container's ranks as a job step, and leaves the pod's other containers to the usual runtime.
+
+`describe` makes the record that the ranks read, and whatever else they need on the shared filesystem.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpk.agent.runtime.apptainer.keeper import Launch
-from hpk.agent.runtime.apptainer.program import find_apptainer
+from hpk.agent.runtime.apptainer.runtime import find_apptainer
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, Runtime, StartError
 from hpk.agent.runtime.mpi import rank, steps, sweeper
 from hpk.agent.runtime.mpi.calls import MOUNT_PATH, SrunCall, SrunCalls
@@ -20,7 +23,7 @@ from hpk.agent.runtime.node.memory import KILLED, Watchdog
 from hpk.agent.runtime.node.paths import Bind, host_path, in_mount_order, make_mount_points
 from hpk.agent.runtime.processes import Child, Children, Exit, HelperError, Stdio, signal_writer
 from hpk.agent.runtime.rootfs import runnable_image
-from hpk.agent.runtime.running import Parts, StartedContainer, signal_for_init
+from hpk.agent.runtime.running import Parts, StartedContainer
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base.errors import HpkError
@@ -37,8 +40,8 @@ from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
 
 _KILL_SECONDS = 5
-_CALLS, _SHM = "hpk.srun", "hpk.shm"  # no volume of a pod's can have these names
-# A container's root is the user, and Open MPI would look for ssh, which cannot enter a container.
+_CALLS, _SHM = "hpk.srun", "hpk.shm"  # No volume of a pod can have these names.
+# Open MPI refuses to run as root, which here is only the user. It would also use ssh, which cannot enter a container.
 _OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_plm": "slurm"}
 
 
@@ -56,7 +59,7 @@ class FirstNode:
 
 
 async def describe(container: Container, node: FirstNode, record: Path, *, member_socket: str, by_srun: bool) -> Ranks:
-    """`record` is where the result will be written. `share` is empty on the nodes' own network."""
+    """`record` is where the result will be written. `member_socket` is empty on the nodes' own network."""
     image = runnable_image(container)
     record.parent.mkdir(0o700, parents=True, exist_ok=True)
     hosts, api = (None, {}) if member_socket else _on_the_nodes_network(node)
@@ -64,14 +67,14 @@ async def describe(container: Container, node: FirstNode, record: Path, *, membe
     working_dir = os.path.join("/", container.working_dir)
     if in_volume := host_path(working_dir, binds, None):
         in_volume.mkdir(parents=True, exist_ok=True)
-    exists = in_volume or working_dir == "/" or await _look_into(node, image, ["-match", "-ls"], [working_dir])
+    exists = in_volume or working_dir == "/" or await _read_image(node, image, ["-match", "-ls"], [working_dir])
     tables = node.scratch / "tables" / record.stem
     tables.mkdir(parents=True)
-    await _look_into(node, image, ["-force", "-dest", str(tables)], ["etc/passwd", "etc/group"])
+    await _read_image(node, image, ["-force", "-dest", str(tables)], ["etc/passwd", "etc/group"])
     env = environment(container, find_user(tables, container.security, image.user), "", tty=False)
     env |= {name: value for name, value in api.items() if name in env}
     if "HOSTNAME" not in container.env:
-        del env["HOSTNAME"]  # each rank has its node's
+        del env["HOSTNAME"]  # Each rank sets its own node's name.
     flags: list[str] = []
     if container.gpus:
         from hpk.agent.runtime.gpus import apptainer_flags
@@ -90,7 +93,7 @@ async def describe(container: Container, node: FirstNode, record: Path, *, membe
 
 
 def _on_the_nodes_network(node: FirstNode) -> tuple[bytes, dict[str, str]]:
-    """The ranks' /etc/hosts, and the variables that lead them to the API."""
+    """Return the ranks' /etc/hosts, and the variables that lead them to the API."""
     if not node.network.namespace:
         return node.network.hosts.read_bytes(), {}
     try:
@@ -117,7 +120,7 @@ def _binds(container: Container, node: FirstNode, record: Path, hosts: bytes | N
     return binds
 
 
-async def _look_into(node: FirstNode, image: Image, flags: Sequence[str], paths: Sequence[str]) -> bool:
+async def _read_image(node: FirstNode, image: Image, flags: Sequence[str], paths: Sequence[str]) -> bool:
     words = ["-no-xattrs", "-no-wildcards", "-follow", "-processors", "1", "-offset", str(image.offset), *flags]
     try:
         await node.children.run([node.tools.program("unsquashfs"), *words, image.path, *paths])
@@ -136,7 +139,7 @@ class ParallelRuntime:
         self._member_socket = ""
         self._held = contextlib.ExitStack()
         self._tasks = TaskSet()
-        self._calls = SrunCalls(node.scratch / "srun", self._answer) if parallel.launcher == "once" else None
+        self._calls = SrunCalls(node.scratch / "srun", self._serve_srun) if parallel.launcher == "once" else None
         self._caller: tuple[Container, RunningContainer] | None = None
 
     async def prepare(self, plan: Plan) -> None:
@@ -156,19 +159,15 @@ class ParallelRuntime:
         record, child = await self._launch(container, steps.launcher_words(self._parallel, self._mpi, os.environ))
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
-            if number := signal_for_init(argv):
-                child.signal(number)
-                return await Child.succeeded()
             return await self._beside(replace(container, argv=tuple(argv), stdin=stdin, tty=tty), child)
 
         async def remove() -> None:
             for path in record.parent.glob(f"{record.stem}.*"):
                 path.unlink(missing_ok=True)
 
-        unlimited = replace(container, memory_limit=None)  # each rank watches its own memory, on its own node
-        return StartedContainer(
-            unlimited, Parts(child, tuple, execute, remove, record.with_suffix(".message")), Watchdog()
-        )
+        unlimited = replace(container, memory_limit=None)  # Each rank watches its own memory, on its own node.
+        parts = Parts(child, tuple, execute, remove, record.with_suffix(".message"))
+        return StartedContainer(unlimited, parts, Watchdog())
 
     async def close(self) -> None:
         self._held.close()
@@ -177,14 +176,12 @@ class ParallelRuntime:
     async def _start_once(self, container: Container, attempt: int) -> RunningContainer:
         env = _OPEN_MPI | rank.launcher_variables(os.environ) | container.env
         env["PATH"] = f"{MOUNT_PATH}/bin:{env.get('PATH', DEFAULT_PATH)}"
-        with_srun = replace(
-            container, env=env, mounts=(*container.mounts, Mount(_CALLS, MOUNT_PATH), Mount(_SHM, "/dev/shm"))
-        )
-        run = await self._node.runtime.start(with_srun, attempt, None)
+        mounts = (*container.mounts, Mount(_CALLS, MOUNT_PATH), Mount(_SHM, "/dev/shm"))
+        run = await self._node.runtime.start(replace(container, env=env, mounts=mounts), attempt, None)
         self._caller = container, run
         return run
 
-    async def _answer(self, call: SrunCall) -> Process:
+    async def _serve_srun(self, call: SrunCall) -> Process:
         if not self._caller or "SLURM_JOB_ID" not in os.environ:
             raise StartError("this pod is not in a Slurm job")
         container, caller = self._caller
@@ -192,9 +189,7 @@ class ParallelRuntime:
         if not call.argv:
             stdio = Stdio(stdin=False)
             command = await self._hand_over(words, stdio)
-            step = Child(stdio, asyncio.create_task(self._result(command, None)), command.signal)
-            await step.connect()
-            return step
+            return await Child(stdio, asyncio.create_task(self._result(command, None)), command.signal).connect()
         # Slurm gives each task its own values of these.
         env = {name: value for name, value in call.env.items() if not name.startswith(("SLURM", "HOSTNAME"))}
         tasks = replace(container, argv=call.argv, env=env, working_dir=call.working_dir, message_path="")
@@ -214,36 +209,30 @@ class ParallelRuntime:
         if os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
             listening, holding = os.pipe()
             self._held.callback(os.close, holding)
+            pod = str(self._node.folder.root)
             here = os.environ["SLURMD_NODENAME"], os.environ.get("SLURM_NODEID", "0")
-            task = steps.task(
-                share_server.__name__, str(self._node.folder.root), self._member_socket, self._base, *here
-            )
+            task = steps.task(share_server.__name__, pod, self._member_socket, self._base, *here)
             parent = ["unshare", "-Ur", "--pid", "--fork", "--kill-child", "--mount-proc"]
             with open(listening, "rb"):
                 streams = (listening, sys.stdout.fileno(), sys.stderr.fileno())
-                self._other_members = await self._launcher.start(
-                    [*steps.on_each_node(os.environ), *parent, *task], streams
-                )
+                self._members = await self._launcher.start([*steps.on_each_node(os.environ), *parent, *task], streams)
 
     async def _launch(self, container: Container, words: Sequence[str]) -> tuple[Path, Child]:
         by_srun = words[0] == "srun"
         record = self._node.folder.ranks / f"{os.urandom(6).hex()}.json"
         try:
             await self._start_members()
-            write_record(
-                record,
-                await describe(container, self._node, record, member_socket=self._member_socket, by_srun=by_srun),
-            )
+            ranks = await describe(container, self._node, record, member_socket=self._member_socket, by_srun=by_srun)
+            write_record(record, ranks)
         except OSError as error:
             raise NotReadyError("CreateContainerError", str(error)) from error
         stdio = Stdio(stdin=by_srun)
         command = await self._hand_over([*words, *steps.task(rank.__name__, str(record))], stdio)
         ended = asyncio.create_task(self._result(command, record))
-        # srun answers SIGTERM by killing its tasks, but it copies its standard input to them all.
+        # srun answers SIGTERM by killing its tasks, so signals travel on its standard input, which all tasks get.
         control, stdio.stdin = stdio.stdin, None
         child = Child(stdio, ended, _signaller(command, None if control is None else signal_writer(control, ended)))
-        await child.connect()
-        return record, child
+        return record, await child.connect()
 
     async def _hand_over(self, argv: Sequence[str], stdio: Stdio) -> Command:
         try:
@@ -272,11 +261,11 @@ class ParallelRuntime:
         """The ranks are out of the agent's reach, so a command gets a container of its own that is like theirs."""
         run = await self._node.runtime.start(replace(container, message_path=""), 0, None)
 
-        async def see_out() -> None:
+        async def remove_at_end() -> None:
             await _end_with(ranks, run)
             await run.remove()
 
-        self._tasks.spawn(see_out())
+        self._tasks.spawn(remove_at_end())
         return run
 
 

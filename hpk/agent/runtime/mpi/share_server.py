@@ -1,4 +1,4 @@
-"""A node's share of the pod network: the agent on the first node, and a task of its own on each of the others."""
+"""Holds a node's member of the pod network: in the agent on the first node, and in a task on each of the others."""
 
 import asyncio
 import contextlib
@@ -84,7 +84,7 @@ def main() -> str | None:
     pod, name, base, agent_node, agent_index = sys.argv[1:]
     if os.environ["SLURMD_NODENAME"] == agent_node:
         return None
-    index = int(os.environ["SLURM_NODEID"]) or int(agent_index)  # the agent's share is the first, wherever it is
+    index = int(os.environ["SLURM_NODEID"]) or int(agent_index)  # The agent is member 0, on whichever node it runs.
     try:
         with scratch_folder(base_on_this_node(base), "member") as scratch:
             asyncio.run(_hold(PodFolder(Path(pod)), scratch, name, index))

@@ -1,4 +1,4 @@
-"""The agent's side of the launcher."""
+"""Builds the command lines of a parallel job's steps, and has the launcher run them."""
 
 import asyncio
 import contextlib
@@ -47,7 +47,7 @@ class LauncherClient:
         connection.setblocking(False)
         try:
             async with asyncio.timeout(_START_SECONDS):
-                while connection.connect_ex(self._address):  # the launcher starts at the same time as the agent
+                while connection.connect_ex(self._address):  # The launcher may still be starting.
                     await asyncio.sleep(0.02)
                 socket.send_fds(connection, [json.dumps(argv).encode()], streams)
                 answer = json.loads(await asyncio.get_running_loop().sock_recv(connection, launcher.MAX_REQUEST))
@@ -59,11 +59,11 @@ class LauncherClient:
         return Command(connection)
 
     async def output(self, argv: Sequence[str]) -> tuple[int, str]:
-        """The exit code, and all that the command printed."""
+        """Return the exit code, and all that the command printed."""
         with open(os.devnull, "rb") as null, open(memfd_create("output"), "r+b") as printed:
             command = await self.start(argv, (null.fileno(), printed.fileno(), printed.fileno()))
             try:
-                code = await asyncio.wait_for(command.ended, _OUTPUT_SECONDS)  # hanging up ends it
+                code = await asyncio.wait_for(command.ended, _OUTPUT_SECONDS)  # Hanging up ends the command.
             except TimeoutError:
                 code = _LOST
             printed.seek(0)
@@ -71,17 +71,17 @@ class LauncherClient:
 
 
 def task(module: str, *arguments: str) -> list[str]:
-    """The launcher has the prologue's libraries, and hpk's Python needs its own."""
+    """Run a module of hpk with the agent's library path, since the launcher passes on the prologue's."""
     return ["env", f"LD_LIBRARY_PATH={os.environ.get('LD_LIBRARY_PATH', '')}", *python_command(module), *arguments]
 
 
 def on_each_node(env: Mapping[str, str]) -> list[str]:
     nodes = env.get("SLURM_JOB_NUM_NODES", "1")
     shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1"]
-    shape.append("--mem=0")  # with memory for each CPU, Slurm 22.05 refuses even an overlapping step beside the ranks
+    shape.append("--mem=0")  # With memory for each CPU, Slurm 22.05 refuses even an overlapping step beside the ranks.
     if names := env.get("SLURM_JOB_NODELIST"):
         shape.append(f"--nodelist={names}")
-    srun = ["env", "-u", "SLURM_HOSTFILE", "-u", "SLURM_DISTRIBUTION", "srun"]  # those two place the ranks
+    srun = ["env", "-u", "SLURM_HOSTFILE", "-u", "SLURM_DISTRIBUTION", "srun"]  # Both are meant for the ranks.
     return [*srun, "--job-name=hpk", "--export=ALL", "--overlap", "--mpi=none", "--quiet", "--wait=0", *shape]
 
 
@@ -91,7 +91,7 @@ def launcher_words(parallel: Parallel, mpi: str | None, env: Mapping[str, str]) 
         count = env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES", "1")
         return ["mpiexec", "-np", count, *parallel.flags]
     words = ["srun", f"--job-name={parallel.container}", "--export=ALL", "--kill-on-bad-exit=1", "--wait=0"]
-    if cpus := env.get("SLURM_CPUS_PER_TASK"):  # which srun 22.05 does not inherit
+    if cpus := env.get("SLURM_CPUS_PER_TASK"):  # srun 22.05 does not inherit this from the job.
         words.append(f"--cpus-per-task={cpus}")
     return [*words, *([f"--mpi={mpi}"] if mpi else []), *parallel.flags]
 

@@ -1,4 +1,4 @@
-"""System calls that the standard library lacks."""
+"""Mounts and namespaces."""
 
 import ctypes
 import os
@@ -29,7 +29,7 @@ def mount_tmpfs(target: Path, mode: int, size: int | None = None) -> None:
 
 def make_read_only(path: Path) -> None:
     mount(path, path, flags=MS_BIND)
-    locked = os.statvfs(path).f_flag & (MS_NOSUID | MS_NODEV | MS_NOEXEC)  # the ST_ flags have the same values
+    locked = os.statvfs(path).f_flag & (MS_NOSUID | MS_NODEV | MS_NOEXEC)  # The ST_ flags have the same values.
     mount("", path, flags=MS_BIND | _MS_REMOUNT | MS_RDONLY | locked)
 
 
@@ -50,8 +50,8 @@ def adopt_orphans() -> None:
 
 
 async def on_own_thread(work: Callable[[], T]) -> T:
-    """Run `work` on a thread that ends with it, so that it may block, or change the thread's namespaces."""
-    import asyncio  # which a keeper, of which there is one for each rank, does without
+    """Run `work` on a thread that ends with it, so that it may change namespaces, or block for good."""
+    import asyncio  # It is imported late, since ranks and keepers do without it.
     import concurrent.futures
 
     result: concurrent.futures.Future[T] = concurrent.futures.Future()

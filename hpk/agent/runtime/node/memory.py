@@ -1,4 +1,4 @@
-"""Memory limits and usage figures, with no cgroup.
+"""Memory limits and usage figures, which hpk must work out itself, since it has no cgroup for a container.
 
 A thread samples the processes of the containers that have a limit. What is too brief to be sampled shows in the
 peak resident size that the kernel reports when the container ends. Address space that is only reserved never counts.
@@ -17,12 +17,12 @@ KILLED = 128 + signal.SIGKILL
 APPTAINER_PEAK = 128 << 20  # more than Apptainer itself adds to the peak of a container that it starts
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 2.0
-_SHARE_OF_A_CORE = 0.001
-_EXACT_SHARE_OF_A_CORE = 0.01
+_CPU_BUDGET = 0.001  # the part of one core that sampling may use
+_EXACT_CPU_BUDGET = 0.01  # the same for exact counts
 
 
 class Meter:
-    """`list_pids` lists the container's processes. `file_allowance` is how much it may map unseen from its image."""
+    """Measures one container. `file_allowance` is how much of its image it may map without a sample showing it."""
 
     def __init__(self, list_pids: Callable[[], Sequence[int]], limit: int | None, file_allowance: int) -> None:
         self.limit = limit
@@ -31,14 +31,14 @@ class Meter:
         self._pids: Sequence[int] = ()
         self._most_mapped = 0
         self._cpu_seconds = 0.0
-        self._doubt_until = 0.0
+        self._next_count = 0.0
         self._last_bound = 0
 
     def usage(self) -> tuple[float, int]:
-        """CPU seconds and bytes."""
+        """Return the CPU seconds and the bytes of memory."""
         pids = self._list_pids()
         seconds = sum(stat.cpu_seconds for pid in pids if (stat := procfs.stat(pid)))
-        self._cpu_seconds = max(self._cpu_seconds, seconds)  # the time of an exec leaves the sum when it ends
+        self._cpu_seconds = max(self._cpu_seconds, seconds)  # An exec's time leaves the sum when it ends.
         return self._cpu_seconds, sum(map(procfs.unreclaimable, pids))
 
     def is_over(self, *, new_processes: bool) -> bool:
@@ -53,24 +53,24 @@ class Meter:
             if anonymous > self.limit:
                 return True
         # The sum counts files, and shared pages many times, so it only says when the costly count is worth making.
-        if bound <= self.limit or bound == self._last_bound or time.monotonic() < self._doubt_until:
+        if bound <= self.limit or bound == self._last_bound or time.monotonic() < self._next_count:
             return False
         began = time.thread_time()
-        # Twice, since a process that ends during a count leaves its share to others that are counted later.
+        # Count twice, since the shared pages of a process that ends during a count may be charged again to others.
         over = all(sum(map(procfs.unreclaimable, self._pids)) > self.limit for _ in range(2))
-        self._doubt_until = time.monotonic() + (time.thread_time() - began) / _EXACT_SHARE_OF_A_CORE
+        self._next_count = time.monotonic() + (time.thread_time() - began) / _EXACT_CPU_BUDGET
         self._last_bound = bound
         return over
 
     def peaked_over(self, peak: int) -> bool:
-        """The peak includes mapped files, which the kernel would have dropped instead of killing."""
-        if not self.limit or self._most_mapped > self.limit / 2:  # it was mapping much, and may have gone on
+        """Judge the kernel's figure. It includes mapped files, which a cgroup would drop instead of killing."""
+        if not self.limit or self._most_mapped > self.limit / 2:  # It may have mapped still more, unseen.
             return False
         return peak - self._most_mapped - self._file_allowance > self.limit
 
 
 class Watchdog:
-    """Its thread runs only while there is a limit to enforce, and costs far less than waking the event loop."""
+    """Samples meters on a thread, which costs far less than waking the event loop, and ends when none is left."""
 
     def __init__(self) -> None:
         self._watched: dict[Meter, Callable[[], object]] = {}
@@ -100,18 +100,18 @@ class Watchdog:
                     self._running = False
                     return
             previous, newest = newest, procfs.read("/proc/loadavg").rpartition(b" ")[2]
-            # A new process may join its container a moment after its birth, so look once more.
-            look, settled = newest != previous or not settled, newest == previous
+            # A new process may join its container a moment after its birth, so list the processes once more.
+            relist, settled = newest != previous or not settled, newest == previous
             for meter, on_over in watched:
-                if meter.is_over(new_processes=look):
+                if meter.is_over(new_processes=relist):
                     self.forget(meter)
                     on_over()
             cost = time.thread_time() - began
-            pause = min(max(cost / _SHARE_OF_A_CORE / (10 if look else 1), _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            pause = min(max(cost / _CPU_BUDGET / (10 if relist else 1), _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
 def memory_kills() -> int:
-    """0 where there is no cgroup to read."""
+    """Count the kernel's out-of-memory kills in the job's cgroup, or return 0 if there is none to read."""
     try:
         groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
         if "memory" in groups:

@@ -1,4 +1,7 @@
-"""Paths whose links a container or an image may have made, and which must not lead outside their folder."""
+"""Paths in containers and volumes, and the bind mounts that put them there.
+
+A container or an image may have made any link in them, and no such link may lead outside its folder.
+"""
 
 import contextlib
 import errno
@@ -35,7 +38,7 @@ def in_root(root: Path, path: str) -> Path:
 
 
 def open_sub_path(volume: Path, sub_path: str) -> int:
-    """An O_PATH descriptor for a file or folder of the volume. A missing one is made, as a folder.
+    """Return an O_PATH descriptor for a file or folder of the volume. A missing one is made, as a folder.
 
     Links are resolved first and then never followed, so a running container gains nothing by swapping one in.
     """
@@ -68,7 +71,7 @@ def _open_or_make(folder: int, name: str, mode: int) -> int:
 
 
 def disk_usage(folder: Path) -> int:
-    """Bytes in use below a folder that may be changing."""
+    """Count the bytes in use below a folder that may be changing."""
     total, folders = 0, [str(folder)]
     linked: set[int] = set()
     while folders:
@@ -92,7 +95,7 @@ class Bind:
 
 
 def in_mount_order(binds: Sequence[Bind]) -> list[Bind]:
-    """Outer mounts first. Of several with one target, the last is kept."""
+    """Put outer mounts first. Of several with one target, the last is kept."""
     by_target = {os.path.normpath("/" + bind.target.lstrip("/")): bind for bind in binds}
     return [
         Bind(by_target[target].source, target, by_target[target].read_only)
@@ -101,7 +104,7 @@ def in_mount_order(binds: Sequence[Bind]) -> list[Bind]:
 
 
 def host_path(path: str, binds: Sequence[Bind], root: Path | None) -> Path | None:
-    """Where a container's path is kept: in the innermost of the ordered `binds` that holds it, else in `root`."""
+    """Find a container's path on the node: in the innermost of the ordered `binds` that holds it, else in `root`."""
     wanted = PurePosixPath("/", path)
     for bind in reversed(binds):
         if wanted.is_relative_to(bind.target):
@@ -110,7 +113,7 @@ def host_path(path: str, binds: Sequence[Bind], root: Path | None) -> Path | Non
 
 
 def make_mount_points(binds: Sequence[Bind], root: Path | None) -> None:
-    """Apptainer makes none inside another mount, or in a root that is a plain folder."""
+    """Make the mount points, since Apptainer makes none inside another mount, or in a root that is a plain folder."""
     for index, bind in enumerate(binds):
         point = host_path(bind.target, binds[:index], root)
         if point and not point.exists():

@@ -1,4 +1,4 @@
-"""What /proc says of processes. Any of them may end while it is being read."""
+"""Reads what /proc says of processes, any of which may end while it is being read."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,11 +11,11 @@ _TICKS = os.sysconf("SC_CLK_TCK")
 class Stat(NamedTuple):
     zombie: bool
     parent: int
-    cpu_seconds: float  # with that of the children it has waited for
+    cpu_seconds: float  # includes the time of the children that it has waited for
 
 
 def read(path: str) -> bytes:
-    """Empty if the process has gone."""
+    """Return nothing if the process has gone."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -69,7 +69,7 @@ def _children_by_scan() -> Callable[[int], list[int]]:
 
 
 def resident(pid: int) -> tuple[int, int]:
-    """Bytes of anonymous memory, and of mapped files and shared memory. Cheap, but blind to sharing."""
+    """Return the bytes that are anonymous, and those mapped or shared. This is cheap, but counts shared pages whole."""
     fields = read(f"/proc/{pid}/statm").split()
     if not fields:
         return 0, 0
@@ -78,7 +78,7 @@ def resident(pid: int) -> tuple[int, int]:
 
 
 def unreclaimable(pid: int) -> int:
-    """The process's share of anonymous and shared memory. Exact, but it walks the page tables."""
+    """Return its proportion of anonymous and shared memory. This is exact, but walks the page tables."""
     lines = (line.split() for line in read(f"/proc/{pid}/smaps_rollup").splitlines()[1:])
     sizes = {words[0]: int(words[1]) << 10 for words in lines}
     if b"Pss_Anon:" in sizes:

@@ -23,12 +23,12 @@ _ORPHANED = 128 + signal.SIGKILL
 
 
 def _prefix(label: str = "") -> str:
-    # With the node's name, since a FIFO knows nothing of readers on other nodes that may share the filesystem.
+    # The node is named, since a FIFO knows nothing of readers on other nodes that may share the filesystem.
     return f"hpk-pod.{os.uname().nodename}.{label}"
 
 
 def base_on_this_node(base: str) -> Path:
-    """The first node's choice, which another node may lack."""
+    """Use the folder that the job's first node chose, or /tmp if this node cannot write to it."""
     with contextlib.suppress(OSError):
         os.makedirs(base, exist_ok=True)
     return Path(base if os.access(base, os.W_OK) else "/tmp")
@@ -54,7 +54,7 @@ def sweep(base: Path, label: str = "") -> None:
             found = folder.lstat()
             settled = label or time.time() - found.st_mtime > _SETTLED_SECONDS
             if found.st_uid == os.getuid() and settled and not folder.is_symlink() and _is_abandoned(folder):
-                memory = (folder / "run").resolve()  # a link, on a node without user namespaces
+                memory = (folder / "run").resolve()  # This is a link on a node without user namespaces.
                 if memory.parent == Path("/dev/shm").resolve() and memory.name.startswith(_prefix()):
                     remove_tree(memory)
                 remove_tree(folder)
@@ -69,7 +69,11 @@ def _is_abandoned(folder: Path) -> bool:
 
 
 def relay_signals(scratch: Path, loop: "asyncio.AbstractEventLoop") -> None:
-    """Raise each signal that the script has had, or will have. Call this once the handlers are set."""
+    """Raise each signal that the batch script has had, or will have. Call this once the handlers are set.
+
+    The script cannot signal the agent directly: it does not know the agent's pid, and PID 1 drops any signal that
+    comes before its handler is set. So it writes their names to the FIFO, where they wait.
+    """
     fifo = os.open(scratch / FIFO, os.O_RDONLY | os.O_NONBLOCK)
 
     def read() -> None:

@@ -1,3 +1,0 @@
-from hpk.agent.main import main
-
-main()
