@@ -10,7 +10,7 @@ from hpk.agent.runtime.mpi.rank import rank_argv, rank_number
 from hpk.agent.runtime.mpi.steps import launcher_words, offered
 from hpk.agent.runtime.node.paths import Bind
 from hpk.agent.runtime.running import signal_for_init
-from hpk.core.request.job import JobRequest
+from hpk.core.request.job import JobRequest, Resources
 from hpk.core.request.parallel import parallel_for
 from hpk.model.cause import RefusedError
 from hpk.model.plan import Parallel
@@ -18,7 +18,7 @@ from tests.unit.pods import container, pod
 
 
 def planned(annotations, tasks=2, manifest=None):
-    return parallel_for(manifest or pod(), JobRequest("p", tasks=tasks, annotations=annotations))
+    return parallel_for(manifest or pod(), JobRequest("p", resources=Resources(tasks=tasks), annotations=annotations))
 
 
 @pytest.mark.parametrize(
