@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from hpk.agent.runtime.interface import RunningContainer, StartError
-from hpk.core.lifecycle.probing import Tally, count
+from hpk.core.lifecycle.actions import Tally, count
 from hpk.model.plan import Container, Handler, Probe
 from hpk.podnet.interface import PodNetwork
 

@@ -1,10 +1,11 @@
-"""What an agent must do next, as a pure function of the plan, the containers' states and the time."""
+"""Decides what an agent must do next from the plan, the containers' states and the time, and judges probes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hpk.base.backoff import longer
 from hpk.base.frozen import frozen
-from hpk.model.plan import Container, Plan
+from hpk.model.plan import Container, Plan, Probe
 from hpk.model.report import Run
 
 FIRST_BACKOFF = 10
@@ -112,3 +113,17 @@ def _is_done(container: Container, state: Observed) -> bool:
 def _is_outdated(container: Container, state: Observed) -> bool:
     changed = state.run is not None and state.run.image_name != container.image_name
     return changed and state.running and not state.replaced
+
+
+@frozen
+class Tally:
+    verdict: bool | None  # None until a threshold is reached
+    last: bool | None = None
+    streak: int = 0
+
+
+def count(tally: Tally, probe: Probe, passed: bool) -> Tally:
+    """Add one result of a probe. Its verdict changes once enough equal results have come in a row."""
+    tally = replace(tally, last=passed, streak=tally.streak + 1 if passed == tally.last else 1)
+    threshold = probe.success_threshold if passed else probe.failure_threshold
+    return replace(tally, verdict=passed) if tally.streak >= threshold else tally

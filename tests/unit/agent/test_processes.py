@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from hpk.agent.runtime.crun.oci import capabilities
+from hpk.agent.runtime.crun.command import capabilities
 from hpk.agent.runtime.node.memory import Meter, Watchdog
 from hpk.agent.runtime.processes import Child, Children, HelperError, Stdio, signaller, spawn
 from hpk.model.plan import Security

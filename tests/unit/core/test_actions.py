@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk.core.lifecycle.actions import Observed, must_end_first, next_actions, next_backoff
-from hpk.core.lifecycle.probing import Tally, count
+from hpk.core.lifecycle.actions import Observed, Tally, count, must_end_first, next_actions, next_backoff
 from hpk.model.cause import Cause
 from hpk.model.plan import Handler, Probe
 from hpk.model.report import Run

@@ -59,7 +59,7 @@ class ApptainerRuntime:
         try:
             root.folder.mkdir(parents=True)
             await unpack(image, root.path, self._tools, self._children)
-            launch = self._describe(container, root.folder)
+            launch = self._describe(container, root)
             pid, child = await self._launch(launch, stdin=container.stdin, tty=container.tty)
         except (NotReadyError, StartError):
             await root.remove()
@@ -70,7 +70,7 @@ class ApptainerRuntime:
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
             try:  # The mounts are resolved again, since a subPath moves when its ConfigMap changes.
-                beside = self._describe(dataclasses.replace(container, argv=tuple(argv), tty=tty), root.folder)
+                beside = self._describe(dataclasses.replace(container, argv=tuple(argv), tty=tty), root)
             except (NotReadyError, OSError) as error:
                 raise StartError(str(error)) from error
             # The command runs below Apptainer's own PID 1, so that signals can end it.
@@ -85,9 +85,9 @@ class ApptainerRuntime:
     async def close(self) -> None:
         """Each keeper ends its container when the agent exits."""
 
-    def _describe(self, container: Container, folder: Path) -> Launch:
+    def _describe(self, container: Container, files: Root) -> Launch:
         assert container.image
-        root, hostname = folder / "root", self._plan.hostname
+        root, hostname = files.path, self._plan.hostname
         binds = [
             Bind(str(self._shm), "/dev/shm"),
             Bind(str(self._scratch / "hostname"), "/etc/hostname"),
@@ -96,8 +96,8 @@ class ApptainerRuntime:
             *map(self._volumes.resolve, container.mounts),
         ]
         if container.message_path and not container.message_path.startswith("/dev/"):  # /dev is the node's own
-            (folder / "message").touch()
-            binds.append(Bind(str(folder / "message"), container.message_path))
+            files.message.touch()
+            binds.append(Bind(str(files.message), container.message_path))
         binds = in_mount_order(binds)
         make_mount_points([Bind("/", path) for path in ("/proc", "/sys", "/dev")], root)
         make_mount_points(binds, root)

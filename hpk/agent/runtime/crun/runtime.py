@@ -10,8 +10,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from hpk.agent.runtime.crun import oci
-from hpk.agent.runtime.crun.command import Crun
+from hpk.agent.runtime.crun.command import Crun, oci_configuration, oci_process
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux, procfs
 from hpk.agent.runtime.node.paths import Bind
@@ -22,7 +21,7 @@ from hpk.agent.runtime.users import TERMINAL, adapt_to_one_user, environment, fi
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base import libc
 from hpk.base.tasks import TaskSet
-from hpk.model.plan import Container, Mount, Plan
+from hpk.model.plan import Container, Plan
 from hpk.podnet.interface import PodNetwork
 from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
@@ -114,7 +113,8 @@ class CrunRuntime:
         binds = self._sandbox.binds(read_only=container.security.read_only_root)
         if (user.uid, user.gid) != (0, 0):
             binds += await self._sandbox.sysfs()
-        binds += [self._bind(mount, bundle) for mount in container.mounts]
+        for mount in container.mounts:
+            binds.append(Bind(str(bundle.pin(self._volumes.open(mount))), mount.path, mount.read_only))
         if container.message_path:
             bundle.root.message.touch()
             bundle.root.message.chmod(0o666)
@@ -134,13 +134,13 @@ class CrunRuntime:
             binds, env = binds + list(access.binds), access.environment(env)
         if user.uid == 0:
             binds += adapt_to_one_user(root, env)
-        configuration = oci.configuration(
+        configuration = oci_configuration(
             container, user, env, root=root, binds=binds, hostname=hostname, namespaces=namespaces
         )
         pid, child = await self._crun.run(bundle.name, bundle.folder, configuration, stdin=container.stdin)
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
-            process = oci.process(container, user, argv, TERMINAL | env if tty else env, tty=tty)
+            process = oci_process(container, user, argv, TERMINAL | env if tty else env, tty=tty)
             return await self._crun.exec(bundle.name, process, stdin=stdin)
 
         async def remove() -> None:
@@ -148,9 +148,6 @@ class CrunRuntime:
             asyncio.get_running_loop().call_later(_REMOVE_AFTER, lambda: self._tasks.spawn(bundle.remove()))
 
         return Parts(child, _list_pids(root), execute, remove, bundle.root.message, bundle.root.changes, pid)
-
-    def _bind(self, mount: Mount, bundle: Bundle) -> Bind:
-        return Bind(str(bundle.pin(self._volumes.open(mount))), mount.path, mount.read_only)
 
 
 def _list_pids(root: Path) -> Callable[[], list[int]]:

@@ -75,9 +75,8 @@ class SrunCalls:
                 await _write(path("out"), _reader_of(""))
                 code = 1
             else:
-                await asyncio.gather(
-                    _write(path("out"), step.stdout), _write(path("err"), step.stderr or _reader_of(""))
-                )
+                errors = step.stderr or _reader_of("")
+                await asyncio.gather(_write(path("out"), step.stdout), _write(path("err"), errors))
                 code = await step.wait()
             await _write(path("status"), _reader_of(f"{code}\n"))
 
