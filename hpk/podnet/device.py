@@ -12,7 +12,7 @@ from hpk.model.network import NetworkPlan
 from hpk.podnet import netlink
 from hpk.podnet.namespace import Namespace, tune
 
-# Frames ride TCP, so no real link limits their size, and the cost of forwarding is mostly for each frame.
+# Frames travel over TCP, so no real link limits their size, and a few large ones cost less than many small ones.
 MTU = 65520
 _TUNSETIFF, _TUNSETOFFLOAD = 0x400454CA, 0x400454D0
 _TAP, _NO_PACKET_INFO, _VNET_HEADER = 0x2, 0x1000, 0x4000
@@ -28,7 +28,7 @@ class Device:
     namespace: Namespace
     fd: int
     mac: bytes
-    no_tap: str  # why it is a veth pair and a packet socket instead, if it is
+    no_tap: str  # If there is no tap, this says why, and a veth pair with a packet socket stands in for it.
 
 
 def open_pod_device(network: NetworkPlan) -> Device:
@@ -36,7 +36,7 @@ def open_pod_device(network: NetworkPlan) -> Device:
 
 
 def open_device(ip: str, cidr: str, sysctls: dict[str, str], route: tuple[str, str]) -> Device:
-    """Make a namespace whose eth0 has this address, and a route: a range, and its gateway if any.
+    """Make a namespace whose eth0 has this address. `route` is a range of addresses and its gateway, if any.
 
     Raises HpkError if the node does not allow it.
     """

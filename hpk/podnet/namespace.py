@@ -1,27 +1,24 @@
 """A network namespace that this process makes and visits, while staying in the node's."""
 
 import contextlib
-import ctypes
 import os
 import threading
 from collections.abc import Callable, Mapping
 from typing import Self, TypeVar
 
-T = TypeVar("T")
+from hpk.base import libc
 
-CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
-_libc = ctypes.CDLL(None, use_errno=True)
+T = TypeVar("T")
+CLONE_NEWNS = libc.CLONE_NEWNS
 
 
 def call(function: str, *arguments: object) -> None:
     """Make a system call that Python 3.11 has no function for."""
-    if getattr(_libc, function)(*arguments) < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+    libc.checked(getattr(libc.LIBC, function)(*arguments))
 
 
 class Namespace:
-    """A thread that has entered cannot go back to the node's namespace, so each visit takes a new one."""
+    """A thread that has entered cannot go back to the node's namespace, so each visit takes a new thread."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -30,33 +27,33 @@ class Namespace:
     @classmethod
     def create(cls) -> Self:
         def unshare() -> int:
-            call("unshare", CLONE_NEWNET)
+            libc.unshare(libc.CLONE_NEWNET)
             return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
-        return cls(_on_new_thread(unshare))
+        return cls(on_new_thread(unshare))
 
     def enter(self) -> None:
-        call("setns", self.fd, CLONE_NEWNET)
+        libc.setns(self.fd, libc.CLONE_NEWNET)
 
     def run(self, work: Callable[[], T]) -> T:
         def visit() -> T:
             self.enter()
             return work()
 
-        return _on_new_thread(visit)
+        return on_new_thread(visit)
 
     def close(self) -> None:
         os.close(self.fd)
 
 
 def tune(sysctls: Mapping[str, str]) -> None:
-    """Set those of the calling thread's /proc/sys/net that this kernel has and lets us set."""
+    """Write settings under /proc/sys/net in the calling thread's namespace. Skip any that the kernel refuses."""
     for name, value in sysctls.items():
         with contextlib.suppress(OSError), open(f"/proc/sys/net/{name}", "wb", buffering=0) as file:
             file.write(value.encode())
 
 
-def _on_new_thread(work: Callable[[], T]) -> T:
+def on_new_thread(work: Callable[[], T]) -> T:
     results: list[T] = []
     errors: list[Exception] = []
 

@@ -1,6 +1,5 @@
 """The few routing requests that a pod's network needs. Compute nodes may lack the ip command."""
 
-import contextlib
 import os
 import socket
 import struct
@@ -57,8 +56,8 @@ def _attribute(kind: int, value: bytes) -> bytes:
 
 
 def _request(kind: int, body: bytes, flags: int = 0) -> None:
-    """Act on the calling thread's namespace."""
-    with contextlib.closing(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)) as kernel:
+    """Send one request, which acts on the calling thread's namespace."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(struct.pack("IHHII", 16 + len(body), kind, _REQUEST_AND_ACK | flags, 1, 0) + body)
         (code,) = struct.unpack_from("i", kernel.recv(4096), 16)
     if code:

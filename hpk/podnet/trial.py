@@ -5,17 +5,17 @@ import os
 import sys
 from pathlib import Path
 
+from hpk.base import libc
 from hpk.base.errors import HpkError
 from hpk.model.network import NetworkPlan
 from hpk.podnet.device import open_pod_device
-from hpk.podnet.namespace import CLONE_NEWUSER, call
 
 
 def enter_user_namespace(uid: int, gid: int) -> None:
     """Become these ids in a new user namespace. The process must have one thread."""
     own_uid, own_gid = os.geteuid(), os.getegid()
     try:
-        call("unshare", CLONE_NEWUSER)
+        libc.unshare(libc.CLONE_NEWUSER)
         for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {own_uid} 1"), ("gid_map", f"{gid} {own_gid} 1")):
             Path("/proc/self", name).write_text(text)
     except OSError as error:

@@ -1,44 +1,46 @@
-"""The connecting end. Any OSError, or a return without an answer, leaves the call to the kernel and the overlay."""
+"""The connecting end. An OSError, or a return without an answer, leaves the call to the kernel and the overlay."""
 
 import errno
 import os
+import select
 import socket
+import time
 
-from hpk.podnet.fastpath import addresses, handshake, options
-from hpk.podnet.fastpath.addresses import Names
-from hpk.podnet.fastpath.calls import Call
-from hpk.podnet.fastpath.context import PATIENCE, Context, Resting
-from hpk.podnet.fastpath.descriptors import Slot
-from hpk.podnet.fastpath.dialler import Dialler
-from hpk.podnet.fastpath.handshake import Address, Handshake
-from hpk.podnet.fastpath.tasks import Task
+from hpk.podnet import handshake
+from hpk.podnet.fastpath import sockets
+from hpk.podnet.fastpath.calls import Descriptor, TrappedCall
+from hpk.podnet.fastpath.loop import Task, events_of, receive
+from hpk.podnet.fastpath.sockets import MAPPED, SocketNames
+from hpk.podnet.fastpath.state import STEP_TIMEOUT, CoolDown, FastPathState
+from hpk.podnet.handshake import Address, FastPathChallenge
 
 _LONGEST_ADDRESS = 128
+_IN_A_ROW = 0.02  # Connections that are fewer seconds apart than this count as a series.
 
 
-class Client:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._dialler = Dialler(context.setup.interface)
-        self._silent = Resting()
+class Connector:
+    def __init__(self, state: FastPathState, interface: int) -> None:
+        self._state = state
+        self._dialler = Dialler(interface)
+        self._silent = CoolDown()
 
-    def connect(self, call: Call) -> Task[None]:
+    def connect(self, call: TrappedCall) -> Task[None]:
         with call.socket() as original:
-            if names := self._context.switched.find(original):
+            if names := self._state.switched.find(original):
                 self._connect_again(call, original, names)
                 return
-            if not self._context.is_pod_tcp(original):
+            if not self._state.is_pod_tcp(original):
                 return
             family, target = _target(call)
             if target is None or target[0].startswith("127.") or not self._is_plain(original, family):
                 return
-            route = yield from self._context.ask(lambda: self._context.setup.router.route("TCP", *target))
+            route = yield from self._state.ask_router(lambda: self._state.router.route("TCP", *target))
             if route.kind != "pod" or route.peer is None or not route.peer.contact.switch_port:
                 return
             agent = route.peer.contact.address, route.peer.contact.switch_port
             if agent in self._silent:
                 return
-            names = Names(family, (self._context.ip, original.getsockname()[1]), target, announced=False)
+            names = SocketNames(family, (self._state.ip, original.getsockname()[1]), target, announced=False)
             try:
                 yield from self._switch(call, original, names, agent, (route.ip, route.port))
             except TimeoutError:
@@ -49,44 +51,46 @@ class Client:
 
     def _is_plain(self, sock: socket.socket, family: int) -> bool:
         return (
-            options.family_of(sock) == family
-            and options.is_fresh(sock)
-            and not options.is_ipv6_only(sock)
-            and not options.is_unusual(sock)
-            and addresses.plain(sock.getsockname())[0] in ("0.0.0.0", "::", self._context.ip)
+            sockets.family_of(sock) == family
+            and sockets.is_fresh(sock)
+            and not sockets.is_ipv6_only(sock)
+            and not sockets.needs_overlay(sock)
+            and sockets.plain_address(sock.getsockname())[0] in ("0.0.0.0", "::", self._state.ip)
         )
 
-    def _switch(self, call: Call, original: socket.socket, names: Names, agent: Address, end: Address) -> Task[None]:
-        context = self._context
+    def _switch(
+        self, call: TrappedCall, original: socket.socket, names: SocketNames, agent: Address, end: Address
+    ) -> Task[None]:
+        state = self._state
         with self._dialler.take(agent, names.family) as sock:
-            slot = Slot(call, original)
-            names.local = context.ip, names.local[1] or sock.getsockname()[1]
+            descriptor = Descriptor(call, original)
+            names.local = state.ip, names.local[1] or sock.getsockname()[1]
             nonce = yield from self._dialler.greeting(sock, agent, names.family)
-            exchange = Handshake(context.setup.key, agent, nonce)
-            sock.send(exchange.request(names.local, end))
+            challenge = FastPathChallenge(state.key, agent, nonce)
+            sock.send(challenge.request(names.local, end))
             # The slow checks are made while the other agent works.
-            if slot.status & os.O_ASYNC or not slot.survey():
+            if descriptor.status & os.O_ASYNC or not descriptor.survey():
                 return
-            changes = context.options.changes(original, names.family)
-            if not exchange.is_consent((yield from handshake.receive(sock, handshake.TAG_SIZE, PATIENCE))):
+            changes = state.options.changes(original, names.family)
+            if not challenge.is_consent((yield from receive(sock, handshake.PROOF_SIZE, STEP_TIMEOUT))):
                 return
-            context.switched.add(sock, names)
-            if not slot.replace(sock):
+            state.switched.add(sock, names)
+            if not descriptor.replace(sock):
                 return
             try:
                 sock.send(handshake.COMMIT)
-            except OSError:  # the listener has just gone; the program must not get to connect a socket of the node
+            except OSError:  # The listener has gone. Left to the kernel, the call would connect from the node.
                 call.finish(errno.ECONNRESET)
                 return
-            options.apply(sock, changes)
-        if slot.status & os.O_NONBLOCK:
+            sockets.apply_options(sock, changes)
+        if descriptor.status & os.O_NONBLOCK:
             call.finish(errno.EINPROGRESS)
         else:
             names.announced = call.finish()
         self._dialler.prepare(agent, names.family)
 
-    def _connect_again(self, call: Call, sock: socket.socket, names: Names) -> None:
-        """Never left to the kernel, which would undo the connection and make the next one from the node."""
+    def _connect_again(self, call: TrappedCall, sock: socket.socket, names: SocketNames) -> None:
+        """Answer a connect on a switched socket. Left to the kernel, it could reconnect the socket from the node."""
         try:
             if _target(call)[0] == socket.AF_UNSPEC:
                 self._disconnect(call, sock, names)
@@ -97,17 +101,70 @@ class Client:
         except OSError as error:
             call.finish(error.errno or errno.EINVAL)
 
-    def _disconnect(self, call: Call, sock: socket.socket, names: Names) -> None:
-        slot = Slot(call, sock)
-        with self._context.setup.namespace.run(lambda: socket.socket(names.family)) as fresh:
-            options.apply(fresh, self._context.options.changes(sock, names.family))
-            if not slot.survey():
+    def _disconnect(self, call: TrappedCall, sock: socket.socket, names: SocketNames) -> None:
+        descriptor = Descriptor(call, sock)
+        with self._state.namespace.run(lambda: socket.socket(names.family)) as fresh:
+            sockets.apply_options(fresh, self._state.options.changes(sock, names.family))
+            if not descriptor.survey():
                 call.finish(errno.EBUSY)
                 return
-            options.reset_on_close(sock)
-            call.finish(0 if slot.replace(fresh) else errno.EBUSY)
+            sockets.reset_on_close(sock)
+            call.finish(0 if descriptor.replace(fresh) else errno.EBUSY)
 
 
-def _target(call: Call) -> tuple[int, Address | None]:
+def _target(call: TrappedCall) -> tuple[int, Address | None]:
     size = call.integer(2)
-    return addresses.decode(call.read(call.arguments[1], size) if 0 < size <= _LONGEST_ADDRESS else b"")
+    return sockets.decode_address(call.read(call.arguments[1], size) if 0 < size <= _LONGEST_ADDRESS else b"")
+
+
+class Dialler:
+    """Connects to other agents. During a series of connections to one pod, it begins the next one in advance."""
+
+    def __init__(self, interface: int) -> None:
+        self._interface = interface
+        self._last: tuple[Address, int] | None = None
+        self._last_at = 0.0
+        self._spare: socket.socket | None = None
+
+    def take(self, agent: Address, family: int) -> socket.socket:
+        if self._spare and self._continues(agent, family) and not events_of(self._spare.fileno(), select.POLLRDHUP):
+            sock, self._spare = self._spare, None
+            return sock
+        return self._dial(agent, family)
+
+    def greeting(self, sock: socket.socket, agent: Address, family: int) -> Task[bytes]:
+        nonce = yield from receive(sock, handshake.NONCE_SIZE, STEP_TIMEOUT)
+        # Until connect has reported success, a reset would leave the socket free to connect elsewhere.
+        sock.connect(_name(agent, family))
+        return nonce
+
+    def prepare(self, agent: Address, family: int) -> None:
+        self.close()
+        if self._continues(agent, family):
+            self._spare = self._dial(agent, family)
+        self._last, self._last_at = (agent, family), time.monotonic()
+
+    def close(self) -> None:
+        if self._spare:
+            self._spare.close()
+            self._spare = None
+
+    def _continues(self, agent: Address, family: int) -> bool:
+        return self._last == (agent, family) and time.monotonic() - self._last_at < _IN_A_ROW
+
+    def _dial(self, agent: Address, family: int) -> socket.socket:
+        sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            sockets.confine(sock, self._interface)
+            if family == socket.AF_INET6:
+                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            if (code := sock.connect_ex(_name(agent, family))) != errno.EINPROGRESS:
+                raise OSError(code, f"cannot reach {agent}")
+        except OSError:
+            sock.close()
+            raise
+        return sock
+
+
+def _name(agent: Address, family: int) -> Address:
+    return agent if family == socket.AF_INET else (MAPPED + agent[0], agent[1])

@@ -1,6 +1,7 @@
-"""Turning the fast path on. All else is imported when the pod first makes a socket call, or is called."""
+"""Turns the fast path on. To keep a pod's start quick, the rest is imported only when a socket first needs it."""
 
 import asyncio
+import contextlib
 import os
 import queue
 import select
@@ -8,23 +9,27 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from hpk.base.errors import HpkError
-from hpk.podnet.fastpath import abi, kernel
+from hpk.podnet.fastpath import kernel
 from hpk.podnet.namespace import Namespace
 from hpk.podnet.node import interface_address
 from hpk.podnet.router import Router
 
 T = TypeVar("T")
+_BEST_FLAGS = kernel.NEW_LISTENER | kernel.WAIT_KILLABLE_RECV
 
 
-def open_switch(router: Router, namespace: Namespace, key: bytes, host_ip: str, wanted: bool | None) -> "Switch | None":
-    """`wanted` None leaves it to the kernel. Raises HpkError if it is True and the node cannot do it."""
+def open_fast_path(
+    router: Router, namespace: Namespace, key: bytes, host_ip: str, wanted: bool | None
+) -> "FastPath | None":
+    """With `wanted` None, the node's kernel decides. Raises HpkError if it is True and the node cannot do it."""
     if wanted is False or (wanted is None and not is_default()):
         return None
     try:
-        return Switch(router, namespace, key, host_ip)
+        return FastPath(router, namespace, key, host_ip)
     except OSError as error:
         if wanted:
             raise HpkError(f"the fast path cannot run on this node: {error}") from error
@@ -32,106 +37,100 @@ def open_switch(router: Router, namespace: Namespace, key: bytes, host_ip: str, 
 
 
 def is_default() -> bool:
-    """Whether signals leave trapped calls alone here. That takes Linux 5.19, and guard.py, which is for x86-64."""
-    flags = kernel.NEW_LISTENER | kernel.WAIT_KILLABLE_RECV
-    return os.uname().machine == "x86_64" and kernel.knows_filter_flags(flags)
+    """The fast path is on where signals cannot break trapped calls. That takes Linux 5.19, and x86-64 for tracer.py."""
+    return os.uname().machine == "x86_64" and kernel.knows_filter_flags(_BEST_FLAGS)
 
 
-class Switch:
+class FastPath:
     def __init__(self, router: Router, namespace: Namespace, key: bytes, host_ip: str) -> None:
         _check_kernel()
-        self.router, self.namespace, self.key, self.host_ip = router, namespace, key, host_ip
-        self.loop = asyncio.get_running_loop()
-        self.interface = _interface_of(host_ip)
-        self.listener = _listen(host_ip, self.interface)
-        self.port: int = self.listener.getsockname()[1]
-        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        # One thread for all containers, so that they share a filter, and one that lasts, as their parent.
+        self._router, self._namespace, self._key, self._host_ip = router, namespace, key, host_ip
+        self._loop = asyncio.get_running_loop()
+        self._interface = _interface_of(host_ip)
+        self._listener = _listen(host_ip, self._interface)
+        self.port: int = self._listener.getsockname()[1]
+        self._work: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        # One thread starts all containers, so that they inherit one filter. As their parent, it must outlive them.
         threading.Thread(target=self._run_work, name="spawner", daemon=True).start()
         try:
-            self.notifier = self.spawn(_install_filter)
+            self._notifier = self.spawn(_install_filter)
         except OSError:
             self._work.put(None)
-            self.listener.close()
+            self._listener.close()
             raise
         self._stop = os.eventfd(0)
-        self._supervisor = threading.Thread(target=self._supervise, name="switch", daemon=True)
-        self._supervisor.start()
+        self._dispatching = threading.Thread(target=self._dispatch, name="fast-path", daemon=True)
+        self._dispatching.start()
 
     def spawn(self, start: Callable[[], T]) -> T:
-        outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
-
-        def work() -> None:
-            try:
-                outcome.put((start(), None))
-            except Exception as error:  # noqa: BLE001 - raised again on the calling thread
-                outcome.put((None, error))
-
-        self._work.put(work)
-        result: T
-        result, error = outcome.get()
-        if error:
-            raise error
-        return result
+        """Call `start` on the thread that has the filter, so that the processes that it starts have it too."""
+        outcome: Future[T] = Future()
+        self._work.put((start, outcome))
+        return outcome.result()
 
     def close(self) -> None:
         os.eventfd_write(self._stop, 1)
-        self._supervisor.join()
+        self._dispatching.join()
         self._work.put(None)
-        self.listener.close()
+        self._listener.close()
         os.close(self._stop)
 
     def _run_work(self) -> None:
         while work := self._work.get():
-            work()
+            start, outcome = work
+            try:
+                outcome.set_result(start())
+            except Exception as error:  # noqa: BLE001 - raised again on the calling thread
+                outcome.set_exception(error)
 
-    def _supervise(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # one would cut a hand-over short
+    def _dispatch(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # A signal would cut a hand-over short.
         try:
             poll = select.poll()
-            for fd in (self.notifier, self.listener.fileno(), self._stop):
+            for fd in (self._notifier, self._listener.fileno(), self._stop):
                 poll.register(fd, select.POLLIN)
             if self._stop not in dict(poll.poll()):
-                from hpk.podnet.fastpath.supervisor import Supervisor
+                from hpk.podnet.fastpath.dispatch import Dispatcher
+                from hpk.podnet.fastpath.state import FastPathState
 
-                Supervisor(self).run(self._stop)
+                state = FastPathState(self._router, self._namespace, self._key, self._loop)
+                address = self._host_ip, self.port
+                Dispatcher(state, self._notifier, self._listener, address, self._interface).run(self._stop)
         finally:
-            os.close(self.notifier)  # calls then fail, and do not hang
+            os.close(self._notifier)  # Trapped calls then fail, and do not hang.
+
+
+Switch = FastPath
+open_switch = open_fast_path
 
 
 def _check_kernel() -> None:
-    if os.uname().machine not in abi.MACHINES:
+    if os.uname().machine not in kernel.MACHINES:
         raise OSError(f"it has no table of system calls for {os.uname().machine}")
     with socket.socket() as sock:
         try:
-            sock.getsockopt(socket.SOL_SOCKET, abi.SO_BUF_LOCK)  # the newest of all that it needs
+            sock.getsockopt(socket.SOL_SOCKET, kernel.SO_BUF_LOCK)  # This is the newest feature that it needs.
         except OSError as error:
             raise OSError(f"it needs Linux 5.15, and this is {os.uname().release}") from error
         kernel.copy_socket(os.getpid(), sock.fileno()).close()
-    if _setting("kernel/yama/ptrace_scope") == "3":
+    scope = ""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as file:
+        scope = file.read().strip()
+    if scope == "3":
         raise OSError("kernel.yama.ptrace_scope is 3, which forbids access to other processes")
 
 
-def _setting(name: str) -> str:
-    try:
-        with open(f"/proc/sys/{name}") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
-
-
 def _install_filter() -> int:
-    flags = kernel.NEW_LISTENER | kernel.WAIT_KILLABLE_RECV
-    return kernel.install_filter(flags if kernel.knows_filter_flags(flags) else kernel.NEW_LISTENER)
+    return kernel.install_filter(_BEST_FLAGS if kernel.knows_filter_flags(_BEST_FLAGS) else kernel.NEW_LISTENER)
 
 
 def _interface_of(ip: str) -> int:
-    """0 if the address is a secondary one, or is kept on the loopback interface and routed."""
+    """Return the interface's index, or 0 if the address is a secondary one or lies on the loopback interface."""
     return next((index for index, name in socket.if_nameindex() if name != "lo" and interface_address(name) == ip), 0)
 
 
 def _listen(ip: str, interface: int) -> socket.socket:
-    """An IPv6 socket where there are such, since it takes the options of both families, as programs may expect."""
+    """Prefer an IPv6 socket, since it takes the options of both families, as programs may expect."""
     try:
         sock = socket.socket(socket.AF_INET6)
         sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
@@ -139,7 +138,7 @@ def _listen(ip: str, interface: int) -> socket.socket:
     except OSError:
         sock = socket.socket()
     try:
-        sock.setsockopt(socket.SOL_SOCKET, abi.SO_BINDTOIFINDEX, interface)  # see options.confine
+        sock.setsockopt(socket.SOL_SOCKET, kernel.SO_BINDTOIFINDEX, interface)  # See sockets.confine.
         sock.bind((ip, 0))
         sock.listen(1024)
     except OSError:

@@ -12,9 +12,10 @@ from pathlib import Path
 from hpk.base.errors import HpkError
 from hpk.model.network import WAY_OUT
 from hpk.podnet.device import MTU
-from hpk.podnet.namespace import Namespace
+from hpk.podnet.namespace import Namespace, tune
 
 log = logging.getLogger(__name__)
+_SYSCTLS = {"ipv4/neigh/tap0/proxy_delay": "0"}  # The gateway answers its ARP requests at once.
 
 
 class Slirp:
@@ -23,7 +24,7 @@ class Slirp:
         self._output: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Returns once it carries packets, and does nothing if it does already."""
+        """Start slirp4netns unless it is running, and return once it carries packets."""
         if self._output and not self._output.done():
             return
         ready, ready_end = os.pipe()
@@ -37,6 +38,7 @@ class Slirp:
         self._output = asyncio.create_task(self._attend(process))
         if not await _read(ready):
             raise HpkError("slirp4netns ended at once, so this pod has no way out of the pod network")
+        self._namespace.run(lambda: tune(_SYSCTLS))
 
     async def close(self) -> None:
         if self._output:

@@ -1,4 +1,4 @@
-"""Connects a pod's forwarder to its tunnels, its gateway and its way out."""
+"""Connects a pod's forwarder to its tunnels, its gateway and slirp4netns, each when a frame first needs it."""
 
 import asyncio
 import socket
@@ -7,14 +7,13 @@ from pathlib import Path
 from hpk.base.addresses import is_ip
 from hpk.model.plan import Plan
 from hpk.podnet.directory import Directory
-from hpk.podnet.gateway.gateway import SLIRP_SYSCTLS, Gateway
+from hpk.podnet.gateway.gateway import Gateway
 from hpk.podnet.gateway.slirp import Slirp
-from hpk.podnet.namespace import tune
 from hpk.podnet.overlay import tunnels
-from hpk.podnet.overlay.flows import GATEWAY, OUTSIDE, POD, Way
-from hpk.podnet.overlay.forwarder import Forwarder
+from hpk.podnet.overlay.forwarder import DevicePort, Forwarder, Port
 from hpk.podnet.overlay.packets import NAMES
-from hpk.podnet.overlay.ports import DevicePort, Port, Tunnel
+from hpk.podnet.overlay.tracker import GATEWAY, HOME_PORT, OUTSIDE, POD, Way
+from hpk.podnet.overlay.tunnels import Tunnel
 from hpk.podnet.protocol import Entry
 from hpk.podnet.router import Router
 from hpk.state.layout import ClusterFolder
@@ -54,7 +53,7 @@ class Wiring:
         self._forwarder.post(lambda: self._forwarder.attach(tunnel.peer, tunnel))
 
     def _on_entry(self, key: str, entry: Entry) -> None:
-        """Move datagrams off an endpoint that has left its Service, and off a refusal once there is an endpoint."""
+        """Decide again on a Service's datagram flows that were refused, or whose endpoint has left the Service."""
 
         def stale(way: Way) -> bool:
             protocol, ends = way.key
@@ -70,13 +69,14 @@ class Wiring:
         if hop not in (GATEWAY, OUTSIDE):
             return await tunnels.dial(self._router, self._key, hop)
         if not self._gateway:
-            self._gateway = Gateway(self._plan.network, self._folder, self._directory, self._forwarder.tracker)
+            self._gateway = Gateway(self._plan.network, self._folder, self._directory)
+            if self._plan.network.joined:
+                self._gateway.relay_home(HOME_PORT, self._forwarder.tracker.home_endpoint)
         device = self._gateway.device
-        if hop == OUTSIDE and not device.no_tap:  # else the gateway answers that there is no route
+        if hop == OUTSIDE and not device.no_tap:  # Without a tap, the gateway answers that there is no route.
             program = Tools(Path(self._plan.tools)).program("slirp4netns")
             self._slirp = self._slirp or Slirp(program, device.namespace, self._on_slirp_exit)
             await self._slirp.start()
-            device.namespace.run(lambda: tune(SLIRP_SYSCTLS))
         return DevicePort(device.fd, device.mac, GATEWAY)
 
     def _on_slirp_exit(self) -> None:

@@ -1,4 +1,7 @@
-"""The thread that moves a pod's frames. It never waits for the event loop, which may be stuck on a shared disk."""
+"""The thread that moves a pod's frames between ports, which are devices and tunnels. tracker.py says where each goes.
+
+It never waits for the event loop, which may be stuck on a shared disk.
+"""
 
 import asyncio
 import collections
@@ -14,11 +17,9 @@ from typing import TypeVar
 
 from hpk.base.errors import HpkError
 from hpk.podnet.directory import UnknownError
-from hpk.podnet.overlay.flows import POD
-from hpk.podnet.overlay.packets import Key
-from hpk.podnet.overlay.ports import DevicePort, Port, Tunnel
-from hpk.podnet.overlay.queues import Queues
-from hpk.podnet.overlay.tracker import Decide, Tracker
+from hpk.podnet.overlay.packets import ETHERNET, MAX_FRAME, Key
+from hpk.podnet.overlay.tracker import POD, Decide, Queues, Tracker
+from hpk.podnet.overlay.tunnels import Deliver, Tunnel
 from hpk.podnet.router import Router
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,36 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 BUFFER = 512 << 10
+BURST = 64  # After this many frames from one device, the other ports get their turn.
 RETRY_PAUSE = 0.5
-QUIET, LINGER = 0.05, 2
+QUIET, LINGER = 0.05, 2  # Closing waits for QUIET seconds without traffic, but no longer than LINGER.
+
+
+class DevicePort:
+    backlog = b""
+
+    def __init__(self, fd: int, mac: bytes, hop: bytes) -> None:
+        self.fd, self._mac, self._hop = fd, mac, hop
+
+    def send(self, frame: memoryview) -> None:
+        frame[ETHERNET : ETHERNET + 6] = self._mac
+        try:  # noqa: SIM105 - suppress() would cost a microsecond for each frame
+            os.write(self.fd, frame)
+        except OSError:
+            pass
+
+    def receive(self, buffer: memoryview, deliver: Deliver) -> None:
+        for _ in range(BURST):
+            try:
+                size = os.readv(self.fd, (buffer,))
+            except BlockingIOError:
+                return
+            deliver(buffer[:size], self._hop)
+            if len(buffer := buffer[size:]) < MAX_FRAME:
+                return
+
+
+Port = DevicePort | Tunnel
 
 
 class Forwarder:
@@ -41,13 +70,13 @@ class Forwarder:
         self._loop = asyncio.get_running_loop()
         self._by_hop: dict[bytes, Port] = {}
         self._by_fd: dict[int, Port] = {}
-        self._waiting = Queues[bytes]()  # until their hop's port is open
-        self._complaint = ""
+        self._waiting = Queues[bytes]()  # Frames wait here until their hop's port is open.
+        self._last_warning = ""
         self._unflushed: set[Tunnel] = set()
         self._posted: collections.deque[Callable[[], object]] = collections.deque()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._poll = select.epoll()
-        self._poll.register(self._bell, select.EPOLLIN)
+        self._poll.register(self._wakeup, select.EPOLLIN)
         self._running = True
         self.tracker.now = time.monotonic()
         self.attach(POD, pod)
@@ -56,7 +85,7 @@ class Forwarder:
 
     def post(self, work: Callable[[], object]) -> None:
         self._posted.append(work)
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
 
     def attach(self, hop: bytes, port: Port | None) -> None:
         """When two pods dial each other at once, both tunnels are read, and the later one is written to."""
@@ -73,7 +102,7 @@ class Forwarder:
         self._by_hop.pop(hop, None)
 
     async def close(self) -> None:
-        """A program may exit with its last words still in its sockets, so first wait for the traffic to end."""
+        """A program may exit with unsent data in its sockets, so first wait for the traffic to end."""
         deadline = time.monotonic() + LINGER
         while self._busy() and time.monotonic() < deadline:
             await asyncio.sleep(QUIET / 2)
@@ -94,7 +123,7 @@ class Forwarder:
         return any(unsent) or time.monotonic() - self.tracker.now < QUIET
 
     def _run(self) -> None:
-        buffer = memoryview(mmap.mmap(-1, BUFFER, mmap.MAP_PRIVATE))  # takes memory only as far as it is used
+        buffer = memoryview(mmap.mmap(-1, BUFFER, mmap.MAP_PRIVATE))  # Only the pages in use take memory.
         while self._running:
             events = self._poll.poll()
             self.tracker.now = time.monotonic()
@@ -102,7 +131,7 @@ class Forwarder:
                 try:
                     if port := self._by_fd.get(fd):
                         self._serve(port, event, buffer)
-                    elif fd == self._bell:
+                    elif fd == self._wakeup:
                         self._do_posted()
                 except Exception:
                     log.exception("forwarding a frame")
@@ -118,9 +147,9 @@ class Forwarder:
     def _do_posted(self) -> None:
         while self._posted:
             self._posted.popleft()()
-        os.eventfd_read(self._bell)
+        os.eventfd_read(self._wakeup)
         if self._posted:
-            os.eventfd_write(self._bell, 1)
+            os.eventfd_write(self._wakeup, 1)
 
     def _serve(self, port: Port, event: int, buffer: memoryview) -> None:
         try:
@@ -151,7 +180,7 @@ class Forwarder:
         self._on_loop(lambda: self._router.settle(decide), lambda verdict: self.tracker.resume(key, verdict))
 
     def _on_loop(self, work: Callable[[], Awaitable[T]], then: Callable[[T | None], None]) -> None:
-        """`then` runs on this thread, with None if the work failed."""
+        """Run `work` on the event loop, and pass its result, or None if it failed, to `then` on this thread."""
 
         async def run() -> None:
             result = None
@@ -159,10 +188,10 @@ class Forwarder:
                 with contextlib.suppress(UnknownError):
                     result = await work()
             except (OSError, HpkError) as error:
-                if str(error) != self._complaint:
-                    self._complaint = str(error)
+                if str(error) != self._last_warning:
+                    self._last_warning = str(error)
                     log.warning("%s", error)
-                await asyncio.sleep(RETRY_PAUSE)  # or each frame would try again
+                await asyncio.sleep(RETRY_PAUSE)  # Without a pause, each frame would try again.
             finally:
                 self.post(lambda: then(result))
 

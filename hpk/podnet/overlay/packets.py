@@ -6,7 +6,7 @@ ICMP, TCP, UDP = 1, 6, 17
 NAMES = {ICMP: "ICMP", TCP: "TCP", UDP: "UDP"}
 FIN, SYN, RST, ACK = 0x1, 0x2, 0x4, 0x10
 
-# Offsets in a frame.
+# These are offsets in a frame.
 ETHERNET = 10
 IP = ETHERNET + 14
 SOURCE = IP + 12
@@ -15,14 +15,14 @@ TCP_SEQUENCE, TCP_FLAGS = PAYLOAD + 4, PAYLOAD + 13
 MAX_FRAME = IP + 65535
 
 MORE_FRAGMENTS, FRAGMENT_OFFSET = 0x2000, 0x1FFF
-# The EtherType with the IP version and header length, the fragment field, the protocol, and the ends.
+# This reads the EtherType with the IP version and header length, the fragment field, the protocol, and the ends.
 HEAD = struct.Struct(f"!{IP - 2}x3s5xHxB2x12s")
 PLAIN_IPV4 = b"\x08\x00\x45"
 MIN_LENGTH = {ICMP: PAYLOAD + 8, UDP: PAYLOAD + 8, TCP: PAYLOAD + 20}
 
 Key = tuple[int, bytes]  # the protocol, and the ends: source and destination address, source and destination port
 
-_NEEDS_CHECKSUM = 0x1  # in the virtio header: the field holds only the sum of the pseudo-header
+_NEEDS_CHECKSUM = 0x1  # With this virtio flag, the checksum field holds only the sum of the pseudo-header.
 _CHECKSUM = {TCP: PAYLOAD + 16, UDP: PAYLOAD + 6}
 _ECHO = 0, 8
 _ERRORS = 3, 11, 12
@@ -34,14 +34,14 @@ def mirrored(ends: bytes) -> bytes:
 
 
 def echo_key(frame: memoryview) -> Key | None:
-    """A ping's id stands in for both ports."""
+    """Return the key of a ping or its reply, in which the ping's id stands in for both ports."""
     if frame[PAYLOAD] not in _ECHO:
         return None
     return ICMP, bytes(frame[SOURCE:PAYLOAD]) + bytes(frame[PAYLOAD + 4 : PAYLOAD + 6]) * 2
 
 
 def error_key(frame: memoryview) -> Key | None:
-    """The key that an answer would have, to the packet that this ICMP error quotes."""
+    """An ICMP error travels as an answer to the packet that it quotes, so return the key of such an answer."""
     if frame[PAYLOAD] not in _ERRORS or len(frame) < _QUOTED + 28:
         return None
     quoted = bytes(frame[_QUOTED : _QUOTED + 28])
@@ -55,12 +55,12 @@ def translate(frame: memoryview, protocol: int, old: bytes, new: bytes) -> None:
     at = _CHECKSUM[protocol]
     if frame[0] & _NEEDS_CHECKSUM:
         _add(frame, at, change)
-    elif protocol == TCP or frame[at] or frame[at + 1]:  # UDP may go without
+    elif protocol == TCP or frame[at] or frame[at + 1]:  # In UDP, zero means that there is no checksum.
         _add(frame, at, int.from_bytes(old) - int.from_bytes(new))
 
 
 def translate_addresses(frame: memoryview, new: bytes) -> int:
-    """Returns the change in their sum. Read as one number, bytes have their checksum's value modulo 65535."""
+    """Set new addresses, and return the change in their sum. Modulo 65535, bytes read as a number equal their sum."""
     change = int.from_bytes(new[:8]) - int.from_bytes(frame[SOURCE:PAYLOAD])
     frame[SOURCE:PAYLOAD] = new[:8]
     _add(frame, IP + 10, -change)
@@ -68,7 +68,7 @@ def translate_addresses(frame: memoryview, new: bytes) -> int:
 
 
 def translate_error(frame: memoryview, new: bytes) -> None:
-    """Make an ICMP error speak of the packet as its sender knew it."""
+    """Rewrite an ICMP error so that it quotes the packet as it was sent, before translation."""
     translate_addresses(frame, new)
     frame[_QUOTED + 12 : _QUOTED + 24] = mirrored(new)
     _sum_anew(frame[_QUOTED : _QUOTED + 20], 10)

@@ -467,13 +467,13 @@ def stranger(server):
         assert peer == (CLIENT, 4)
         greet(sock)
         return
-    from hpk.podnet.fastpath.handshake import COMMIT, Handshake
+    from hpk.podnet.handshake import COMMIT, FastPathChallenge
 
     agent = NODE, int(os.environ["SWITCH_PORT"])
 
     def ask(port, key=b"k" * 32, target=(SERVER, PORT), replay=None):
         sock = dial(agent)
-        exchange = Handshake(key, agent, sock.recv(16))
+        exchange = FastPathChallenge(key, agent, sock.recv(16))
         request = replay or exchange.request((CLIENT, port), target)
         sock.sendall(request)
         with contextlib.suppress(ConnectionResetError):
@@ -492,7 +492,7 @@ def stranger(server):
     for _ in range(20):
         with dial(agent) as hasty:
             hasty.setsockopt(SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            hasty.sendall(Handshake(b"k" * 32, agent, hasty.recv(16)).request((CLIENT, 3), (SERVER, PORT)))
+            hasty.sendall(FastPathChallenge(b"k" * 32, agent, hasty.recv(16)).request((CLIENT, 3), (SERVER, PORT)))
     sock, _ = ask(4)
     sock.send(COMMIT)
     greet(sock, False)

@@ -15,14 +15,14 @@ import tempfile
 from types import SimpleNamespace
 
 from hpk.podnet.directory import UnknownError
-from hpk.podnet.fastpath import context
-from hpk.podnet.fastpath.start import open_switch
+from hpk.podnet.fastpath import state
+from hpk.podnet.fastpath.start import open_fast_path
 from hpk.podnet.namespace import Namespace
 from hpk.podnet.router import Route
 
 NODE, SERVER, CLIENT, SERVICE = "192.0.2.1", "10.244.0.2", "10.244.0.3", "10.96.0.20"
 NO_WAY_IN, NO_WAY_OUT, UNKNOWN = 7001, 7002, 7003  # ports with a verdict of their own
-context.PATIENCE = 60  # so that a busy machine does not send a connection over the overlay
+state.STEP_TIMEOUT = 60  # so that a busy machine does not send a connection over the overlay
 
 
 class Router:
@@ -36,7 +36,7 @@ class Router:
             ip, port = SERVER, port + 8000
         if ip == self.ip or ip not in self._pods or port == NO_WAY_OUT:
             return Route("drop")
-        contact = SimpleNamespace(address=NODE, switch_port=self._pods[ip].switch.port)
+        contact = SimpleNamespace(address=NODE, switch_port=self._pods[ip].fast_path.port)
         return Route("pod", ip, port, SimpleNamespace(contact=contact))
 
     def admits(self, protocol, source_ip, port):
@@ -52,7 +52,7 @@ class Router:
 class Pod:
     def __init__(self, ip, pods):
         self.namespace = Namespace.create()
-        self.switch = open_switch(Router(ip, pods), self.namespace, b"k" * 32, NODE, True)
+        self.fast_path = open_fast_path(Router(ip, pods), self.namespace, b"k" * 32, NODE, True)
         pods[ip] = self
 
     def ip(self, *commands):
@@ -71,21 +71,21 @@ class Pod:
 
     def start(self, command, partner, output, port, run):
         def popen():
-            on_node = run.get("stranger") and self.switch.port != port
+            on_node = run.get("stranger") and self.fast_path.port != port
             argv = command if on_node else ["nsenter", f"--net={self.namespace.path}", *command]
             env = os.environ | {"PARTNER": str(partner.fileno()), "SWITCH_PORT": str(port)}
             env["SWITCHED"] = "1" if run["switched"] else ""
             return subprocess.Popen(argv, env=env, pass_fds=[partner.fileno()], stdout=output, stderr=output)
 
         with partner:
-            return self.switch.spawn(popen) if run["switched"] else popen()
+            return self.fast_path.spawn(popen) if run["switched"] else popen()
 
 
 def carry_out(run, server, client):
     before = client.connects()
     with tempfile.TemporaryFile("w+") as output:
         processes = [
-            pod.start(run[role], end, output, server.switch.port, run)
+            pod.start(run[role], end, output, server.fast_path.port, run)
             for pod, role, end in zip((client, server), ("client", "server"), socket.socketpair(), strict=True)
         ]
         for process in processes:
@@ -107,7 +107,7 @@ async def main():
     runs = json.load(sys.stdin)
     json.dump([await asyncio.to_thread(carry_out, run, server, client) for run in runs], sys.stdout)
     for pod in pods.values():
-        pod.switch.close()
+        pod.fast_path.close()
 
 
 if __name__ == "__main__":

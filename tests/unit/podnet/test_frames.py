@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpk.podnet.handshake import Session
-from hpk.podnet.overlay import flows, packets
-from hpk.podnet.overlay.ports import Tunnel
-from hpk.podnet.overlay.seal import GmacSeal, HmacSeal
+from hpk.podnet.overlay import packets, tracker
+from hpk.podnet.overlay.tunnels import GmacSeal, HmacSeal, Tunnel
 
 ENDS = st.binary(min_size=12, max_size=12)
 PEER = bytes([10, 244, 0, 2])
@@ -46,26 +45,26 @@ def test_a_translated_packet_is_as_if_built_so(old: bytes, new: bytes, data: byt
 
 
 def test_a_full_table_drops_closed_and_idle_flows_before_open_ones() -> None:
-    table = flows.Flows()
+    table = tracker.Flows()
 
-    def add(number: int) -> flows.Way:
+    def add(number: int) -> tracker.Way:
         ends = PEER + number.to_bytes(4) + b"\0\1\0\2"
-        return table.add((packets.TCP, ends), ends, flows.OUTSIDE, flows.POD, number / 1000)
+        return table.add((packets.TCP, ends), ends, tracker.OUTSIDE, tracker.POD, number / 1000)
 
     lasting, closed = add(0), add(1)
     for way in (lasting, closed):
         way.flow.note(way.flow.back, packets.SYN | packets.ACK)
         way.flow.note(way, packets.FIN)
     closed.flow.note(closed.flow.back, packets.FIN)
-    for number in range(2, 2 * flows.CAPACITY):
+    for number in range(2, 2 * tracker.CAPACITY):
         add(number)
-        assert len(table.ways) <= 2 * flows.CAPACITY
+        assert len(table.ways) <= 2 * tracker.CAPACITY
     assert (lasting.key in table.ways, closed.key in table.ways) == (True, False)
 
 
 def tunnel(connection: socket.socket, seal: Seal) -> Tunnel:
     connection.setblocking(False)
-    return Tunnel(connection, Session(PEER, b"vni", seal(bytes(16)), seal(bytes(16))))
+    return Tunnel(connection, Session(PEER, b"vni", bytes(16), bytes(16), seal is GmacSeal))
 
 
 def on_the_wire(frames: list[bytearray], seal: Seal) -> bytes:

@@ -13,8 +13,7 @@ import pytest
 from hpk.base.errors import HpkError
 from hpk.model.policy import Party, Policy, Ports, Rule
 from hpk.podnet import handshake
-from hpk.podnet.overlay.ports import Tunnel
-from hpk.podnet.overlay.tunnels import MAX_STRANGERS
+from hpk.podnet.overlay.tunnels import MAX_STRANGERS, Tunnel
 from tests.unit.podnet.rig import API_PORT, NODE, Pod, Rig, isolated, without_tun
 
 SERVICE, OTHER_SERVICE = "10.96.0.50", "10.96.0.51"
@@ -225,7 +224,7 @@ async def test_a_tunnel_needs_the_key_and_ends_at_a_repeated_frame(rig: Rig) -> 
     async def call(key: bytes) -> tuple[socket.socket, handshake.Session]:
         connection = socket.create_connection((NODE, pod.contact.port))
         connection.setblocking(False)
-        return connection, await handshake.call(connection, key, own, peer)
+        return connection, await handshake.call(connection, key, own, peer, gmac=True)
 
     with pytest.raises(ConnectionError):
         await call(os.urandom(32))

@@ -1,4 +1,4 @@
-"""Keeps signals from breaking trapped calls, on x86-64.
+"""A process that keeps signals from breaking trapped calls, on x86-64.
 
 Until the agent has picked up a trapped call, a signal withdraws it. If the handler lacks SA_RESTART, the program then
 sees EINTR from a getsockname, which cannot fail so, or from a connect that it takes to be under way but that never
@@ -14,20 +14,18 @@ import os
 import signal
 import socket
 
-from hpk.podnet.fastpath import abi, kernel
+from hpk.podnet.fastpath import kernel
 
 _POKEUSER, _CONT, _GETREGS, _DETACH, _SEIZE, _LISTEN = 6, 7, 12, 17, 0x4206, 0x4208
 _FOLLOW = 0x02 | 0x08 | 0x10  # PTRACE_O_TRACEFORK, _TRACECLONE and _TRACEEXEC
 _EVENT_EXEC, _EVENT_STOP = 4, 128
 _ALL_THREADS = 0x40000000  # __WALL
 _RAX, _RDI, _ORIG_RAX, _REGISTERS = 10, 14, 15, 27  # in struct user_regs_struct
-_ERESTARTSYS, _ERESTARTNOINTR = 512, 513
-_TCP_CLOSE = 7
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
 
 
 def main() -> None:
-    """Each message on stdin names a thread, and carries a descriptor that is closed once that is guarded."""
+    """Each message on stdin names a thread, and carries a descriptor that is closed once the thread is traced."""
     wake = {signal.SIGCHLD, signal.SIGIO}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, wake)
@@ -37,7 +35,7 @@ def main() -> None:
     while _serve(requests):
         with contextlib.suppress(ChildProcessError):
             while (stop := os.waitpid(-1, os.WNOHANG | _ALL_THREADS))[0]:
-                with contextlib.suppress(OSError):  # it has been killed
+                with contextlib.suppress(OSError):  # The thread has been killed.
                     _resume(*stop)
         signal.sigwait(wake)
 
@@ -56,12 +54,12 @@ def _serve(requests: socket.socket) -> bool:
             os.close(answer)
 
 
-def _seize(member: int) -> None:
+def _seize(thread_id: int) -> None:
     tried: set[str] = set()
-    while threads := set(os.listdir(f"/proc/{member}/task")) - tried:
+    while threads := set(os.listdir(f"/proc/{thread_id}/task")) - tried:
         tried |= threads
         for thread in threads:
-            with contextlib.suppress(OSError):  # traced already, by us or by a debugger
+            with contextlib.suppress(OSError):  # It is traced already, by us or by a debugger.
                 kernel.ptrace(_SEIZE, int(thread), _FOLLOW)
 
 
@@ -72,15 +70,15 @@ def _resume(thread: int, status: int) -> None:
     if event == _EVENT_EXEC:
         kernel.ptrace(_DETACH, thread)
     elif event == _EVENT_STOP and number != signal.SIGTRAP:
-        kernel.ptrace(_LISTEN, thread)  # stopped by job control, until SIGCONT
+        kernel.ptrace(_LISTEN, thread)  # Job control has stopped it, so it stays stopped until SIGCONT.
     elif event:
         kernel.ptrace(_CONT, thread)
     elif number in _FAULTS and not _catches(thread, number):
-        kernel.ptrace(_DETACH, thread, number)  # while it is traced, a fault does not end a container's first process
+        kernel.ptrace(_DETACH, thread, number)  # A fault would not end a container's first process while it is traced.
     else:
         with contextlib.suppress(OSError):
             if _was_withdrawn(thread):
-                kernel.ptrace(_POKEUSER, thread, -_ERESTARTNOINTR, address=8 * _RAX)
+                kernel.ptrace(_POKEUSER, thread, -kernel.ERESTARTNOINTR, address=8 * _RAX)
         kernel.ptrace(_CONT, thread, number)
 
 
@@ -90,11 +88,11 @@ def _catches(thread: int, number: int) -> bool:
 
 
 def _was_withdrawn(thread: int) -> bool:
-    """Whether the signal interrupted a call that it could not have interrupted without the filter."""
+    """Say whether the signal interrupted a call that it could not have interrupted without the filter."""
     registers = (ctypes.c_long * _REGISTERS)()
     kernel.ptrace(_GETREGS, thread, ctypes.addressof(registers))
-    name = abi.X86_64.get(registers[_ORIG_RAX])
-    if name is None or registers[_RAX] != -_ERESTARTSYS:
+    name = kernel.X86_64.get(registers[_ORIG_RAX])
+    if name is None or registers[_RAX] != -kernel.ERESTARTSYS:
         return False
     if name not in ("connect", "accept", "accept4"):
         return True
@@ -104,4 +102,4 @@ def _was_withdrawn(thread: int) -> bool:
         if name != "connect":
             return False
         is_tcp = sock.family != socket.AF_UNIX and sock.proto == socket.IPPROTO_TCP
-        return not is_tcp or sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_CLOSE
+        return not is_tcp or sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == kernel.TCP_CLOSE

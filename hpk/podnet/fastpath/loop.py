@@ -1,14 +1,16 @@
-"""A scheduler for generators that wait on one descriptor at a time.
+"""A small event loop for generators that wait on one descriptor at a time.
 
-A switched connection takes about ten waits, and the program that asked is stopped for all of them. So they run on a
+Switching a socket takes about ten waits, and the program that asked is stopped for all of them. So they run on a
 thread of their own, clear of whatever blocks the agent's loop, and without asyncio's cost for each wait.
 """
 
+import contextlib
 import heapq
 import itertools
 import logging
 import os
 import select
+import socket
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -16,13 +18,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 READ, WRITE = select.EPOLLIN, select.EPOLLOUT
-# Yields a descriptor, events and a time limit in seconds, and is told whether the events came in time.
+# A task yields a descriptor, events and a time limit in seconds, and is sent whether the events came in time.
 Task = Generator[tuple[int, int, float | None], bool, T]
 
 log = logging.getLogger(__name__)
 
 
-class Scheduler:
+class GeneratorLoop:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._readers: dict[int, Callable[[], None]] = {}
@@ -62,7 +64,7 @@ class Scheduler:
                 return left
             heapq.heappop(self._deadlines)
             if current:
-                self._resume(fd, events_of(fd, self._waiting[fd][2]) != 0)  # it may be this thread that was late
+                self._resume(fd, events_of(fd, self._waiting[fd][2]) != 0)  # This thread may be the late one.
         return None
 
     def _resume(self, fd: int, ready: bool) -> None:
@@ -75,7 +77,7 @@ class Scheduler:
             self._epoll.register(fd, events)
         except StopIteration:
             return
-        except Exception:  # every socket call of the pod depends on this thread
+        except Exception:  # The loop must go on, since every socket call of the pod depends on it.
             log.exception("fast path: a task failed")
             task.close()
             return
@@ -91,10 +93,19 @@ def events_of(fd: int, events: int) -> int:
     return sum(found for _, found in poll.poll(0))
 
 
+def receive(sock: socket.socket, size: int, seconds: float) -> Task[bytes]:
+    """Read a message that was sent in one piece, or nothing if the peer hung up. Raises TimeoutError."""
+    with contextlib.suppress(BlockingIOError):
+        return sock.recv(size, socket.MSG_DONTWAIT)
+    if not (yield sock.fileno(), READ, seconds):
+        raise TimeoutError
+    return sock.recv(size, socket.MSG_DONTWAIT)
+
+
 def result_of(future: Future[T], seconds: float) -> Task[T]:
-    """Raises TimeoutError."""
+    """Wait for a future that another thread completes. Raises TimeoutError."""
     bell = os.eventfd(0)
-    ringer = os.dup(bell)  # the callback may come after we have given up
+    ringer = os.dup(bell)  # The callback needs its own descriptor, since it may run after the time-out.
 
     def ring(_: object) -> None:
         os.eventfd_write(ringer, 1)
