@@ -1,24 +1,17 @@
-"""hpk image"""
+"""`hpk image`."""
 
 import asyncio
-import contextlib
 import json
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from hpk.base.records import BadRecordError
 from hpk.base.units import format_duration, format_size
-from hpk.cli.launch import ensure_tools
-from hpk.cli.ui import note, say, step, table
+from hpk.cli.ui import say, table
 from hpk.commands.home import Home
-from hpk.images.store import ImageStore
-from hpk.model.plan import Plan
-from hpk.state.files import read_record
-
-_PROGRESS_INTERVAL = 2  # seconds
+from hpk.commands.image import images_in_use, open_store, pull_images, store_with_tools
+from hpk.commands.progress import note, step
 
 
 @click.group()
@@ -33,15 +26,7 @@ def pull(names: tuple[str, ...]) -> None:
 
     Logins come from ~/.docker/config.json and ~/.apptainer/docker-config.json.
     """
-    store = _store_with_tools()
-
-    async def pull_all() -> None:
-        for name in names:
-            with step(f"Pull {name}"):
-                image = await store.pull(name, progress=_progress())
-            say(image.id)
-
-    asyncio.run(pull_all())
+    asyncio.run(pull_images(store_with_tools(Home.find()), names, say))
 
 
 @command.command("import")
@@ -54,7 +39,7 @@ def import_(file: Path, name: str | None, named: str | None) -> None:
     FILE is an OCI or Docker archive (compressed or not), an OCI folder, a SIF file, or - for standard input. Images
     keep the names that the archive gives them, unless you give a NAME. tool_1.0.sif is named tool:1.0.
     """
-    store = _store_with_tools()
+    store = store_with_tools(Home.find())
     with step(f"Import {file}"):
         entries = asyncio.run(store.import_file(Path("/dev/stdin") if str(file) == "-" else file, name or named))
     for entry in entries:
@@ -67,7 +52,7 @@ def import_(file: Path, name: str | None, named: str | None) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with each image's file.")
 def list_(as_json: bool) -> None:
     """Show the stored images."""
-    catalog = _store(Home.find()).catalog
+    catalog = open_store(Home.find()).catalog
     entries = catalog.entries()
     if as_json:
         facts = [
@@ -94,40 +79,7 @@ def list_(as_json: bool) -> None:
 def remove(names: tuple[str, ...]) -> None:
     """Remove images. The cluster's pods keep the ones that they have."""
     home = Home.find()
-    store, in_use = _store(home), _in_use(home)
+    store, in_use = open_store(home), images_in_use(home)
     for name in names:
         entry = store.remove(name, in_use)
         say(f"Removed {entry.name}" + ("; its file stays while pods use it" if entry.image.path in in_use else ""))
-
-
-def _store(home: Home) -> ImageStore:
-    return ImageStore(home.images, home.tools, home.settings())
-
-
-def _store_with_tools() -> ImageStore:
-    home = Home.find()
-    home.create()
-    ensure_tools(home)
-    return _store(home)
-
-
-def _in_use(home: Home) -> set[str]:
-    """By the pods of every cluster in this home."""
-    paths: set[str] = set()
-    for file in (*home.root.glob("*/pods/*/plan.json"), *home.root.glob("*/*/pods/*/plan.json")):
-        with contextlib.suppress(BadRecordError):
-            if plan := read_record(file, Plan):
-                paths.update(container.image.path for container in plan.containers if container.image)
-    return paths
-
-
-def _progress() -> Callable[[int, int], None]:
-    shown = start = time.monotonic()
-
-    def show(done: int, total: int) -> None:
-        nonlocal shown
-        if time.monotonic() - shown > _PROGRESS_INTERVAL or (done == total and shown > start):
-            shown = time.monotonic()
-            note(f"   {format_size(done)} of {format_size(total)}" + ("; converting" if done == total else ""))
-
-    return show

@@ -1,23 +1,25 @@
-"""The control plane as a chain of Slurm jobs, each of which submits the one that takes over from it."""
+"""The control plane as a chain of Slurm jobs, each of which submits the one that takes over from it.
 
+This module submits, lists and cancels those jobs. What each of them does is in hpk/commands/control_job.py.
+"""
+
+import asyncio
 import contextlib
 import os
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError
-from hpk.base.units import parse_duration
 from hpk.config.settings import Settings
 from hpk.controlplane.folder import cluster_id
 from hpk.controlplane.owner import newest_lease
-from hpk.core.request.job import default_flags
-from hpk.model.flags import Flags, flag_words, merge_flags, read_words
-from hpk.slurm import commands
-from hpk.slurm.site import SITE_FORMAT, read_site
-from hpk.state.files import read_record, write_atomically, write_record
+from hpk.core.request.job import default_flags, max_time
+from hpk.model.flags import Flags, merge_flags, read_words
+from hpk.slurm.client import Slurm, interactive_client
+from hpk.slurm.replies import Row, Unreachable
+from hpk.state.files import read_record, write_record
 from hpk.state.layout import ClusterFolder
 
 SIZE: Flags = {"nodes": "1", "ntasks": "1", "cpus-per-task": "2", "mem": "4G"}
@@ -29,97 +31,93 @@ LONGEST_LEAD = 3600  # how long before its time limit a job lets its successor s
 class Chain:
     token: str  # a job that has another is left over from a chain that was ended, and exits
     flags: Flags
-    after: int  # the number of the last claim that was made before the chain began
+    after: int  # the number of the last lease that was taken before the chain began
 
 
 def read_chain(folder: ClusterFolder) -> Chain | None:
     with contextlib.suppress(BadRecordError):
-        return read_record(_record(folder), Chain)
+        return read_record(folder.control_job, Chain)
     return None
 
 
 def abandon(folder: ClusterFolder) -> bool:
     """No job of the chain will start a control plane after this. True if there was a chain."""
-    existed = _record(folder).exists()
-    _record(folder).unlink(missing_ok=True)
+    existed = folder.control_job.exists()
+    folder.control_job.unlink(missing_ok=True)
     return existed
 
 
 def cancel(folder: ClusterFolder, *selection: str) -> None:
     """A failure is harmless, since the jobs of an abandoned chain end by themselves."""
-    commands.run_now(["scancel", *_ours(folder), *selection], timeout=20)
+    asyncio.run(interactive_client().cancel_named(_name(folder), *selection))
 
 
 def queued(folder: ClusterFolder) -> dict[str, str] | None:
     """The chain's jobs, each with its state and its reason or node. None if Slurm does not answer."""
-    listing = commands.run_now(["squeue", "--noheader", "--all", *_ours(folder), "--format=%i|%T %R"], timeout=20)
-    return dict(line.split("|", 1) for line in listing.out.splitlines() if "|" in line) if listing.ok else None
+    rows = asyncio.run(interactive_client().jobs_named(_name(folder)))
+    return None if isinstance(rows, Unreachable) else {row.id: row.summary for row in rows}
 
 
-def listed(job: str, fields: str) -> str | None:
-    """One job's line in squeue. Empty once the job has ended, and None if Slurm does not answer."""
-    listing = commands.run_now(["squeue", "--noheader", f"--jobs={job}", f"--format={fields}"], timeout=20)
-    return listing.out.strip() if listing.ok or "Invalid job id" in listing.err else None
+def has_ended(job: str) -> bool:
+    """False also while Slurm does not answer."""
+    row = asyncio.run(interactive_client().job(job))
+    return isinstance(row, Row) and (row.over or row.state == "COMPLETING")
 
 
 def chain_flags(settings: Settings, words: Sequence[str]) -> Flags:
     flags = merge_flags(SIZE, default_flags(settings.slurm), read_words(words))
     if "time" not in flags:
-        site = read_site(commands.run_now(["sinfo", "--noheader", "--all", f"--format={SITE_FORMAT}"]).out)
-        limits = [each.max_time for each in site.chosen(flags.get("partition")) if each.max_time]
-        flags["time"] = str(min([DEFAULT_TIME, *limits]) // 60)
+        site = asyncio.run(Slurm().site())
+        flags["time"] = str(min((site and max_time(flags, site)) or DEFAULT_TIME, DEFAULT_TIME) // 60)
     return flags
 
 
 def begin(folder: ClusterFolder, flags: Flags, program: Sequence[str]) -> str:
-    """Submit the first job of a new chain, and return its id. Each job runs `program` with the chain's token."""
+    """Submit the first job of a new chain, and return its id. It runs `program` with the chain's token."""
     chain = Chain(os.urandom(8).hex(), flags, last.number if (last := newest_lease(folder)) else 0)
-    log = shlex.quote(str(folder.logs / "job.log"))
-    write_atomically(_script(folder), f"#!/bin/sh\nexec {shlex.join([*program, chain.token])} >>{log} 2>&1\n".encode())
-    write_record(_record(folder), chain)
+    write_record(folder.control_job, chain)
     try:
-        return _submit(folder, flags)
+        return asyncio.run(_submit(Slurm(), folder, flags, [*program, chain.token], f"hpk-{chain.token}-first"))
     except HpkError:
-        abandon(folder)
+        abandon(folder)  # If the job does appear later, it exits.
         raise
 
 
-def submit_successor(folder: ClusterFolder, chain: Chain, job: str) -> str:
-    """It may start shortly before `job` reaches its time limit, or as soon as `job` has died."""
-    if not (time_left := listed(job, "%L")):
+async def submit_successor(
+    slurm: Slurm, folder: ClusterFolder, chain: Chain, job: str, program: Sequence[str], *, retry: bool
+) -> str:
+    """Submit the job that takes over from `job`. It runs `program` with the chain's token and that job's id."""
+    row = await slurm.job(job)
+    if isinstance(row, Unreachable) or row.over:
         raise HpkError(f"squeue does not show job {job}")
-    timing: Flags = {"dependency": f"afterany:{job}", "begin": "now+20"}  # so that dying jobs cannot flood Slurm
-    with contextlib.suppress(ValueError):  # UNLIMITED
-        left = parse_duration(time_left)
-        minutes = (left - min(left // 3, LONGEST_LEAD)) // 60
-        # A dependency counts in minutes and is looked at about once a minute, which is too coarse for a short job.
-        if left < 300:
-            timing = {"begin": f"now+{max(left // 2, 20)}"}
-        else:
-            timing["dependency"] = f"after:{job}+{minutes}?afterany:{job}"
-    once = ("begin", "dependency", "deadline", "hold")
-    return _submit(folder, {name: value for name, value in chain.flags.items() if name not in once} | timing)
+    first_only = ("begin", "dependency", "deadline", "hold")
+    flags = {name: value for name, value in chain.flags.items() if name not in first_only} | _start_after(row)
+    return await _submit(slurm, folder, flags, [*program, chain.token, job], f"hpk-{chain.token}-{job}", retry=retry)
 
 
-def _submit(folder: ClusterFolder, flags: Flags) -> str:
-    ours: Flags = {"job-name": _name(folder), "output": "/dev/null", "chdir": "/", "no-requeue": None, "parsable": None}
-    result = commands.run_now(["sbatch", *flag_words(flags | ours), str(_script(folder))])
-    if not result.ok:
-        raise HpkError(f"Slurm refused the control plane's job: {result.complaint}")
-    return (result.out.split() or ["?"])[-1].partition(";")[0]
+def _start_after(job: Row) -> Flags:
+    """Flags that start a successor shortly before `job` reaches its time limit, or as soon as it has died."""
+    # A dependency counts in minutes, and Slurm checks it about once a minute, which is too coarse for a short job.
+    if job.left is not None and job.left < 300:
+        return {"begin": f"now+{max(job.left // 2, 20)}"}
+    dependency = f"afterany:{job.id}"
+    if job.left is not None:
+        minutes = (job.elapsed + job.left - min(job.left // 3, LONGEST_LEAD)) // 60  # counted from the job's start
+        dependency = f"after:{job.id}+{minutes}?{dependency}"
+    return {"dependency": dependency, "begin": "now+20"}  # The delay keeps jobs that die at once from flooding Slurm.
 
 
-def _ours(folder: ClusterFolder) -> tuple[str, str]:
-    return f"--user={os.getuid()}", f"--name={_name(folder)}"
+async def _submit(
+    slurm: Slurm, folder: ClusterFolder, flags: Flags, command: Sequence[str], tag: str, *, retry: bool = False
+) -> str:
+    ours: Flags = {"job-name": _name(folder), "output": "/dev/null", "chdir": "/"}
+    script = f"exec {shlex.join(command)} >>{shlex.quote(str(folder.log('job')))} 2>&1"
+    reply = await slurm.submit_once(script, flags | ours, tag, retry=retry)
+    if reply.kind != "accepted":
+        verb = "did not confirm" if reply.kind == "doubt" else "refused"
+        raise HpkError(f"Slurm {verb} the control plane's job: {reply.text}")
+    return reply.text
 
 
 def _name(folder: ClusterFolder) -> str:
     return f"hpk-control-{cluster_id(folder)}"
-
-
-def _record(folder: ClusterFolder) -> Path:
-    return folder.root / "control-job.json"
-
-
-def _script(folder: ClusterFolder) -> Path:
-    return folder.root / "control-job.sh"

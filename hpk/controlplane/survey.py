@@ -1,4 +1,4 @@
-"""The part of `hpk doctor` that runs on a compute node. Like the agent, it has only the standard library there."""
+"""What the probe job of `hpk doctor` runs on a compute node. Like the agent, it has only the standard library."""
 
 import contextlib
 import os
@@ -14,11 +14,11 @@ from hpk.podnet.fastpath.start import is_default
 from hpk.state.files import read_record, write_record
 from hpk.tools.paths import Tools
 
-QUESTION, ANSWER = "question.json", "answer.json"
+REQUEST_FILE, RESULT_FILE = "question.json", "answer.json"
 
 
 @frozen
-class Question:
+class ProbeRequest:
     tools: str
     folders: tuple[str, ...]  # that the node must see, each with an entry named as the token
     token: str
@@ -28,7 +28,7 @@ class Question:
 
 
 @frozen
-class Answer:
+class ProbeResult:
     """A field that is named after a facility holds why it does not work, or nothing if it does."""
 
     node: str
@@ -79,32 +79,32 @@ def _mounts(scratch: Path, tools: Tools) -> tuple[str, str]:
     return fuse, _obstacle([*inside, "mount", "-t", "overlay", "-o", layers, "overlay", "mounted"], scratch)
 
 
-def _call_back(question: Question) -> None:
-    for address in question.addresses:
-        with contextlib.suppress(OSError), socket.create_connection((address, question.port), 3) as connection:
-            connection.sendall(question.token.encode())
+def _call_back(request: ProbeRequest) -> None:
+    for address in request.addresses:
+        with contextlib.suppress(OSError), socket.create_connection((address, request.port), 3) as connection:
+            connection.sendall(request.token.encode())
 
 
 def main() -> int:
     folder, scratch, parent = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
-    question = read_record(folder / QUESTION, Question)
-    assert question
-    tools, system = Tools(Path(question.tools)), os.uname()
-    _call_back(question)
+    request = read_record(folder / REQUEST_FILE, ProbeRequest)
+    assert request
+    tools, system = Tools(Path(request.tools)), os.uname()
+    _call_back(request)
     fuse, overlay = _mounts(scratch, tools)
     found, version = _run([os.environ["HPK_APPTAINER"], "--version"])
-    answer = Answer(
+    result = ProbeResult(
         node=os.environ["HPK_NODE"],
         system=f"{system.machine}, Linux {system.release}",
         unseen=(
-            *(path for path in question.folders if not Path(path, question.token).exists()),
-            *([] if tools.installed() else [question.tools]),
+            *(path for path in request.folders if not Path(path, request.token).exists()),
+            *([] if tools.installed() else [request.tools]),
         ),
         parent=os.environ["HPK_PARENT"],
         apptainer_version=version,
         apptainer=_obstacle([*parent, "true"]) if found else version,
         user_namespaces=_obstacle(["unshare", "-Urm", "true"]),
-        network=_obstacle(question.network_trial),
+        network=_obstacle(request.network_trial),
         tun=os.access("/dev/net/tun", os.R_OK | os.W_OK),
         fast_path=is_default(),
         fuse=fuse,
@@ -113,5 +113,5 @@ def main() -> int:
         scratch_type=filesystem_type(scratch),
         scratch_free=shutil.disk_usage(scratch).free,
     )
-    write_record(folder / ANSWER, answer)
+    write_record(folder / RESULT_FILE, result)
     return 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from hpk.backends.record import read_job
 from hpk.base.errors import HpkError
 from hpk.controlplane.folder import previous_info
-from hpk.controlplane.job import listed
+from hpk.controlplane.job import has_ended
 from hpk.controlplane.owner import CLOCK_SKEW, Lease, is_local, newest_lease
 from hpk.controlplane.start import remove_sockets
 from hpk.controlplane.stop import request_stop, stop
@@ -30,7 +30,7 @@ def new_folder(runs: Path, job_id: str) -> ClusterFolder:
 
 
 def await_end(job_id: str) -> None:
-    while listed(job_id, "%T") not in ("", "COMPLETING"):
+    while not has_ended(job_id):
         time.sleep(POLL_SECONDS)
 
 

@@ -10,15 +10,20 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpk.base.backoff import Backoff
 from hpk.base.python import module_command
+from hpk.base.tasks import now
+from hpk.base.threads import in_thread
 from hpk.config.settings import Settings
+from hpk.core.request.job import default_flags
 from hpk.images import sif
 from hpk.images.catalog import Catalog
 from hpk.images.convert import Recipe
 from hpk.images.errors import PullError
 from hpk.images.flatten import Layer
-from hpk.model.flags import Flags, flag_words, merge_flags, parse_flags
-from hpk.slurm import commands
+from hpk.model.flags import Flags, merge_flags, parse_flags
+from hpk.slurm.client import Slurm, interactive_client
+from hpk.slurm.replies import Row
 from hpk.state.files import write_record
 
 _CHILDREN = 2  # at once; each takes some 200 MB on the login node
@@ -50,32 +55,29 @@ class Builder:
     async def build(self, config: bytes, layers: Sequence[Layer], workshop: Path) -> None:
         images, attempt = self._settings.images, workshop / f"attempt-{os.urandom(4).hex()}"
         recipe, draft, log = (attempt.with_suffix(suffix) for suffix in (".json", ".sif", ".log"))
-        command = list(module_command("hpk.images.convert", recipe))
+        script = f"exec {shlex.join(module_command('hpk.images.convert', recipe))} 2>{shlex.quote(str(log))}"
+        instructions = Recipe(
+            layers=tuple(layers),
+            config=json.dumps(json.loads(config).get("config") or {}),
+            architecture=images.wanted_architecture,
+            compression=images.compression,
+            max_size=images.max_size,
+            sqfstar=str(self._sqfstar),
+            output=str(draft),
+        )
         try:
-            write_record(
-                recipe,
-                Recipe(
-                    layers=tuple(layers),
-                    config=json.dumps(json.loads(config).get("config") or {}),
-                    architecture=images.wanted_architecture,
-                    compression=images.compression,
-                    max_size=images.max_size,
-                    sqfstar=str(self._sqfstar),
-                    output=str(draft),
-                ),
-            )
-            if failure := await (self._run_job if images.convert_as_job else self._run_child)(command, log):
-                raise PullError(_last_line(log) or failure)
-            self._catalog.publish(draft, self.key(config))
+            await in_thread(write_record, recipe, instructions)
+            if failure := await (self._run_job(script, draft) if images.convert_as_job else self._run_child(script)):
+                raise PullError(await in_thread(_last_line, log) or failure)
+            await in_thread(self._catalog.publish, draft, self.key(config))
         finally:
             for path in (recipe, draft, log):
-                path.unlink(missing_ok=True)
+                await in_thread(path.unlink, missing_ok=True)
 
-    async def _run_child(self, command: list[str], log: Path) -> str:
-        """What went wrong, if anything."""
+    async def _run_child(self, script: str) -> str:
+        """Returns what went wrong, if anything. The shell opens the log and loads Python, since either may stall."""
         async with self._children:
-            with log.open("wb") as errors:
-                child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.DEVNULL, stderr=errors)
+            child = await asyncio.create_subprocess_exec("/bin/sh", "-c", script, stdin=subprocess.DEVNULL)
             try:
                 code = await child.wait()
             finally:
@@ -85,24 +87,33 @@ class Builder:
             return f"signal {-code} ended its conversion; if this node has limits, set images.convert_as_job=true"
         return f"its conversion ended with {code}; is the disk or quota full?" if code else ""
 
-    async def _run_job(self, command: list[str], log: Path) -> str:
-        slurm, name = self._settings.slurm, f"hpk-image-{os.urandom(4).hex()}"
-        site = {"account": slurm.account, "partition": slurm.partition, "qos": slurm.qos}
-        flags = merge_flags(
-            {flag: value for flag, value in site.items() if value},
-            parse_flags(slurm.flags),
-            _JOB,
-            parse_flags(self._settings.images.convert_flags),
-            {"job-name": name, "output": "/dev/null", "no-requeue": None, "wait": None},
-            {"wrap": f"exec {shlex.join(command)} 2>{shlex.quote(str(log))}"},
-        )
-        result = commands.Result(None)
+    async def _run_job(self, script: str, draft: Path) -> str:
+        """Returns what went wrong, if anything."""
+        slurm, name = await in_thread(Slurm), f"hpk-image-{os.urandom(4).hex()}"  # The first client imports a module.
+        flags = merge_flags(default_flags(self._settings.slurm), _JOB, parse_flags(self._settings.images.convert_flags))
+        ended = None
         try:
-            result = await commands.run(["sbatch", *flag_words(flags)], timeout=_LONGEST_JOB)
+            reply = await slurm.submit_once(script, flags | {"job-name": name, "output": "/dev/null"}, name)
+            ended = await _await_end(slurm, reply.text) if reply.kind == "accepted" else None
         finally:
-            if not result.ok:  # sbatch may have ended before its job
-                await commands.run(["scancel", f"--user={os.getuid()}", f"--name={name}"], timeout=10)
-        return "" if result.ok else f"its conversion job failed (see images.convert_flags): {result.complaint}"
+            if not ended:
+                await interactive_client(10).cancel_named(name)
+        if ended and ended.state in ("COMPLETED", ""):
+            with contextlib.suppress(PullError, FileNotFoundError):  # If Slurm has forgotten the job, the file tells.
+                await in_thread(sif.read, draft)
+                return ""
+        outcome = f"ended as {ended.state or 'unknown'}" if ended else "did not end in time"
+        why = f"job {reply.text} {outcome}" if reply.kind == "accepted" else reply.text
+        return f"its conversion job failed (see images.convert_flags): {why}"
+
+
+async def _await_end(slurm: Slurm, job_id: str) -> Row | None:
+    deadline, pauses = now() + _LONGEST_JOB, Backoff(1, 30, 1.5)
+    while now() < deadline:
+        await asyncio.sleep(pauses.next())
+        if isinstance(row := await slurm.job(job_id), Row) and row.over:
+            return row
+    return None
 
 
 def _last_line(log: Path) -> str:

@@ -2,11 +2,12 @@
 
     format            the layout's version
     files/KEY.sif     an image; KEY comes from its content, and the file never changes
-    names/HASH.json   an Entry: what one name stands for
+    names/HASH.json   a StoredImage: what one name stands for
     used/KEY          touched when the image is used
     work/KEY/         downloads and drafts
 
 Files appear whole, by a link or a rename, so readers need no lock. Locks only spare double work.
+Every method but `workshop` blocks, and is safe to call on any thread.
 """
 
 import asyncio
@@ -23,6 +24,7 @@ from pathlib import Path
 
 from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError
+from hpk.base.threads import in_thread
 from hpk.images.errors import PullError
 from hpk.images.names import Reference
 from hpk.model.plan import Image
@@ -34,7 +36,7 @@ _NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "quota full") 
 
 
 @frozen
-class Entry:
+class StoredImage:
     name: str
     image: Image  # on disk its path is a bare file name, so that the folder can move
     size: int
@@ -56,21 +58,21 @@ class Catalog:
     def file(self, key: str) -> Path:
         return self._root / "files" / f"{key}.sif"
 
-    def find(self, reference: Reference) -> Entry | None:
+    def find(self, reference: Reference) -> StoredImage | None:
         self._check_format()
         entry = self._read(self._entry_path(str(reference)))
         if entry is None and reference.pinned:
             return next((entry for entry in self.entries() if entry.image.id == str(reference)), None)
         return entry
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoredImage]:
         self._check_format()
         return sorted(filter(None, map(self._read, self._root.glob("names/*.json"))), key=lambda entry: entry.name)
 
-    def record(self, name: Reference, image: Image, *, imported: bool) -> Entry:
+    def record(self, name: Reference, image: Image, *, imported: bool) -> StoredImage:
         path = Path(image.path)
         self.mark_used(image.path)
-        entry = Entry(str(name), image, path.stat().st_size, imported)
+        entry = StoredImage(str(name), image, path.stat().st_size, imported)
         write_record(self._entry_path(entry.name), replace(entry, image=replace(image, path=path.name)), durable=True)
         return entry
 
@@ -91,7 +93,7 @@ class Catalog:
     def last_used(self, path: str) -> float:
         return max(_modified(self._root / "used" / Path(path).stem), _modified(Path(path)))
 
-    def forget(self, entry: Entry) -> None:
+    def forget(self, entry: StoredImage) -> None:
         self._entry_path(entry.name).unlink(missing_ok=True)
 
     def delete(self, path: str) -> None:
@@ -119,12 +121,11 @@ class Catalog:
         Files with a suffix are drafts, and those of a process that was killed are discarded.
         """
         folder = self._root / "work" / key
-        while (lock := _lock(folder)) is None:
+        while (lock := await in_thread(_lock, folder)) is None:
             await asyncio.sleep(0.2)
         keep = False
         try:
-            for draft in folder.glob("*.*"):
-                draft.unlink(missing_ok=True)
+            await in_thread(_discard_drafts, folder)
             yield folder
         except BaseException as error:
             keep = not any(text in str(error) for text in _NO_ROOM)  # running pods need that room more
@@ -132,17 +133,17 @@ class Catalog:
         finally:
             try:
                 if not keep:
-                    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+                    await in_thread(shutil.rmtree, folder, ignore_errors=True)
             finally:
-                os.close(lock)
+                await in_thread(os.close, lock)
 
     def _entry_path(self, name: str) -> Path:
         return self._root / "names" / f"{hashlib.sha256(name.encode()).hexdigest()}.json"
 
-    def _read(self, path: Path) -> Entry | None:
+    def _read(self, path: Path) -> StoredImage | None:
         """A damaged entry, or one whose file is gone or cut short, counts as missing: the next pull mends it."""
         with contextlib.suppress(BadRecordError, FileNotFoundError):
-            if entry := read_record(path, Entry):
+            if entry := read_record(path, StoredImage):
                 file = self.file(Path(entry.image.path).stem)
                 if file.stat().st_size == entry.size:
                     return replace(entry, image=replace(entry.image, path=str(file)))
@@ -162,7 +163,13 @@ def _modified(path: Path) -> float:
         return 0
 
 
+def _discard_drafts(folder: Path) -> None:
+    for draft in folder.glob("*.*"):
+        draft.unlink(missing_ok=True)
+
+
 def _lock(folder: Path) -> int | None:
+    """The descriptor that holds the folder's lock, or None if another has it."""
     folder.mkdir(exist_ok=True)
     try:
         lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)

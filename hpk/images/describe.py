@@ -56,8 +56,12 @@ def with_assignments(environment: tuple[str, ...], script: str) -> tuple[str, ..
 
 def _text(path: Path, offset: int, pattern: str, unsquashfs: Path) -> str:
     """Empty if the image has no such file."""
+    unsquashfs.stat()  # A missing program must raise an error, and not pass for a missing file.
     command = [str(unsquashfs), "-offset", str(offset), "-processors", "1", "-cat", str(path), pattern]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as reader:
+    # A shell loads the program, since Python may hold its global lock until then, and the tools' mount may stall.
+    with subprocess.Popen(
+        ["/bin/sh", "-c", 'exec "$@"', "sh", *command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as reader:
         assert reader.stdout
         text = reader.stdout.read(_MAX_SCRIPT)
         reader.kill()

@@ -7,6 +7,7 @@ from pathlib import Path
 import aiohttp
 from yarl import URL
 
+from hpk.base.threads import in_thread
 from hpk.config.images import ImageSettings
 from hpk.images import credentials, describe, oci, unpack
 from hpk.images.builder import Builder
@@ -15,8 +16,7 @@ from hpk.images.credentials import Login
 from hpk.images.errors import PullError
 from hpk.images.flatten import Layer
 from hpk.images.names import Reference
-from hpk.images.registry import Repository
-from hpk.images.transport import Transport, is_loopback
+from hpk.images.registry import Repository, Transport, is_loopback
 from hpk.model.plan import Image
 
 Progress = Callable[[int, int], None]  # bytes downloaded, of how many
@@ -34,7 +34,7 @@ class Puller:
         self._downloads = asyncio.Semaphore(_DOWNLOADS)
 
     async def pull(self, reference: Reference, logins: Sequence[Login], progress: Progress) -> Image:
-        logins, failures = (*logins, *credentials.from_home()), []
+        logins, failures = (*logins, *await in_thread(credentials.from_home)), []
         async with self._transport.session() as session:
             for base in self._endpoints(reference.registry):
                 hosts = dict.fromkeys((base.raw_authority, reference.registry))
@@ -58,10 +58,10 @@ class Puller:
         return [origin, origin.with_scheme("http")] if is_loopback(origin) else [origin]
 
     async def _pull_from(self, repository: Repository, reference: Reference, progress: Progress) -> Image:
-        known = self._catalog.find(reference)
+        known = await in_thread(self._catalog.find, reference)
         digest = await repository.current_digest(reference.version) if known else None
         if known and digest and self._is_current(known.image, reference.at(digest)):
-            self._catalog.mark_used(known.image.path)
+            await in_thread(self._catalog.mark_used, known.image.path)
             return known.image
         data = await repository.manifest(reference.version)
         image_id = str(reference if reference.pinned else reference.at(oci.digest_of(data)))
@@ -71,9 +71,9 @@ class Puller:
         if sum(layer.size for layer in layers) > self._settings.max_size:
             raise unpack.too_large()
         key = self._builder.key(text)
-        self._catalog.prepare()
+        await in_thread(self._catalog.prepare)
         async with self._catalog.workshop(key) as workshop:
-            if not self._builder.has(key):
+            if not await in_thread(self._builder.has, key):
                 await self._download(repository, layers, workshop, progress)
                 parts = zip(layers, config.rootfs.diff_ids, strict=True)
                 files = [Layer(str(_place(workshop, blob)), 0, blob.size, diff_id) for blob, diff_id in parts]
@@ -83,7 +83,7 @@ class Puller:
                     raise _ConversionError(str(error)) from None
         image = describe.converted(self._catalog.file(key), image_id, config)
         imported = bool(known and known.imported and known.image.path == image.path)
-        return self._catalog.record(reference, image, imported=imported).image
+        return (await in_thread(self._catalog.record, reference, image, imported=imported)).image
 
     def _is_current(self, image: Image, latest: Reference) -> bool:
         return image.id == str(latest) and image.architecture in (self._settings.wanted_architecture, "")
@@ -99,7 +99,9 @@ class Puller:
     async def _download(
         self, repository: Repository, layers: Sequence[oci.Descriptor], workshop: Path, progress: Progress
     ) -> None:
-        missing = {path: blob for blob in layers if not (path := _place(workshop, blob)).exists()}
+        missing = await in_thread(
+            lambda: {path: blob for blob in layers if not (path := _place(workshop, blob)).exists()}
+        )
         done, total = 0, sum(blob.size for blob in missing.values())
 
         def advance(count: int) -> None:

@@ -1,10 +1,20 @@
-"""One repository of one registry, by the OCI distribution protocol."""
+"""Talks to registries.
+
+`Repository` speaks the OCI distribution protocol. Below it, `Transport` makes the HTTP requests: it deals with proxies,
+the site's certificate authorities, redirects, and waiting when asked to.
+"""
 
 import asyncio
+import contextlib
+import email.utils
+import encodings.idna  # noqa: F401 - ssl would otherwise import it on the event loop
 import hashlib
 import json
 import os
 import re
+import ssl
+import time
+import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
@@ -12,15 +22,124 @@ from typing import IO
 import aiohttp
 from yarl import URL
 
+from hpk.base.threads import in_thread
 from hpk.images import oci
 from hpk.images.credentials import Login
 from hpk.images.errors import PullError
-from hpk.images.transport import Transport
 
 _ACCEPT = {"Accept": ", ".join(oci.MANIFEST_TYPES)}
 _CHALLENGE_FIELD = re.compile(r'(\w+)=(?:"([^"]*)"|([^,\s]*))')
 _DOWNLOAD_ATTEMPTS = 3
 _CHUNK = 2**20
+_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
+_BUNDLE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_REDIRECTS, _MAX_REDIRECTS = (301, 302, 303, 307, 308), 10
+_BUSY, _ATTEMPTS = (429, 500, 502, 503, 504), 3
+_LONGEST_WAIT = 10  # seconds; longer waits are left to the caller's back-off
+_LONGEST_EMBARGO = 3600
+
+
+class Transport:
+    """Outlives single pulls, so that a host's Retry-After holds for all of them."""
+
+    def __init__(self, ca_file: Path | None) -> None:
+        self._ca_file = ca_file
+        self._tls: ssl.SSLContext | None = None
+        self._not_before: dict[URL, float] = {}
+
+    @staticmethod
+    def session() -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(sock_connect=15, sock_read=60),
+            headers={"User-Agent": "hpk", "Accept-Encoding": "identity"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            read_bufsize=2**19,
+        )
+
+    async def request(
+        self,
+        session: aiohttp.ClientSession,
+        method: str,
+        url: URL,
+        headers: dict[str, str],
+        form: dict[str, str] | None = None,
+    ) -> aiohttp.ClientResponse:
+        """Follows redirects, but credentials go only to the scheme, host and port that they were meant for."""
+        for _ in range(_MAX_REDIRECTS):
+            response = await self._patiently(session, method, url, headers, form)
+            if response.status not in _REDIRECTS or "Location" not in response.headers:
+                return response
+            response.release()
+            target = url.join(URL(response.headers["Location"], encoded=True))  # a signed URL must stay as it is
+            if target.origin() != url.origin():
+                headers, form = {name: value for name, value in headers.items() if name != "Authorization"}, None
+            url = target
+        raise PullError("it redirects without end")
+
+    async def _patiently(
+        self,
+        session: aiohttp.ClientSession,
+        method: str,
+        url: URL,
+        headers: dict[str, str],
+        form: dict[str, str] | None,
+    ) -> aiohttp.ClientResponse:
+        attempt, tls = 0, url.scheme != "https" or await self._context()
+        while True:
+            wait = self._not_before.get(url.origin(), 0) - time.monotonic()
+            if wait > _LONGEST_WAIT:
+                raise PullError(f"{url.host} is busy (429 Too Many Requests) and asked for {wait:.0f} s more of quiet")
+            await asyncio.sleep(max(wait, 0))
+            response = await session.request(
+                method, url, headers=headers, data=form, allow_redirects=False, ssl=tls, proxy=_proxy(url)
+            )
+            if response.status not in _BUSY:
+                return response
+            pause = min(_retry_after(response.headers.get("Retry-After", ""), 2**attempt), _LONGEST_EMBARGO)
+            self._not_before[url.origin()] = time.monotonic() + pause
+            attempt += 1
+            if attempt == _ATTEMPTS or pause > _LONGEST_WAIT:
+                return response
+            response.release()
+
+    async def _context(self) -> ssl.SSLContext:
+        self._tls = self._tls or await in_thread(_trust, self._ca_file)
+        return self._tls
+
+
+def _trust(ca_file: Path | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    # A Python that was not built for this system does not know where the system keeps its authorities.
+    for bundle in filter(None, (*_BUNDLES, *map(os.environ.get, _BUNDLE_VARIABLES))):
+        with contextlib.suppress(OSError):
+            context.load_verify_locations(bundle)
+    try:
+        if ca_file:
+            context.load_verify_locations(ca_file)
+    except OSError as error:
+        raise PullError(f"cannot use images.ca_file, {ca_file}: {error}") from None
+    return context
+
+
+def is_loopback(url: URL) -> bool:
+    return url.host in ("localhost", "127.0.0.1", "::1")
+
+
+def _proxy(url: URL) -> str | None:
+    proxy = urllib.request.getproxies().get(url.scheme)
+    if not proxy or is_loopback(url) or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _retry_after(header: str, default: float) -> float:
+    try:
+        if header.strip().isdecimal():
+            return float(header)
+        return email.utils.parsedate_to_datetime(header).timestamp() - time.time()
+    except ValueError:
+        return default
 
 
 class Repository:
@@ -50,34 +169,39 @@ class Repository:
         """`path` appears only once it is whole and matches its digest."""
         draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
         try:
-            with draft.open("w+b") as file:
+            file = await in_thread(lambda: draft.open("w+b"))
+            try:
                 await self._fill(blob, file, progress)
-                file.seek(0)
+                await in_thread(file.seek, 0)
                 algorithm, _, expected = blob.digest.partition(":")
-                if (await asyncio.to_thread(hashlib.file_digest, file, algorithm)).hexdigest() != expected:
+                if (await in_thread(hashlib.file_digest, file, algorithm)).hexdigest() != expected:
                     raise PullError(f"the content of {blob.digest} does not match its digest")
-            draft.replace(path)
+            finally:
+                await in_thread(file.close)
+            await in_thread(draft.replace, path)
         finally:
-            draft.unlink(missing_ok=True)
+            await in_thread(draft.unlink, missing_ok=True)
 
     async def _fill(self, blob: oci.Descriptor, file: IO[bytes], progress: Callable[[int], None]) -> None:
         """After a broken connection, asks for the rest."""
+        written = 0
         for _ in range(_DOWNLOAD_ATTEMPTS):
-            rest = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
+            rest = {"Range": f"bytes={written}-"} if written else {}
             try:
                 async with await self._get(f"blobs/{blob.digest}", rest) as response:
                     if response.status != 206:
-                        progress(-file.tell())
-                        file.seek(0)
+                        progress(-written)
+                        written = await in_thread(file.seek, 0)
                     async for data in response.content.iter_chunked(_CHUNK):
-                        if file.tell() + len(data) > blob.size:
+                        if written + len(data) > blob.size:
                             raise PullError(f"{blob.digest} is larger than its manifest says")
-                        progress(await asyncio.to_thread(file.write, data))
+                        written += await in_thread(file.write, data)
+                        progress(len(data))
             except (aiohttp.ClientPayloadError, aiohttp.ServerConnectionError, aiohttp.ClientOSError):
                 continue
-            if file.tell() == blob.size:
+            if written == blob.size:
                 return
-        raise PullError(f"the download of {blob.digest} broke off after {file.tell()} of {blob.size} bytes")
+        raise PullError(f"the download of {blob.digest} broke off after {written} of {blob.size} bytes")
 
     async def _get(self, path: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
         response = await self._authorized("GET", path, headers)

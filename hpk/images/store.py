@@ -1,17 +1,21 @@
-"""The image store as the kubelet and the command line use it."""
+"""The image store as the kubelet and the command line use it.
+
+The store lies on a shared filesystem, which may stall. So `pull` and `collect` touch it only from threads, and the
+kubelet calls `find` on one. `import_file` and `remove` block, since only commands use them.
+"""
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpk.base.records import Json
+from hpk.base.threads import in_thread
 from hpk.config.settings import Settings
 from hpk.images import credentials, describe, names
 from hpk.images.builder import Builder
-from hpk.images.catalog import Catalog, Entry
+from hpk.images.catalog import Catalog, StoredImage
 from hpk.images.errors import InvalidNameError, PullError
 from hpk.images.importer import Importer
 from hpk.model.plan import Image
@@ -28,6 +32,7 @@ class ImageStore:
         self._unsquashfs = Tools(tools).program("unsquashfs")
         self._builder = Builder(self.catalog, Tools(tools).program("sqfstar"), settings)
         self._pulls: dict[tuple[names.Reference, tuple[credentials.Login, ...]], asyncio.Task[Image]] = {}
+        self._puller: Puller | None = None
         self._files: dict[Path, tuple[tuple[int, ...], Image]] = {}  # SIF files that pods name by path
 
     def find(self, name: str) -> Image | None:
@@ -49,7 +54,7 @@ class ImageStore:
         """Asks the registry what the name stands for now. Calls with the same name and logins share one pull."""
         with _explained(f"cannot pull {name}"):
             if path := names.sif_path(name):
-                return await asyncio.to_thread(self._file, path)
+                return await in_thread(self._file, path)
             request = names.parse(name), credentials.from_secrets(pull_secrets)
             if request not in self._pulls:
                 self._pulls[request] = task = asyncio.create_task(self._pull(*request, progress))
@@ -57,12 +62,12 @@ class ImageStore:
                 task.add_done_callback(lambda task: self._pulls.pop(request).cancelled() or task.exception())
             return await asyncio.shield(self._pulls[request])
 
-    async def import_file(self, source: Path, name: str | None = None) -> list[Entry]:
+    async def import_file(self, source: Path, name: str | None = None) -> list[StoredImage]:
         importer = Importer(self.catalog, self._builder, self._settings, self._unsquashfs)
         with _explained(f"cannot import {source}"):
             return await importer.run(source, names.parse(name) if name else None)
 
-    def remove(self, name: str, in_use: Collection[str]) -> Entry:
+    def remove(self, name: str, in_use: Collection[str]) -> StoredImage:
         """Its file goes too, unless another name or a pod has it; then `collect` takes it later."""
         entry = self.catalog.find(names.parse(name))
         if entry is None:
@@ -75,20 +80,22 @@ class ImageStore:
 
     async def collect(self, in_use: set[str]) -> None:
         """Deletes what has gone unused, and marks `in_use` for the other clusters that share the store."""
-        await asyncio.to_thread(self.catalog.collect, in_use, self._settings.keep_unused)
+        await in_thread(self.catalog.collect, in_use, self._settings.keep_unused)
 
     async def _pull(
         self, reference: names.Reference, logins: Sequence[credentials.Login], progress: Callable[[int, int], None]
     ) -> Image:
+        if not self._puller:
+            puller = await in_thread(self._new_puller)
+            self._puller = self._puller or puller  # Another pull may have made one meanwhile.
         try:
             return await self._puller.pull(reference, logins, progress)
         except PullError as error:
-            if (entry := self.catalog.find(reference)) and entry.imported:
+            if (entry := await in_thread(self.catalog.find, reference)) and entry.imported:
                 raise PullError(f"{error}. To use the imported image, set imagePullPolicy: IfNotPresent") from None
             raise
 
-    @functools.cached_property
-    def _puller(self) -> "Puller":
+    def _new_puller(self) -> "Puller":
         from hpk.images.pull import Puller  # aiohttp is slow to import, and only pulls need it
 
         return Puller(self.catalog, self._builder, self._settings)
@@ -96,10 +103,11 @@ class ImageStore:
     def _file(self, path: Path) -> Image:
         status = path.stat()
         version = status.st_ino, status.st_size, status.st_mtime_ns
-        if path not in self._files or self._files[path][0] != version:
+        known = self._files.get(path)
+        if not known or known[0] != version:
             image = describe.foreign(path.resolve(), str(path), self._settings.wanted_architecture, self._unsquashfs)
-            self._files[path] = version, image
-        return self._files[path][1]
+            known = self._files[path] = version, image
+        return known[1]
 
 
 @contextlib.contextmanager

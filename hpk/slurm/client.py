@@ -1,12 +1,17 @@
-"""The few things that hpk asks of Slurm, each as one command."""
+"""Everything that hpk asks of Slurm's controller. No other module submits a job.
 
+A back end calls `submit`, and settles a doubtful reply with its ledger. Callers without a ledger call `submit_once`.
+"""
+
+import asyncio
+import functools
 import logging
+import os
 import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-
-from prometheus_client import Counter
+from typing import Any
 
 from hpk.model.flags import Flags, flag_words
 from hpk.model.site import Site
@@ -17,7 +22,9 @@ from hpk.slurm.replies import Reply, Row, Unreachable
 from hpk.slurm.site import SITE_FORMAT, read_site
 
 log = logging.getLogger(__name__)
-_CALLS = Counter("hpk_slurm_calls", "Calls of Slurm's programs", ["program"])
+
+PROGRAMS = ("sbatch", "squeue", "scancel")  # those that a cluster cannot do without
+_SEARCH_PAUSES = (0, 1, 2, 4, 8)  # seconds before each search for a job whose submission is in doubt
 _IDS_IN_A_CALL = 1000
 
 
@@ -27,9 +34,10 @@ class Slurm:
     def __init__(self, run: Runner = commands.run) -> None:
         self._run = run
         self._has_accounting = True
+        self._calls = _call_counter()
 
     async def call(self, argv: Sequence[str], *, give_up_on: str = "") -> Result:
-        _CALLS.labels(argv[0]).inc()
+        self._calls.labels(argv[0]).inc()
         result = await self._run(argv, give_up_on=give_up_on)
         if not result.ok:
             log.info("%s: %s", argv[0], result.complaint)
@@ -40,15 +48,48 @@ class Slurm:
         site = read_site(result.out)
         return site if result.ok and site.partitions else None
 
+    async def version(self) -> Result:
+        return await self.call(["sbatch", "--version"])
+
+    async def partition_names(self) -> Result:
+        return await self.call(["sinfo", "--noheader", "--format=%P"])
+
     async def submit(self, script: Path, flags: Flags) -> Reply:
-        words = flag_words(flags | {"parsable": None, "no-requeue": None})
-        return replies.read_submission(await self.call(["sbatch", *words, str(script)], give_up_on=replies.RETRYING))
+        return replies.read_submission(await self._sbatch(script, flags, give_up_on=replies.RETRYING))
+
+    async def submit_once(self, script: Path | str, flags: Flags, tag: str, *, retry: bool = False) -> Reply:
+        """Submit a script's file, or a line of shell code. If the reply is lost, find the job by its unique `tag`.
+
+        If the result is still in doubt, the job may yet appear. With `retry`, which is for another call with the same
+        tag, nothing is submitted unless Slurm answers and does not list such a job.
+        """
+        if retry and (earlier := await self._find(tag)):
+            return earlier
+        result = await self._sbatch(script, flags | {"comment": tag})
+        reply = replies.read_submission(result)
+        if result.code == NOT_FOUND:
+            return Reply("refused", reply.text)
+        # An sbatch that was ended while it retried may have got through at the last moment.
+        if reply.kind == "doubt" or (reply.kind == "full" and result.code is None):
+            for pause in _SEARCH_PAUSES:
+                await asyncio.sleep(pause)
+                if (found := await self._find(tag)) and found.kind == "accepted":
+                    return found
+        return reply
 
     async def queue(self, key_in: Callable[[str], str]) -> list[Row] | Unreachable:
         """All the user's jobs, with those that ended lately. `key_in` finds a job's key in its comment and command."""
-        argv = ["squeue", "--me", "--all", "--states=all", "--noheader", f"--format={replies.QUEUE_FORMAT}"]
-        result = await self.call(argv)
-        return replies.read_queue(result.out, key_in) if _listed(result) else Unreachable(result.complaint)
+        return _rows(await self._squeue("--states=all"), key_in)
+
+    async def jobs_named(self, name: str) -> list[Row] | Unreachable:
+        """The user's jobs of that name that have not ended."""
+        return _rows(await self._squeue(f"--name={name}"))
+
+    async def job(self, job_id: str) -> Row | Unreachable:
+        """One job. Its state is empty once Slurm has forgotten it."""
+        result = await self._squeue("--states=all", f"--jobs={job_id}")
+        rows = [] if "Invalid job id" in result.err else _rows(result)
+        return rows if isinstance(rows, Unreachable) else min(rows, key=lambda row: row.over, default=Row(job_id, ""))
 
     async def history(self, ids: Sequence[str]) -> list[Row]:
         rows: list[Row] = []
@@ -64,17 +105,41 @@ class Slurm:
         for some in _batches(ids):
             await self.call(["scancel", "--quiet", *options, *some])
 
+    async def cancel_named(self, name: str, *options: str) -> None:
+        await self.call(["scancel", f"--user={os.getuid()}", f"--name={name}", *options])
+
     async def steps(self) -> set[str] | None:
         """The ids of the user's live steps. None if Slurm does not answer.
 
         A step of an array's task is not listed under the task's own job id, so it comes as *.STEP.
         """
-        result = await self.call(["squeue", "--me", "--all", "--steps", "--noheader", "--format=%i"])
+        result = await self._squeue("--steps", fields="%i")
         return {re.sub(r"^\d+[_+]\d+", "*", step) for step in result.out.split()} if _listed(result) else None
 
     async def allocation(self, job_id: str, site: Site) -> Allocation | None:
         result = await self.call(["scontrol", "--details", "show", "job", job_id])
         return read_allocation(job_id, result.out, time.time(), site.memory // max(site.cpus, 1))
+
+    async def _sbatch(self, script: Path | str, flags: Flags, give_up_on: str = "") -> Result:
+        words = flag_words(flags | {"parsable": None, "no-requeue": None})
+        last = str(script) if isinstance(script, Path) else f"--wrap={script}"
+        return await self.call(["sbatch", *words, last], give_up_on=give_up_on)
+
+    async def _squeue(self, *selection: str, fields: str = replies.QUEUE_FORMAT) -> Result:
+        return await self.call(["squeue", "--me", "--all", *selection, "--noheader", f"--format={fields}"])
+
+    async def _find(self, tag: str) -> Reply | None:
+        """None if no job has the tag. Some sites overwrite comments, so it may be in the name or script's path too."""
+        result = await self._squeue("--states=all", fields="%i|%j|%k|%o")
+        if not _listed(result):
+            return Reply("doubt", result.complaint)
+        found = re.search(rf"^(\d+)\|.*{re.escape(tag)}\b", result.out, re.MULTILINE)
+        return Reply("accepted", found[1]) if found else None
+
+
+def interactive_client(timeout: float = 20) -> Slurm:
+    """A client with a short deadline for each program, for a caller that someone waits for."""
+    return Slurm(functools.partial(commands.run, timeout=timeout))
 
 
 def output_pattern(path: str) -> str:
@@ -82,8 +147,19 @@ def output_pattern(path: str) -> str:
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
+@functools.cache
+def _call_counter() -> Any:
+    from prometheus_client import Counter  # It is slow to import, and most commands never call Slurm.
+
+    return Counter("hpk_slurm_calls", "Calls of Slurm's programs", ["program"])
+
+
+def _rows(result: Result, key_in: Callable[[str], str] = lambda _: "") -> list[Row] | Unreachable:
+    return replies.read_queue(result.out, key_in) if _listed(result) else Unreachable(result.complaint)
+
+
 def _listed(result: Result) -> bool:
-    """An empty list means that every job is gone, so it must be beyond doubt."""
+    """Whether to trust the output. An empty list means that every job is gone, so no error may go with it."""
     return result.ok and bool(result.out.strip() or "error" not in result.err)
 
 

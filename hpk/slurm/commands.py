@@ -10,7 +10,10 @@ from typing import Protocol
 from hpk.base.frozen import frozen
 
 TIMEOUT = 60.0
-NOT_FOUND = 127
+NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+# Starting a process blocks until its program is found and loaded, and PATH may name a stalled mount. A thread would
+# not help, since Python before 3.11.5 holds its global lock meanwhile. This local program does the search instead.
+_ENV = "/usr/bin/env"
 _INPUTS = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")
 _OF_AN_OUTER_JOB = ("APPTAINER", "SINGULARITY", "PMI_", "PMIX_", "CUDA_VISIBLE_", "ROCR_VISIBLE_", "GPU_DEVICE_ORDINAL")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")  # these say how to reach Slurm
@@ -39,7 +42,7 @@ class Runner(Protocol):
 
 
 def clean_environment(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """Without what would resize a job, filter a listing, or tie a new job to the one that hpk runs in."""
+    """The environment without what would resize a job, filter a listing, or tie a new job to hpk's own."""
     dropped = _INPUTS + _OF_AN_OUTER_JOB
     clean = {name: value for name, value in environment.items() if name in _KEPT or not name.startswith(dropped)}
     if "SLURM_JOB_ID" in environment:
@@ -52,6 +55,7 @@ async def run(argv: Sequence[str], *, timeout: float = TIMEOUT, give_up_on: str 
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
+            _ENV,
             *argv,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=pipe,
@@ -60,8 +64,6 @@ async def run(argv: Sequence[str], *, timeout: float = TIMEOUT, give_up_on: str 
             env=clean_environment(),
             start_new_session=True,  # a site's wrapper script is ended together with what it started
         )
-    except FileNotFoundError:
-        return Result(NOT_FOUND, err=f"{argv[0]} is not on PATH")
     except OSError as error:
         return Result(None, err=f"{argv[0]} could not be started: {error.strerror}")
     assert process.stdout and process.stderr
@@ -79,14 +81,12 @@ async def run(argv: Sequence[str], *, timeout: float = TIMEOUT, give_up_on: str 
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.gather(reading, process.wait()), 1)
-    return Result(
-        None if code is None or code < 0 else code, out.decode(errors="replace"), err.decode(errors="replace")
-    )
-
-
-def run_now(argv: Sequence[str], *, timeout: float = TIMEOUT, give_up_on: str = "") -> Result:
-    """As `run`, for code without an event loop."""
-    return asyncio.run(run(argv, timeout=timeout, give_up_on=give_up_on))
+    errors = err.decode(errors="replace")
+    if code in (NOT_FOUND, _NOT_EXECUTABLE) and errors.removeprefix("/usr/bin/").startswith("env: "):
+        if code == NOT_FOUND and argv[0] in errors:
+            return Result(NOT_FOUND, err=f"{argv[0]} is not on PATH")
+        return Result(None, err=f"{argv[0]} could not be started: {errors.rpartition(': ')[2].strip()}")
+    return Result(None if code is None or code < 0 else code, out.decode(errors="replace"), errors)
 
 
 async def _collect(stream: asyncio.StreamReader, into: bytearray, stop: bytes = b"") -> bool:

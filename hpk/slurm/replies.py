@@ -58,6 +58,11 @@ class Row:
     def waiting(self) -> bool:
         return self.state in _WAITING
 
+    @property
+    def summary(self) -> str:
+        """The state, with the nodes or the reason for waiting, as squeue shows them to people."""
+        return f"{self.state} {self.nodes or f'({self.reason or None})'}"
+
 
 @frozen
 class Reply:

@@ -10,7 +10,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk.images import flatten, tree
+from hpk.images import flatten
 from hpk.images.errors import PullError
 from hpk.images.oci import digest_of
 from tests.images.tiny import entry, file, folder, hardlink, symlink, tar
@@ -103,7 +103,7 @@ def test_hostile_layers_are_refused(layer: bytes, complaint: str) -> None:
 
 
 def test_too_many_files_are_refused(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(tree, "MAX_ENTRIES", 10)
+    monkeypatch.setattr(flatten, "MAX_ENTRIES", 10)
     for hog in (file("a/" * 20 + "b"), symlink("a", "b" * 4000), file("/".join(["a" * 255] * 6))):
         with pytest.raises(PullError, match="more than 10 files"):
             flat(tar(hog))
