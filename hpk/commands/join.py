@@ -34,8 +34,7 @@ from hpk.controlplane.ready import Readiness
 from hpk.controlplane.start import lifetime_request, start
 from hpk.controlplane.stop import stop
 from hpk.controlplane.supervisor import Component
-from hpk.join.invitation import GREETING, Invitation, invite, remove_node
-from hpk.join.membership import TUNNEL_SOCKET, Membership
+from hpk.join.invitation import GREETING, TUNNEL_SOCKET, Invitation, Joined, invite, remove_node
 from hpk.kube.api import Api
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
@@ -92,8 +91,8 @@ def _start(home: Home, settings: Settings, invitation: Invitation, user: Json | 
     """Keeps a control plane that runs on this host with these settings. Otherwise starts one, which adopts the jobs."""
     require_slurm("Load its module first.")
     folder = home.joined(settings.node.name)
-    membership, info, owner = Membership(folder), previous_info(folder), live_owner(folder)
-    before = membership.invitation()
+    joined, info, owner = Joined(folder), previous_info(folder), live_owner(folder)
+    before = joined.invitation()
     if before and before.cluster_uid != invitation.cluster_uid:
         raise HpkError(
             f"this account has joined another cluster as {invitation.node}; choose a different name, "
@@ -101,11 +100,11 @@ def _start(home: Home, settings: Settings, invitation: Invitation, user: Json | 
         )
     unchanged = info and (info.settings, info.node_endpoint) == (settings, invitation.endpoint)
     if info and unchanged and owner and is_local(owner) and not owner.stopping:
-        membership.accept(invitation, user, info.ports.apiserver)
+        joined.accept(invitation, user, info.ports.apiserver)
         return info
 
     def wanted(folder: ClusterFolder, info: ClusterInfo) -> tuple[Component, ...]:
-        membership.accept(invitation, user, info.ports.apiserver)
+        joined.accept(invitation, user, info.ports.apiserver)
         argv = module_command("hpk.join.gateway", folder.root)
         gateway = Component("gateway", argv, inherit=True, grace=0, stays=True)
         return gateway, components.coredns(folder, info), components.kubelet(folder, after=str(info.ports.apiserver))
@@ -193,7 +192,7 @@ def leave_cluster(folder: ClusterFolder, node: str) -> bool:
         return False
     with step("Ending jobs"):
         stop(folder, "drain")
-    invitation = Membership(folder).invitation()
+    invitation = Joined(folder).invitation()
     try:
         if invitation and not invitation.endpoint:  # the chart removes its Node itself
             with step(f"Removing the Node {node}"):

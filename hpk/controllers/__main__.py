@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpk.config.cluster import ClusterInfo
 from hpk.controllers import bootstrap, operator
-from hpk.controllers.scheduler import Scheduler
+from hpk.controllers.scheduler import PodScheduler
 from hpk.kube.api import Api
 from hpk.state.layout import ClusterFolder
 
@@ -17,7 +17,7 @@ async def serve(folder: ClusterFolder) -> None:
     info = ClusterInfo.model_validate_json(folder.info.read_bytes())
     async with Api(folder.service_kubeconfig) as api, asyncio.TaskGroup() as tasks:
         await bootstrap.install(api, folder, info)
-        scheduler = tasks.create_task(Scheduler(api, info.settings.node.name).run())
+        scheduler = tasks.create_task(PodScheduler(api, info.settings.node.name).run())
         announcer = tasks.create_task(bootstrap.announce(api, info))
         await operator.run(api, folder, info)
         scheduler.cancel()

@@ -5,6 +5,7 @@ import base64
 import contextlib
 import logging
 
+from hpk.base.backoff import Backoff
 from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controllers import provisioner
@@ -20,7 +21,7 @@ DEFAULT = {"storageclass.kubernetes.io/is-default-class": "true"}
 
 
 async def install(api: Api, folder: ClusterFolder, info: ClusterInfo) -> None:
-    """What a user has changed in a StorageClass stays."""
+    """StorageClasses are only created, not updated, so that a user's changes to them stay."""
     webhooks = {"kind": "MutatingWebhookConfiguration", "webhooks": _webhooks(folder, info)}
     authority = {"metadata": {"name": "kube-root-ca.crt"}, "data": {"ca.crt": folder.certificate("ca").read_text()}}
     await asyncio.gather(
@@ -78,7 +79,7 @@ def _storage_class(name: str, policy: str, annotations: Json) -> Json:
 
 
 def _webhooks(folder: ClusterFolder, info: ClusterInfo) -> list[Json]:
-    """Registered here, not by kopf, which takes its webhooks away when it stops: they must fail closed."""
+    """They must fail closed, so they are registered here. kopf would take them away when it stops."""
     conditions = {
         "persistentvolumes": "has(object.spec.hostPath) && (object.spec.persistentVolumeReclaimPolicy == 'Recycle' || "
         "object.spec.persistentVolumeReclaimPolicy == 'Delete' && "
@@ -115,8 +116,8 @@ async def _apply(api: Api, resource: str, namespace: str, name: str, body: Json)
 
 
 async def _insist(api: Api, method: str, path: str, body: Json, params: dict[str, str], content_type: str) -> None:
-    """The API server may be away, or not yet have made its namespaces."""
-    delay = 0.05
+    """Try until it is written, since the API server may be away, or not yet have made its namespaces."""
+    backoff = Backoff(0.05, 5, 1.3)
     while True:
         try:
             await api.request(method, path, body, params=params, content_type=content_type)
@@ -124,7 +125,6 @@ async def _insist(api: Api, method: str, path: str, body: Json, params: dict[str
         except ApiError as error:
             if error.status == 409 and method == "POST":
                 return
-            if delay > 1:
+            if backoff.delay > 1:
                 log.warning("writing %s: %s", path, error)
-        await asyncio.sleep(delay)
-        delay = min(delay * 1.3, 5)
+        await asyncio.sleep(backoff.next())

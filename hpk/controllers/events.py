@@ -9,8 +9,8 @@ from hpk.kube.api import Api, ApiError, path_of
 from hpk.kube.events import event_body
 
 
-async def post(api: Api, kind: str, subject: Json, reason: str, message: str, *, warning: bool = True) -> None:
-    """An Event's name comes from its content, so saying a thing twice leaves one Event."""
+async def emit(api: Api, kind: str, subject: Json, reason: str, message: str, *, warning: bool = True) -> None:
+    """An Event's name comes from its content, so emitting it twice leaves one Event."""
     meta = subject["metadata"]
     namespace = meta.get("namespace") or "default"
     digest = hashlib.sha256(f"{meta['uid']} {reason} {message}".encode()).hexdigest()[:16]

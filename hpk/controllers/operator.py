@@ -7,6 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
+from hpk.base.backoff import Backoff
 from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controllers import admission
@@ -71,21 +72,20 @@ def _admit(
 
 
 def _watch(registry: kopf.OperatorRegistry, api: Api, resource: str, act: Callable[[Json], Awaitable[None]]) -> None:
-    """Plain events, since kopf's other handlers write their progress into users' objects. So retrying is done here."""
+    """This takes plain events and retries by itself, since kopf's other handlers write into users' objects."""
 
     @kopf.on.event("", "v1", resource, id=f"watch-{resource}", registry=registry)
     async def changed(**seen: Any) -> None:
-        item, delay = None if seen["type"] == "DELETED" else dict(seen["body"]), 0
+        item, backoff = None if seen["type"] == "DELETED" else dict(seen["body"]), Backoff(1, 15, 3)
         path = path_of(resource, seen["namespace"] or "", seen["name"])
         while item:
             try:
-                if current := await api.get(path) if delay else item:
+                if current := await api.get(path) if backoff.delay else item:
                     await act(current)
                 return
             except (ApiError, OSError) as error:
                 log.warning("handling %s: %s", path, error)
-            delay = min(delay * 2 + 1, 15)
-            await asyncio.sleep(delay)
+            await asyncio.sleep(backoff.next())
 
 
 async def _publish_address(api: Api, service: Json) -> None:

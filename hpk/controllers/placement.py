@@ -1,4 +1,4 @@
-"""Where a pod may go, and which volume a claim may take. Size never counts: that is Slurm's affair."""
+"""Where a pod may go, and which volume a claim may take. A pod's size is left to Slurm."""
 
 from collections.abc import Iterable
 
@@ -31,7 +31,7 @@ def claim_names(pod: Json) -> list[str]:
 
 
 def best_volume(claim: Json, volumes: Iterable[Json], node: Json) -> Json | None:
-    """The one that is reserved for the claim, or else the smallest free one that serves."""
+    """The volume that is reserved for the claim, or else the smallest free one that serves."""
     fitting = []
     for volume in volumes:
         if holder := volume["spec"].get("claimRef"):

@@ -1,9 +1,9 @@
-"""Makes a folder on the shared filesystem for each claim, and removes it when its volume says so."""
+"""Makes a folder on the shared filesystem for each claim, and removes it as the volume's reclaim policy says."""
 
-import asyncio
 from pathlib import Path
 
 from hpk.base.records import Json
+from hpk.base.threads import in_thread
 from hpk.controllers import events
 from hpk.controllers.admission import PROVISIONED_BY
 from hpk.kube.api import STRATEGIC, Api, ApiError, path_of
@@ -30,14 +30,14 @@ class Provisioner:
         unsupported += ["spec.volumeMode Block"] if spec.get("volumeMode") == "Block" else []
         if unsupported:
             message = f"hpk's volumes are new, empty folders, so it cannot honour {unsupported[0]}"
-            await events.post(self._api, "PersistentVolumeClaim", claim, "ProvisioningFailed", message)
+            await events.emit(self._api, "PersistentVolumeClaim", claim, "ProvisioningFailed", message)
             return
         class_name = spec.get("storageClassName") or meta["annotations"].get("volume.beta.kubernetes.io/storage-class")
         storage_class = await self._api.request("GET", path_of("storage.k8s.io/v1/storageclasses", name=class_name))
         try:
-            path = await asyncio.to_thread(self._volumes.create, f"pvc-{meta['uid']}", self._place)
+            path = await in_thread(self._volumes.create, f"pvc-{meta['uid']}", self._place)
         except OSError as error:
-            await events.post(
+            await events.emit(
                 self._api, "PersistentVolumeClaim", claim, "ProvisioningFailed", f"{error}; see volumes.folder"
             )
             raise
@@ -54,9 +54,9 @@ class Provisioner:
             return
         if phase == "Released" and volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete":
             try:
-                await asyncio.to_thread(self._volumes.remove, meta["name"])
+                await in_thread(self._volumes.remove, meta["name"])
             except OSError as error:
-                await events.post(self._api, "PersistentVolume", volume, "VolumeFailedDelete", str(error))
+                await events.emit(self._api, "PersistentVolume", volume, "VolumeFailedDelete", str(error))
                 raise
             if not leaving:
                 await self._api.request("DELETE", path, {"preconditions": {"uid": meta["uid"]}})

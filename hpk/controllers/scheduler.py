@@ -22,7 +22,7 @@ class UnschedulableError(Exception):
     """The message says why."""
 
 
-class Scheduler:
+class PodScheduler:
     def __init__(self, api: Api, node_name: str) -> None:
         self._api, self._node_name = api, node_name
         self._pods = Informer(api, path_of("pods"), fields="spec.nodeName=,spec.schedulerName=default-scheduler")
@@ -107,7 +107,7 @@ class Scheduler:
             binding = {"metadata": {"name": name, "uid": pod["metadata"]["uid"]}, "target": {"name": target}}
             await self._api.request("POST", path_of("pods", namespace, name) + "/binding", binding)
             message = f"Successfully assigned {namespace}/{name} to {target}"
-            await events.post(self._api, "Pod", pod, "Scheduled", message, warning=False)
+            await events.emit(self._api, "Pod", pod, "Scheduled", message, warning=False)
 
     def _storage(self, pod: Json) -> tuple[list[Json], list[Json]]:
         """The pod's bound volumes, and its claims that wait for their first consumer."""
@@ -128,7 +128,7 @@ class Scheduler:
         return bound, waiting
 
     def _choose(self, pod: Json, volumes: list[Json]) -> Json:
-        """hpk's own Node if it fits. Others exist only where someone has joined one to this cluster."""
+        """Prefer hpk's own Node. Others exist only where someone has joined one to this cluster."""
         objections: collections.Counter[str] = collections.Counter()
         for node in sorted(self._nodes.objects.values(), key=lambda node: node["metadata"]["name"] != self._node_name):
             if not (reason := objection(pod, node, volumes)):
@@ -167,7 +167,7 @@ class Scheduler:
             "status": {"conditions": [condition | {"lastTransitionTime": timestamp(time.time())}]},
         }
         await self._api.request("PATCH", path_of("pods", *_key(pod)) + "/status", patch, content_type=STRATEGIC)
-        await events.post(self._api, "Pod", pod, "FailedScheduling", message)
+        await events.emit(self._api, "Pod", pod, "FailedScheduling", message)
 
     def _class_of(self, claim: Json) -> Json:
         return self._classes.get("", claim["spec"].get("storageClassName", "")) or {}

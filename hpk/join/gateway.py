@@ -13,9 +13,9 @@ from pathlib import Path
 
 from hpk.base.records import Json
 from hpk.base.streams import Stream
+from hpk.base.threads import in_thread
 from hpk.config.cluster import ClusterInfo
-from hpk.join.invitation import API, KUBELET, NOTE_SECONDS, Routes
-from hpk.join.membership import TUNNEL_SOCKET, Membership
+from hpk.join.invitation import API, KUBELET, NOTE_SECONDS, TUNNEL_SOCKET, Joined, Routes
 from hpk.join.mux import Mux
 from hpk.link.tls import TlsIdentity
 from hpk.state.layout import ClusterFolder
@@ -27,7 +27,7 @@ REQUEST_SECONDS = 30
 
 class Gateway:
     def __init__(self, folder: ClusterFolder) -> None:
-        self._folder, self._membership = folder, Membership(folder)
+        self._folder, self._joined = folder, Joined(folder)
         self._info = ClusterInfo.model_validate_json(folder.info.read_bytes())
         self._mux: Mux | None = None
         # Pods in the node's own network have no way to the API but a port. The API server checks who calls.
@@ -40,7 +40,7 @@ class Gateway:
             self._serve_pod, "0.0.0.0", ports.webhook, ssl=TlsIdentity(*files, server=True).context()
         )
         await asyncio.start_server(self._serve_api, "0.0.0.0" if self._api_is_open else "127.0.0.1", ports.apiserver)
-        invitation = self._membership.invitation()
+        invitation = self._joined.invitation()
         if invitation and not invitation.endpoint:
             await self._be_both_ends(invitation.routes)
         else:
@@ -77,7 +77,7 @@ class Gateway:
 
     def _on_note(self, note: Json) -> None:
         try:
-            self._membership.renew_token(note.get("token", ""))
+            self._joined.renew_token(note.get("token", ""))
         except OSError as error:
             log.warning("cannot store the new token: %s", error)
 
@@ -89,7 +89,7 @@ class Gateway:
     async def _serve_api(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):
             ends = writer.get_extra_info("peername"), writer.get_extra_info("sockname")
-            if self._mux and (self._api_is_open or await asyncio.to_thread(owner_of, *ends) == os.getuid()):
+            if self._mux and (self._api_is_open or await in_thread(owner_of, *ends) == os.getuid()):
                 await self._mux.forward(API, reader, writer)
 
     async def _serve_pod(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

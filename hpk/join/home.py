@@ -5,56 +5,105 @@ import contextlib
 import json
 import logging
 import os
+import re
 import shlex
 import signal
 import sys
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import ValidationError
+from pydantic import AfterValidator, BaseModel, StringConstraints, ValidationError
 
+from hpk.base.backoff import Backoff
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
-from hpk.join.invitation import GREETING, KUBELET, Invitation, invite, remove_node
-from hpk.join.membership import kubeconfig_of
+from hpk.join.invitation import GREETING, KUBELET, Invitation, invite, kubeconfig_of, remove_node
 from hpk.join.mux import Mux
-from hpk.join.ssh import Values, ssh_command
 from hpk.kube.api import MERGE, Api, path_of
+from hpk.state.files import write_atomically
 
 log = logging.getLogger("tunnel")
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 KEY = Path("/etc/hpk/ssh-privatekey")
 WORK = Path("/tmp")
-READY, ALIVE = WORK / "ready", WORK / "alive"  # the probes look at these
+READY, ALIVE = WORK / "ready", WORK / "alive"  # the pod's probes check these
 KUBELET_PORT = 10250
 START_SECONDS = 900  # the first session may have to install hpk's tools
-# Centres lock an account after a few failed logins in a row.
-PAUSES = (1, 2, 5, 15, 30, 60, 120, 300)
+LONGEST_PAUSE = 300  # Centres lock an account after a few failed logins in a row.
+_PUBLIC_KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|sk)-\S+)[ \t]+(AAAA[A-Za-z0-9+/]+=*)")
+
+
+def public_keys(text: str) -> str:
+    """Takes the lines of a .pub file, of known_hosts or of ssh-keyscan, and keeps the keys."""
+    if not (keys := _PUBLIC_KEY.findall(text)):
+        raise ValueError("it holds no public key; write it like 'ssh-ed25519 AAAAC3Nz...'")
+    return "\n".join(map(" ".join, keys))
+
+
+# These go into an ssh_config, so they must be single words.
+Word = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^([A-Za-z0-9_:][A-Za-z0-9_.:@-]*)?$")]
+
+
+class Login(BaseModel, frozen=True):
+    host: Word
+    port: int = 22
+    user: Word = ""
+    hostKey: Annotated[str, AfterValidator(public_keys)]
+
+
+class Values(Login, frozen=True):
+    jump: Login | None = None
+    command: str
+    nodeName: str
+    homeServices: bool
+    settings: Json
+
+
+def ssh_command(values: Values, key: Path, folder: Path) -> list[str]:
+    """Writes ssh's files into `folder`, and returns the command up to the remote part."""
+    logins = {"site": values} | ({"jump": values.jump} if values.jump else {})
+    config = [
+        f"Host {alias}\n HostName {login.host}\n Port {login.port}\n User {login.user or values.user}\n"
+        f" HostKeyAlias {alias}\n"
+        for alias, login in logins.items()
+    ]
+    if values.jump:
+        config.append("Host site\n ProxyJump jump\n")
+    config.append(
+        f'Host *\n IdentityFile "{folder}/key"\n IdentitiesOnly yes\n BatchMode yes\n LogLevel ERROR\n'
+        f' UserKnownHostsFile "{folder}/known_hosts"\n GlobalKnownHostsFile /dev/null\n StrictHostKeyChecking yes\n'
+        " UpdateHostKeys no\n ConnectTimeout 20\n ServerAliveInterval 10\n ServerAliveCountMax 3\n"
+    )
+    known = [f"{alias} {line}\n" for alias, login in logins.items() for line in login.hostKey.splitlines()]
+    write_atomically(folder / "config", "".join(config).encode())
+    write_atomically(folder / "known_hosts", "".join(known).encode())
+    # ssh refuses a key that others can read, that has CRLF, or that lacks its last newline.
+    write_atomically(folder / "key", key.read_text("utf-8-sig").strip().encode() + b"\n")
+    return ["ssh", "-F", str(folder / "config"), "-T", "site"]
 
 
 class Tunnel:
     def __init__(self, api: Api, values: Values) -> None:
         self._api, self._values = api, values
         self._mux: Mux | None = None
-        self._failures = 0
 
     async def run(self) -> None:
         await asyncio.start_server(self._serve_kubelet, os.environ["POD_IP"], KUBELET_PORT)
+        backoff = Backoff(1, LONGEST_PAUSE, 2.5)
         while True:
             started = time.monotonic()
             try:
                 await self._session()
             except (OSError, HpkError) as error:
                 log.warning("%s", str(error) or "hpk join did not answer in time")
-            if READY.exists() or time.monotonic() - started > PAUSES[-1]:
-                self._failures = 0
+            if READY.exists() or time.monotonic() - started > LONGEST_PAUSE:
+                backoff.reset()
             READY.unlink(missing_ok=True)
-            pause = PAUSES[min(self._failures, len(PAUSES) - 1)]
-            self._failures += 1
-            log.info("connecting again in %d s", pause)
-            await asyncio.sleep(pause)
+            log.info("connecting again in %d s", backoff.next())
+            await asyncio.sleep(backoff.delay)
 
     async def _session(self) -> None:
         invitation = await self._invitation()

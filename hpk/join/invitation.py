@@ -1,22 +1,26 @@
-"""What the site must know of the home cluster, the one that it joins."""
+"""What the site must know of the home cluster, and the files in which it keeps that."""
 
 import asyncio
 import base64
 import contextlib
 import ipaddress
+import json
 import urllib.parse
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
 from hpk.base.streams import Stream
 from hpk.kube.api import Api, ApiError, path_of
+from hpk.state.files import write_atomically
+from hpk.state.layout import ClusterFolder
 
 GREETING = b"\nhpk tunnel 1\n"  # what a login shell prints before this is skipped
 API, KUBELET = "api", "kubelet"  # targets in the tunnel; the others are IP:PORT
 NOTE_SECONDS = 5
+TUNNEL_SOCKET = "tunnel"
 
 
 class Routes(BaseModel, frozen=True):
@@ -95,3 +99,41 @@ async def _client_authority(api: Api) -> str:
     if not api.credentials.authority:
         raise HpkError("cannot learn the cluster's CA: put certificate-authority-data into the kubeconfig")
     return api.credentials.authority.decode()
+
+
+def kubeconfig_of(cluster: Json, user: Json) -> Json:
+    entries = {"cluster": cluster, "user": user, "context": {"cluster": "hpk", "user": "hpk"}}
+    config = {f"{kind}s": [{"name": "hpk", kind: entry}] for kind, entry in entries.items()}
+    return {"apiVersion": "v1", "kind": "Config", "current-context": "hpk", **config}
+
+
+class Joined:
+    """The files that a state folder gains when it joins a cluster."""
+
+    def __init__(self, folder: ClusterFolder) -> None:
+        self._folder = folder
+
+    def invitation(self) -> Invitation | None:
+        """The latest that was accepted, without its token. None if the file is missing or damaged."""
+        try:
+            return Invitation.model_validate_json(self._folder.invitation.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def accept(self, invitation: Invitation, user: Json | None, relay_port: int) -> None:
+        """`user` is as in a kubeconfig; without one, the invitation's token serves."""
+        write_atomically(self._folder.invitation, invitation.model_dump_json(exclude={"token"}).encode())
+        write_atomically(self._folder.certificate("ca"), invitation.client_authority.encode())
+        self.renew_token(invitation.token)
+        server = invitation.routes.server
+        relay = urllib.parse.urlsplit(server)._replace(netloc=f"127.0.0.1:{relay_port}").geturl()
+        own = relay if invitation.endpoint else server  # `hpk join --leave` needs it once the gateway has stopped
+        for path, url in {self._folder.service_kubeconfig: relay, self._folder.kubeconfig: own}.items():
+            config = kubeconfig_of(
+                {**invitation.cluster, "server": url}, user or {"tokenFile": str(self._folder.token)}
+            )
+            write_atomically(path, json.dumps(config).encode())
+
+    def renew_token(self, token: str) -> None:
+        if token and not (self._folder.token.exists() and self._folder.token.read_text() == token):
+            write_atomically(self._folder.token, token.encode())

@@ -13,7 +13,8 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from hpk.base.records import Json
-from hpk.base.streams import Stream
+from hpk.base.streams import Stream, both_ways, copy, write_to
+from hpk.base.tasks import Alarm, TaskSet
 
 HEADER = struct.Struct("!BQI")  # kind, lane, length
 CHUNK = 64 << 10
@@ -42,7 +43,7 @@ class Lane:
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._unread = 0
         self._credit = WINDOW
-        self._credited = asyncio.Event()
+        self._credited = Alarm()
         self.settled = asyncio.Event()  # it was opened, or refused
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
@@ -54,7 +55,7 @@ class Lane:
             self._inbox.put_nowait(data)
         elif kind is Kind.CREDIT:
             self._credit += int.from_bytes(data)
-            self._credited.set()
+            self._credited.ring()
         elif kind is Kind.RESET and not self.broken.done():
             self.broken.set_result(data.decode(errors="replace"))
         self.settled.set()
@@ -67,37 +68,36 @@ class Lane:
 
     async def carry(self, stream: Stream) -> None:
         """Returns once both directions have ended, or one has broken. Closes the stream and the lane."""
-        halves = [asyncio.create_task(self._outward(stream[0])), asyncio.create_task(self._inward(stream[1]))]
-        both = asyncio.gather(*halves)
+        both = asyncio.create_task(self._copy(*stream))
         both.add_done_callback(lambda done: done.cancelled() or done.exception())  # marks the error as seen
         whole = False
         try:
             await asyncio.wait([both, self.broken], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             whole = both.done() and not both.exception()
         finally:
-            for half in halves:
-                half.cancel()
+            both.cancel()
             self.close("" if whole else "the connection broke")
             stream[1].close() if whole else stream[1].transport.abort()
 
-    async def _outward(self, reader: asyncio.StreamReader) -> None:
-        while True:
+    async def _copy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def read() -> bytes:
             while not self._credit:
-                self._credited.clear()
                 await self._credited.wait()
-            data = await reader.read(min(CHUNK, self._credit))
+            return await reader.read(min(CHUNK, self._credit))
+
+        async def send(data: bytes) -> None:
             self._credit -= len(data)
             self._send(Kind.DATA, data)
-            if not data:
-                return
 
-    async def _inward(self, writer: asyncio.StreamWriter) -> None:
-        while data := await self._inbox.get():
-            writer.write(data)
-            await writer.drain()
-            self._unread -= len(data)
-            self._send(Kind.CREDIT, len(data).to_bytes(4))
-        writer.write_eof() if writer.can_write_eof() else writer.close()
+        async def deliver(data: bytes) -> None:
+            await write_to(writer)(data)
+            if data:
+                self._unread -= len(data)
+                self._send(Kind.CREDIT, len(data).to_bytes(4))
+            elif not writer.can_write_eof():  # TLS can show the end only by closing
+                writer.close()
+
+        await both_ways(copy(read, send), copy(self._inbox.get, deliver))
 
 
 class Mux:
@@ -108,7 +108,7 @@ class Mux:
         self._dial, self._on_note = dial, on_note
         self._numbers = itertools.count(1 if odd else 2, 2)
         self._lanes: dict[int, Lane] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
 
     async def run(self) -> NoReturn:
         """Serves until the stream ends, and raises ConnectionError with the cause."""
@@ -177,8 +177,7 @@ class Mux:
         elif len(self._lanes) >= MAX_LANES:
             self._send(Kind.RESET, number, b"the tunnel is full")
         else:
-            self._tasks.add(task := asyncio.create_task(self._accept(number, self._add(number), data.decode())))
-            task.add_done_callback(self._tasks.discard)
+            self._tasks.spawn(self._accept(number, self._add(number), data.decode()))
 
     async def _accept(self, number: int, lane: Lane, target: str) -> None:
         try:

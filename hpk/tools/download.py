@@ -11,6 +11,7 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+from hpk.base.backoff import Backoff
 from hpk.base.errors import HpkError
 from hpk.tools.lock import Package
 
@@ -50,14 +51,15 @@ class Channel:
         return path
 
     def _complete(self, url: str, path: Path, size: int) -> None:
+        backoff = Backoff(PAUSE, 3 * PAUSE)
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 self._append(url, path, size)
                 return
             except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError, ssl.SSLError) as e:
-                if attempt == ATTEMPTS or not _may_pass(e):
+                if attempt == ATTEMPTS or not _is_transient(e):
                     raise HpkError(f"cannot download {url}: {_explain(e)}") from e
-                time.sleep(attempt * PAUSE)
+                time.sleep(backoff.next())
 
     def _append(self, url: str, path: Path, size: int) -> None:
         have = path.stat().st_size if path.exists() else 0
@@ -72,7 +74,7 @@ class Channel:
             with path.open("ab" if response.status == 206 else "wb") as file:
                 while file.tell() <= size and (data := response.read(1 << 16)):
                     file.write(data)
-            # Reading in pieces takes a cut connection for the end.
+            # When it is read in pieces, a response whose connection was cut looks as if it had ended.
             if path.stat().st_size < size and (missing := getattr(response, "length", 0)):
                 raise ConnectionError(f"the connection ended {missing} bytes early")
 
@@ -92,7 +94,7 @@ def _site_trust() -> ssl.SSLContext:
     return context
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, urllib.error.HTTPError):
         return error.code == 429 or error.code >= 500
     return not isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError | FileNotFoundError)

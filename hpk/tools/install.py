@@ -132,7 +132,7 @@ def _link_user_programs(draft: Path) -> None:
 
 
 def _share(draft: Path) -> None:
-    """Whatever the umask: these are public programs, and the folder above decides who may use them."""
+    """Make the programs readable whatever the umask. They are public, and the folder above decides who uses them."""
     for path in (draft, *draft.rglob("*")):
         if not path.is_symlink():
             path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)

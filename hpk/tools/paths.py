@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-RELEASE = 1  # of the lock. Each release has a folder of its own, so an upgrade leaves running jobs their programs.
+RELEASE = 1  # Each release of the lock file has its own folder, so that an upgrade leaves running jobs their programs.
 USER_PROGRAMS = ("kubectl", "helm")
 
 

@@ -9,8 +9,8 @@ import pytest
 from pydantic import ValidationError
 
 from hpk.join.gateway import owner_of
+from hpk.join.home import Values, public_keys, ssh_command
 from hpk.join.invitation import home_address
-from hpk.join.ssh import Values, public_keys, ssh_command
 
 KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIA=="
 VALUES = {"host": " login.example\r\n", "user": "me", "hostKey": KEY}
