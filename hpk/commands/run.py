@@ -22,7 +22,7 @@ from hpk.commands.home import Home, check_files
 from hpk.commands.launch import ensure_tools, start_options
 from hpk.commands.progress import note, relay, step, warn
 from hpk.config.cluster import ClusterInfo
-from hpk.config.pods import PodSettings
+from hpk.config.settings import PodSettings
 from hpk.controlplane import sweeper, temporary
 from hpk.controlplane.owner import StopRequest
 from hpk.controlplane.start import start

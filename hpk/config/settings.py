@@ -1,14 +1,332 @@
-"""The settings, section by section."""
+"""All settings, section by section. Each section follows the checks that its fields use."""
 
-from hpk.config.base import Section
-from hpk.config.control import ControlSettings
-from hpk.config.images import ImageSettings
-from hpk.config.network import NetworkSettings
-from hpk.config.pods import NodeSettings, PodSettings
-from hpk.config.pools import PoolSettings
-from hpk.config.runtime import RuntimeSettings
-from hpk.config.slurm import SlurmSettings
-from hpk.config.volumes import VolumeSettings
+import os
+import re
+import shlex
+from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    field_validator,
+    model_validator,
+)
+
+from hpk.base.machine import architecture_name, this_architecture
+from hpk.base.units import parse_duration, parse_size
+from hpk.model.flags import FlagError, join_flags, parse_flags
+from hpk.model.policy import Ports
+
+_DOCKER_HUB = ("index.docker.io", "registry-1.docker.io")
+_PORTS = re.compile(r"(\d{1,5})(?:\s*-\s*(\d{1,5}))?(?:\s*/\s*(tcp|udp))?", re.ASCII | re.IGNORECASE)
+_HOST = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*"
+_LABEL = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+
+
+class Section(BaseModel):
+    """Keys are spelled as the fields are. A field's docstring is its entry in docs/settings.md."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True)
+
+
+def _size(value: object) -> object:
+    return parse_size(value) if isinstance(value, str) else value
+
+
+def _duration(value: object) -> object:
+    return parse_duration(value) if isinstance(value, str) else value
+
+
+SIZE, DURATION = BeforeValidator(_size), BeforeValidator(_duration)
+Size = Annotated[int, Field(ge=0), SIZE]  # bytes
+Duration = Annotated[int, Field(ge=0), DURATION]  # seconds
+
+
+def _in_unit(unit: str) -> BeforeValidator:
+    """A bare number means what it means to sbatch."""
+    return BeforeValidator(lambda value: f"{value}{unit}" if str(value).strip().isdigit() else value)
+
+
+def _checked_flags(value: object) -> object:
+    if not isinstance(value, str | list | tuple):
+        return "" if value is None else value
+    try:
+        return join_flags(parse_flags(value if isinstance(value, str) else " ".join(map(str, value))))
+    except FlagError as error:
+        raise ValueError(str(error)) from None
+
+
+Word = Annotated[str, BeforeValidator(lambda value: "" if value is None else str(value).strip())]
+Flags = Annotated[str, BeforeValidator(_checked_flags)]
+Minutes = Annotated[int, Field(gt=0), DURATION, _in_unit("m"), PlainSerializer(lambda seconds: f"{seconds}s")]
+Megabytes = Annotated[int, Field(gt=0), SIZE, _in_unit("M"), PlainSerializer(lambda size: f"{size}B")]
+_GPU_FORM = BeforeValidator(lambda value: str(value).strip().lstrip("-").lower())
+
+
+class SlurmSettings(Section):
+    account: Word = ""
+    """The account that jobs are charged to. Empty leaves it to Slurm."""
+    partition: Word = ""
+    """The partition for jobs. Empty leaves it to Slurm."""
+    qos: Word = ""
+    """The QOS for jobs. Empty leaves it to Slurm."""
+    time: Minutes = 4 * 3600
+    """The time limit of a pod without activeDeadlineSeconds, capped at the partition's. A bare number is minutes."""
+    memory: Megabytes = 512 << 20
+    """The memory of each container that has no limit and requests less. A bare number is megabytes."""
+    flags: Flags = ""
+    """More sbatch flags for every job. A pod's own flags win."""
+    gpu_type: Word = ""
+    """The GPU type to ask for, such as a100. Empty takes any."""
+    gpu_form: Annotated[Literal["gres", "gpus"], _GPU_FORM] = "gres"
+    """Whether GPUs are requested with --gres or with --gpus."""
+    mpi: Word = ""
+    """The value of srun's --mpi. Empty picks from what `srun --mpi=list` offers."""
+    submits_per_minute: int = Field(default=600, ge=1)
+    """The most sbatch calls in a minute."""
+    max_jobs: int = Field(default=500, ge=1)
+    """The most jobs that the cluster has in Slurm at once. More pods wait inside hpk."""
+    core_hours: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """The most core-hours that the cluster's jobs may use in all. Then they are cancelled, and new pods wait."""
+
+
+class PoolSettings(Section):
+    idle: Duration = Field(default=600, ge=1)
+    """How long a pool may be without pods before it ends itself."""
+    wait: Duration = 30
+    """How long pods wait for a full pool in which no pod ends, before they get jobs of their own."""
+    memory: Megabytes = 64 << 20
+    """The memory that a pool counts for each container that has no limit and requests less."""
+    auto: bool = False
+    """Start pools when pods wait, so that many short pods cost few jobs. They end when idle."""
+    auto_flags: Flags = "--cpus-per-task=4 --mem=4G"
+    """The sbatch flags of each pool that starts by itself."""
+    auto_max: int = Field(default=4, ge=1)
+    """The most pools that start by themselves."""
+
+
+def _lines(value: object) -> object:
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
+        value = "\n".join(value)
+    return value.replace("\r\n", "\n") if isinstance(value, str) else value
+
+
+def _program(value: str) -> str:
+    return os.path.abspath(os.path.expanduser(os.path.expandvars(value))) if "/" in value else value
+
+
+def _node_folder(value: str) -> str:
+    if value and not value.startswith(("/", "$", "~")):
+        raise ValueError(f"{value!r} is relative; write it like /local/$USER or $SLURM_TMPDIR")
+    return os.path.expanduser(value)
+
+
+class RuntimeSettings(Section):
+    prologue: Annotated[str, BeforeValidator(_lines)] = ""
+    """Shell commands that each job runs first, such as `module load apptainer`."""
+    apptainer: Annotated[str, AfterValidator(_program)] = ""
+    """The site's own `apptainer` or `singularity`, by name or path, to use in the place of the one in the tools."""
+    template: Path | None = None
+    """A Jinja template that replaces hpk's batch script."""
+    scratch: Annotated[str, AfterValidator(_node_folder)] = ""
+    """A node-local folder for writable layers and emptyDirs. `$NAME` is expanded in the job.
+    If empty: `$SLURM_TMPDIR`, else `$TMPDIR`, else `/tmp`."""
+    parent: Literal["auto", "apptainer", "unshare", "none"] = "auto"
+    """What holds a pod's namespaces. `auto` is `apptainer` for a job and `unshare` for a step.
+    A node without user namespaces always gets `none`."""
+
+
+def registry_name(host: str) -> str:
+    host = host.strip().lower().removeprefix("https://").removeprefix("http://").rstrip("/")
+    return "docker.io" if host in _DOCKER_HUB else host
+
+
+class ImageSettings(Section):
+    folder: Path | None = None
+    """Where images are kept, on the shared filesystem. Empty: `$HPK_HOME/images`."""
+    mirrors: dict[str, str] = Field(default_factory=dict)
+    """For each registry (or `*`), a URL to ask in its place, such as `{docker.io: "http://login:5000"}`.
+    Several, separated by commas, are tried in order."""
+    ca_file: Path | None = None
+    """A PEM file with certificate authorities to trust for registries, besides the system's."""
+    architecture: str = ""
+    """The architecture to pull images for, such as `amd64` or `arm64`. Empty: this machine's."""
+    compression: Literal["zstd", "lz4", "gzip"] = "zstd"
+    """How new images are compressed. A setuid Apptainer on an old kernel reads only `gzip`."""
+    max_size: Size = 200 * 2**30
+    """The most that an image's layers may hold when unpacked."""
+    keep_unused: Duration = 7 * 86400
+    """How long a pulled image stays after its last use. Imported images stay until they are removed."""
+    convert_as_job: bool = False
+    """Convert images in a Slurm job, for login nodes that limit memory or CPU time."""
+    convert_flags: Flags = ""
+    """More sbatch flags for that job, such as `--partition=debug --time=30`."""
+
+    @field_validator("mirrors")
+    @classmethod
+    def _tidy_mirrors(cls, mirrors: dict[str, str]) -> dict[str, str]:
+        return {
+            registry_name(registry): ",".join(map(_mirror_url, urls.split(","))) for registry, urls in mirrors.items()
+        }
+
+    @field_validator("architecture")
+    @classmethod
+    def _tidy_architecture(cls, name: str) -> str:
+        return architecture_name(name)
+
+    @property
+    def wanted_architecture(self) -> str:
+        return self.architecture or this_architecture()
+
+
+def _mirror_url(text: str) -> str:
+    text = text.strip()
+    url = urlsplit(text if "://" in text else f"https://{text}")
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.query or " " in text:
+        raise ValueError(f"{text!r} is not a URL such as https://mirror.example.org or http://login:5000")
+    if url.username is not None:
+        raise ValueError("a mirror's URL cannot hold a password: use imagePullSecrets or ~/.docker/config.json")
+    return f"{url.scheme}://{url.netloc.lower()}{url.path.rstrip('/').removesuffix('/v2')}"
+
+
+class VolumeSettings(Section):
+    folder: Path | None = None
+    """Where new persistent volumes go, on a filesystem that all nodes share. Default: `$HPK_HOME/cluster/volumes`."""
+
+
+def parse_ports(text: str) -> tuple[Ports, ...]:
+    """Read 443, 8000-8100 or 53/udp. Without a protocol, both are meant."""
+    match = _PORTS.fullmatch(text.strip())
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]) < 65536:
+        raise ValueError(f"{text!r} is not a port; write it like 443, 8000-8100 or 53/udp")
+    protocols = (match[3].upper(),) if match[3] else ("TCP", "UDP")
+    return tuple(Ports(protocol, int(match[1]), int(match[2] or match[1])) for protocol in protocols)
+
+
+def _range(text: str) -> str:
+    try:
+        return str(IPv4Network(text.strip(), strict=False))
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IPv4 range; write it like 10.244.0.0/16") from None
+
+
+def _ports(text: str) -> str:
+    parse_ports(text)
+    return text.strip()
+
+
+Range = Annotated[str, AfterValidator(_range)]
+
+
+class EgressRule(Section):
+    action: Literal["allow", "deny"]
+    cidr: Range = "0.0.0.0/0"
+    ports: tuple[Annotated[str, AfterValidator(_ports)], ...] = ()
+
+
+class NetworkSettings(Section):
+    mode: Literal["auto", "overlay", "cni", "host"] = "auto"
+    """How pods are connected. `auto` takes the best that the compute nodes allow."""
+    services: Literal["auto", "headless"] = "auto"
+    """`auto` gives ClusterIPs wherever the network carries them. `headless` makes every Service headless."""
+    pod_cidr: Range = "10.244.0.0/16"
+    """The range of pod addresses. Pods cannot reach hosts of the site that lie in it."""
+    service_cidr: Range = "10.96.0.0/16"
+    """The range of ClusterIPs. Pods cannot reach hosts of the site that lie in it."""
+    fast_path: Literal["auto", "on", "off"] = "auto"
+    """Socket switching for TCP between pods. `auto` turns it on where the kernel is new enough."""
+    interface: str = ""
+    """The compute nodes' interface for pod traffic, such as `ib0`. By default, the one that leads to the login node."""
+    cni: str = ""
+    """The Apptainer network that pods join in `cni` mode."""
+    egress: tuple[EgressRule, ...] = Field(default=(), max_length=1000)
+    """Rules (`action`, `cidr`, `ports`) for traffic that leaves the pod network. The first that matches decides."""
+
+    @model_validator(mode="after")
+    def _check_cni(self) -> Self:
+        if self.mode == "cni" and not self.cni:
+            raise ValueError("the mode is cni, so network.cni must name the site's Apptainer network")
+        return self
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        pods, services = IPv4Network(self.pod_cidr), IPv4Network(self.service_cidr)
+        if pods.overlaps(services):
+            raise ValueError(f"network.pod_cidr {pods} overlaps network.service_cidr {services}")
+        for key, addresses in (("pod_cidr", pods), ("service_cidr", services)):
+            if not 12 <= addresses.prefixlen <= 26:
+                raise ValueError(f"network.{key} {addresses} must have a prefix from /12 to /26")
+            if addresses.is_loopback or addresses.is_link_local or not 0 < addresses[0].packed[0] < 224:
+                raise ValueError(f"network.{key} {addresses} is reserved; choose a private range")
+        return self
+
+
+def _node_name(text: str) -> str:
+    if len(text) > 63 or not re.fullmatch(_HOST, text.lower()):
+        raise ValueError(f"{text!r:.80} cannot name a Node; use up to 63 letters, digits, dashes and dots")
+    return text.lower()
+
+
+def _labels(labels: dict[str, str]) -> dict[str, str]:
+    """The API server would refuse the Node, and the cluster would not start."""
+    for key, value in labels.items():
+        if not re.fullmatch(rf"(?:(?=.{{,253}}/){_HOST}/)?{_LABEL}", key) or not re.fullmatch(f"(?:{_LABEL})?", value):
+            raise ValueError(f"{f'{key}={value}'!r:.80} is not a label; write it like example.org/site=north-1")
+    return labels
+
+
+def _variables(variables: dict[str, str]) -> dict[str, str]:
+    for name, value in variables.items():
+        if not re.fullmatch(r"[!-<>-~]+", name) or "\0" in value:
+            raise ValueError(f"{name!r:.80} cannot be a variable; write the map like {{NAME: value}}")
+    return variables
+
+
+class NodeSettings(Section):
+    name: Annotated[str, AfterValidator(_node_name)] = "hpk-kubelet"
+    """The name of the Node."""
+    labels: Annotated[dict[str, str], AfterValidator(_labels)] = Field(default_factory=dict)
+    """Labels to add to the Node."""
+
+
+class PodSettings(Section):
+    env: Annotated[dict[str, str], AfterValidator(_variables)] = Field(default_factory=dict)
+    """Variables to add to every container. A pod's own variables win."""
+    log_size: Size = Field(default=10 << 20, ge=4096)
+    """The size at which a container's log rotates."""
+    log_files: int = Field(default=5, ge=2)
+    """How many log files each run of a container keeps."""
+    keep_finished: Duration = 7 * 86400
+    """How long a finished pod's logs are kept, if the pod is not deleted before."""
+    shutdown_grace: Duration = 10
+    """The longest grace period that `hpk down` gives a pod."""
+    file_lag: Duration = 60
+    """The longest that a file may take to appear on another node."""
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(lambda text: shlex.split(text) if isinstance(text, str) else text)]
+
+
+class ControlSettings(Section):
+    lifetime: Duration = 7 * 86400
+    """How long after the latest `hpk up` the cluster ends its jobs and stops, as with `hpk down`. 0 means never."""
+    address: IPv4Address | None = None
+    """The address at which compute nodes reach this host. By default, what `hpk doctor` found, or the host name's."""
+    start_timeout: Duration = Field(default=300, ge=1)
+    """How long `hpk up` waits for the components."""
+    certificate_lifetime: Duration = Field(default=365 * 86400, ge=60, le=3650 * 86400)
+    """How long certificates are valid. They are renewed when a third of that is left."""
+    apiserver_flags: Words = ()
+    """Flags to add to kube-apiserver's, each as `--name=value`."""
+    controller_manager_flags: Words = ()
+    """Flags to add to kube-controller-manager's."""
 
 
 class Settings(Section):

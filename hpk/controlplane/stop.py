@@ -21,9 +21,7 @@ def stop(folder: ClusterFolder, how: Stop) -> None:
     lease = newest_lease(folder)
     if not lease:
         return
-    if lease.alive():
-        request_stop(lease, how)
-        _await_end(lease)
+    stop_lease(lease, how)
     owner = lease.owner()
     if how == "drain" and not (owner and owner.ended == "drain"):
         _drain_alone(folder)
@@ -48,7 +46,11 @@ def request_stop(lease: Lease, how: Stop) -> None:
             os.kill(owner.pid, signal.SIGUSR1)
 
 
-def _await_end(lease: Lease) -> None:
+def stop_lease(lease: Lease, how: Stop) -> None:
+    """Stop this lease's control plane, if it runs, and wait until it has ended."""
+    if not lease.alive():
+        return
+    request_stop(lease, how)
     owner = lease.owner()
     deadline = time.monotonic() + components.DRAIN_SECONDS + 60
     while lease.alive():
