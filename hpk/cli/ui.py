@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from hpk.commands.progress import mark as mark
 from hpk.commands.progress import note as note
 from hpk.commands.progress import step as step
 

@@ -18,9 +18,9 @@ from hpk.commands.launch import start_options
 from hpk.config.settings import Settings
 from hpk.controlplane import job
 from hpk.controlplane.folder import previous_info
-from hpk.controlplane.owner import Lease, OwnedError, Stop, StopRequest, newest_lease
+from hpk.controlplane.owner import OwnedError, StopRequest, newest_lease
 from hpk.controlplane.start import start
-from hpk.controlplane.stop import _await_end, request_stop
+from hpk.controlplane.stop import stop_lease
 from hpk.slurm.client import Slurm
 
 log = logging.getLogger("job")
@@ -57,12 +57,6 @@ def _take_over(home: Home, chain: job.Chain, job_id: str, predecessor: str) -> b
         log.info("%s", error)
         return False
     return True
-
-
-def stop_lease(lease: Lease, how: Stop) -> None:
-    if lease.alive():
-        request_stop(lease, how)
-        _await_end(lease)
 
 
 def _stay(home: Home, chain: job.Chain, job_id: str) -> None:

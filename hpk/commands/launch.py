@@ -9,11 +9,12 @@ from hpk.commands.progress import detail, step
 from hpk.config.settings import Settings
 from hpk.controlplane.start import StartOptions
 from hpk.podnet.choice import choose
+from hpk.slurm.client import PROGRAMS
 from hpk.tools.paths import Tools
 
 
 def require_slurm(advice: str) -> None:
-    if missing := [program for program in ("sbatch", "squeue", "scancel") if not shutil.which(program)]:
+    if missing := [program for program in PROGRAMS if not shutil.which(program)]:
         raise HpkError(f"Slurm's {missing[0]} is not on PATH. {advice}")
 
 

@@ -44,11 +44,6 @@ def lifetime_request(settings: Settings) -> StopRequest:
     return StopRequest(deadline=time.time() + settings.cluster.lifetime if settings.cluster.lifetime else 0)
 
 
-def reachable_file(folder: ClusterFolder) -> Path:
-    """Holds the address at which `hpk doctor` reached a login node from a compute node."""
-    return folder.reachable
-
-
 def start(
     folder: ClusterFolder,
     options: StartOptions,
