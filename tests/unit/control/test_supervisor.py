@@ -158,3 +158,10 @@ def test_a_newer_format_is_refused(folder: ClusterFolder) -> None:
     folder.format.write_text("99\n")
     with pytest.raises(HpkError, match="newer hpk"):
         create(folder)
+
+
+def test_a_stop_request_keeps_the_name_and_form_that_released_supervisors_read(folder: ClusterFolder) -> None:
+    take(folder, StopRequest()).set_stop_request(StopRequest("keep", 5))
+    lease = folder.root / "owners" / "1"
+    assert sorted(path.name for path in lease.iterdir()) == ["heartbeat", "orders", "owner.json"]
+    assert (lease / "orders").read_bytes() == b'{"stop":"keep","deadline":5}'.ljust(2048)
