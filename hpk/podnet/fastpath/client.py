@@ -61,20 +61,19 @@ class Connector:
     def _switch(
         self, call: TrappedCall, original: socket.socket, names: SocketNames, agent: Address, end: Address
     ) -> Task[None]:
-        state = self._state
         with self._dialler.take(agent, names.family) as sock:
             descriptor = Descriptor(call, original)
-            names.local = state.ip, names.local[1] or sock.getsockname()[1]
+            names.local = self._state.ip, names.local[1] or sock.getsockname()[1]
             nonce = yield from self._dialler.greeting(sock, agent, names.family)
-            challenge = FastPathChallenge(state.key, agent, nonce)
+            challenge = FastPathChallenge(self._state.key, agent, nonce)
             sock.send(challenge.request(names.local, end))
             # The slow checks are made while the other agent works.
             if descriptor.status & os.O_ASYNC or not descriptor.survey():
                 return
-            changes = state.options.changes(original, names.family)
+            changes = self._state.options.changes(original, names.family)
             if not challenge.is_consent((yield from receive(sock, handshake.PROOF_SIZE, STEP_TIMEOUT))):
                 return
-            state.switched.add(sock, names)
+            self._state.switched.add(sock, names)
             if not descriptor.replace(sock):
                 return
             try:

@@ -48,15 +48,14 @@ class AgentListener:
         self.ports: set[int] = set()  # Programs under the filter have listened on these.
 
     def serve(self) -> Task[None]:
-        listener = self._listener
         while True:
-            yield listener.fileno(), READ, None
+            yield self._listener.fileno(), READ, None
             try:
-                sock, _ = listener.accept()
+                sock, _ = self._listener.accept()
             except (BlockingIOError, ConnectionError):
                 continue
             except OSError:  # The agent is out of descriptors, and would spin without a pause.
-                yield listener.fileno(), 0, STEP_TIMEOUT
+                yield self._listener.fileno(), 0, STEP_TIMEOUT
                 continue
             self._state.loop.start(self._receive(sock))
 

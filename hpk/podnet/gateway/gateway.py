@@ -21,7 +21,6 @@ from hpk.podnet.router import API_PORT, DNS_PORT
 from hpk.state.layout import ClusterFolder, Contact
 
 CONNECT_SECONDS = 3
-
 MAX_QUERIES = 512
 _SYSCTLS = {
     "ipv4/ip_forward": "1",
