@@ -20,7 +20,7 @@ REQUEST_FILE, RESULT_FILE = "question.json", "answer.json"
 @frozen
 class ProbeRequest:
     tools: str
-    folders: tuple[str, ...]  # that the node must see, each with an entry named as the token
+    folders: tuple[str, ...]  # The node must see these. Each holds a folder whose name is the token.
     token: str
     addresses: tuple[str, ...]
     port: int

@@ -58,7 +58,10 @@ def standing_by(folder: ClusterFolder, job_id: str) -> Iterator[None]:
 
 
 def _detach(srun: subprocess.Popen[bytes]) -> None:
-    """srun would answer SIGTERM by killing its step, and so would its helper process if srun alone were killed."""
+    """Kill srun and its helper process together once the step runs, which leaves the step alive.
+
+    On SIGTERM srun would kill the step, and so would the helper if srun alone were killed.
+    """
     with srun:
         if srun.stdout and b"ready\n" in srun.stdout:
             with contextlib.suppress(ProcessLookupError):

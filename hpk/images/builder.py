@@ -1,4 +1,4 @@
-"""Has layers converted into a file of the store, by a child process or by a Slurm job."""
+"""Runs convert.py, as a child process or as a Slurm job, to turn an image's layers into a file of the store."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,7 @@ class Builder:
         return f"{hashlib.sha256(config).hexdigest()}-{self._settings.images.compression}"
 
     def has(self, key: str) -> bool:
-        """A file that was cut short is deleted, so that it is built again."""
+        """Whether the file is there. One that was cut short is deleted, so that it is built again."""
         try:
             sif.read(self._catalog.file(key))
         except FileNotFoundError:

@@ -128,7 +128,7 @@ class Catalog:
             await in_thread(_discard_drafts, folder)
             yield folder
         except BaseException as error:
-            keep = not any(text in str(error) for text in _NO_ROOM)  # running pods need that room more
+            keep = not any(text in str(error) for text in _NO_ROOM)  # On a full disk, running pods need the room.
             raise
         finally:
             try:

@@ -57,7 +57,7 @@ def from_home() -> tuple[Login, ...]:
 
 
 def matching(logins: Sequence[Login], host: str, repository: str) -> list[Login]:
-    """The most specific first."""
+    """The logins that cover the repository, with the most specific first."""
     return sorted((login for login in logins if login.covers(host, repository)), key=lambda login: -len(login.place))
 
 

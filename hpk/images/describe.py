@@ -23,7 +23,7 @@ def converted(path: Path, image_id: str, config: oci.Config) -> Image:
 
 
 def foreign(path: Path, image_id: str, architecture: str, unsquashfs: Path) -> Image:
-    """A SIF file that anyone may have built, from an OCI image or from a definition file."""
+    """Describes a SIF file that hpk did not build. It may come from an OCI image or from a definition file."""
     found = sif.read(path)
     if found.architecture not in (architecture, ""):
         raise oci.wrong_platform(f"linux/{found.architecture}", architecture)

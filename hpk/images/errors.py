@@ -1,4 +1,4 @@
-"""Why an image cannot be had."""
+"""The errors of pulling, importing and naming an image."""
 
 from hpk.base.errors import HpkError
 

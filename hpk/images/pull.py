@@ -1,4 +1,4 @@
-"""From a name in a registry to an entry in the store."""
+"""Pulls an image: tries the registry or its mirrors, downloads the layers, has them converted, records the name."""
 
 import asyncio
 from collections.abc import Callable, Sequence

@@ -40,7 +40,7 @@ _LONGEST_EMBARGO = 3600
 
 
 class Transport:
-    """Outlives single pulls, so that a host's Retry-After holds for all of them."""
+    """One transport serves all pulls, so that a host's Retry-After holds for all of them."""
 
     def __init__(self, ca_file: Path | None) -> None:
         self._ca_file = ca_file
@@ -152,7 +152,7 @@ class Repository:
         self._authorization: dict[str, str] = {}
 
     async def current_digest(self, version: str) -> str | None:
-        """Docker Hub does not count this request against its limit on pulls."""
+        """Uses HEAD, which Docker Hub does not count against its limit on pulls."""
         async with await self._authorized("HEAD", f"manifests/{version}", _ACCEPT) as response:
             if response.status == 429:
                 raise await _refusal(response)

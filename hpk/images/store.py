@@ -36,7 +36,7 @@ class ImageStore:
         self._files: dict[Path, tuple[tuple[int, ...], Image]] = {}  # SIF files that pods name by path
 
     def find(self, name: str) -> Image | None:
-        """Asks no registry. Whatever is wrong with a stored image, `pull` mends it or says why it cannot."""
+        """The stored image, without asking a registry. A damaged one gives None, so that `pull` mends it."""
         path = names.sif_path(name)
         reference = None if path else names.parse(name)
         with contextlib.suppress(PullError, OSError):
@@ -68,7 +68,7 @@ class ImageStore:
             return await importer.run(source, names.parse(name) if name else None)
 
     def remove(self, name: str, in_use: Collection[str]) -> StoredImage:
-        """Its file goes too, unless another name or a pod has it; then `collect` takes it later."""
+        """The file is deleted too. If another name or a pod has it, it is left for `collect`."""
         entry = self.catalog.find(names.parse(name))
         if entry is None:
             raise PullError(f"there is no image {name}; `hpk image list` shows what there is")

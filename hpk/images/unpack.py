@@ -37,7 +37,7 @@ class Slice(io.RawIOBase):
 
 
 def decompressed(source: "io.BufferedReader[Any]") -> IO[bytes]:
-    """Goes by content, since media types and file names are often wrong. Gives `source` if it is not compressed."""
+    """The content tells the format, since media types and names are often wrong. A plain `source` is returned."""
     start = source.peek(10)
     if start.startswith(b"\x1f\x8b"):
         return cast(IO[bytes], gzip.GzipFile(fileobj=source))
@@ -94,7 +94,7 @@ class TarStream:
         return cast(IO[bytes], self._archive.extractfile(member) if member.issparse() else self)
 
     def digest(self) -> str:
-        """Of the whole stream, with whatever follows the last entry."""
+        """The digest of the whole stream, with whatever follows the last entry."""
         assert self._hash
         while self.read(CHUNK):
             pass
@@ -130,7 +130,7 @@ class TarStream:
 
 @contextlib.contextmanager
 def _as_damage() -> Iterator[None]:
-    """tarfile lets these escape on malformed extended headers."""
+    """tarfile raises these errors, and not its own, on malformed extended headers."""
     try:
         yield
     except (ValueError, IndexError, RecursionError) as error:

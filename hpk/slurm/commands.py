@@ -21,7 +21,7 @@ _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")  #
 
 @frozen
 class Result:
-    code: int | None  # None if it was given up on, so what it did is unknown
+    code: int | None  # None if the program was killed, so that what it did is unknown
     out: str = ""
     err: str = ""
 

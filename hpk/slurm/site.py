@@ -1,4 +1,4 @@
-"""Learns what the site has."""
+"""Reads the site's partitions and the size of its nodes from sinfo."""
 
 import os
 import re
@@ -21,7 +21,7 @@ def this_machine() -> Site:
 
 
 def read_site(text: str) -> Site:
-    """From sinfo's lines in SITE_FORMAT. The architecture is this machine's, since hpk's programs run on no other."""
+    """Reads lines in SITE_FORMAT. The architecture is this machine's, since hpk's programs run on no other."""
     partitions: dict[str, Partition] = {}
     seen: set[str] = set()
     cpus, megabytes, gpus = 0, 0, dict[str, int]()
@@ -38,11 +38,11 @@ def read_site(text: str) -> Site:
         megabytes += count * int(node_megabytes)
         for resource, number in _count_gpus(gres).items():
             gpus[resource] = gpus.get(resource, 0) + count * number
-    return Site(cpus, megabytes << 20, gpus, this_machine().architecture, tuple(partitions.values()))
+    return Site(cpus, megabytes << 20, gpus, this_architecture(), tuple(partitions.values()))
 
 
 def _count_gpus(gres: str) -> dict[str, int]:
-    """Slurm does not know a GPU's maker. A type that tells nothing, or none, counts for both."""
+    """Slurm does not know a GPU's maker. A GPU whose type does not reveal it counts for both."""
     nvidia, amd = GPU_RESOURCES
     counts: dict[str, int] = {}
     for kind, number in _GPUS.findall(re.sub(r"\([^)]*\)", "", gres)):

@@ -39,7 +39,7 @@ _NEVER = re.compile(
 def verdict(job_id: str, state: str, output: str) -> Cause | None:
     """None if the job ended by itself. `state` is empty if Slurm no longer knows it."""
     reason = _BY_STATE.get(state)
-    if job_id:  # a twin writes to the same output
+    if job_id:  # A twin writes to the same output, so its notices are dropped.
         output = re.sub(rf"\*\*\* (?:JOB|STEP) (?!{re.escape(job_id)} ).*", "", output)
     if state in ("", "CANCELLED", "FAILED") and _OVER_MEMORY.search(output):
         reason = "OutOfMemory"  # without cgroups, Slurm enforces the limit by cancelling the job
@@ -54,7 +54,7 @@ def never_starts(reason: str) -> bool:
 
 
 def with_advice(message: str) -> str:
-    """Slurm's words, and the setting that most often lies behind them."""
+    """Adds to Slurm's message the setting that most often causes it."""
     if "MaxWall" in message:
         return f"{message}; ask for less time, with slurm.time or the pod's annotations"
     if "Invalid account" in message or ("accounting/QOS policy" in message and "QOSM" not in message):

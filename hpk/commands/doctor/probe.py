@@ -74,7 +74,7 @@ class ProbeJob:
         template = PACKAGE / "templates/doctor.sh.j2"
         runtime = self.settings.runtime.model_copy(update={"template": template})
         settings = self.settings.model_copy(update={"runtime": runtime})
-        needed: dict[str, Any] = {"settings": settings, "tools": self.tools}  # no cluster runs; a script needs no more
+        needed: dict[str, Any] = {"settings": settings, "tools": self.tools}  # all that the template reads
         return render(folder, ClusterInfo.model_construct(**needed), JobRequest("hpk-doctor"), step=False)
 
     def _run_job(self, folder: PodFolder, flags: Flags, token: str) -> None:

@@ -11,7 +11,8 @@ PREFIX = "slurm-job.hpk.io/"
 JOB_ID = f"{PREFIX}id"
 _ONE_FLAG = ("partition", "account", "qos", "time", "constraint")
 _NAMES = ("flags", *_ONE_FLAG, "mpi-flags", "mpiexec-flags", "launch", "network", "fast-path", "pool", "id")
-# Lowest precedence first. Their mpi-flags are options for the host's mpiexec, where ours are for srun.
+# Other bridges' spellings, with the lowest precedence first.
+# Their mpi-flags are options for the host's mpiexec, where ours are for srun.
 _BORROWED = {
     "slurm-job/flags": "flags",
     "slurm-job.knoc.io/flags": "flags",
@@ -39,7 +40,7 @@ class Annotations:
 
 
 def read_annotations(pod: Mapping[str, str], namespace: Mapping[str, str]) -> Annotations:
-    """The pod's annotations over its Namespace's. Raises RefusedError."""
+    """The pod's annotations override its Namespace's. Raises RefusedError."""
     values: dict[str, str] = {}
     layers: list[Flags] = []
     warnings: list[Cause] = []
@@ -68,7 +69,7 @@ def _flags(name: str, value: str) -> Flags:
 
 
 def _advice(key: str) -> str:
-    """What to write instead. Empty if the annotation is none of our business."""
+    """What to write instead of an unknown annotation. Empty if it is not meant for a Slurm bridge."""
     prefix, _, name = key.partition("/")
     if not key.startswith(_OTHER_BRIDGES) and not (prefix.endswith(".hpk.io") and prefix.startswith("slurm")):
         return ""

@@ -112,7 +112,7 @@ def default_flags(settings: SlurmSettings) -> Flags:
 
 
 def timed_flags(request: JobRequest, site: Site) -> Flags:
-    """All the request's flags. The time is capped this late because the site may have been unknown before."""
+    """All the request's flags. The time is capped only now, since the partitions may have been unknown before."""
     longest = max_time(request.flags, site)
     time = request.time
     if time and longest and not request.time_is_fixed:

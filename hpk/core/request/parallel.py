@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from hpk.base.records import Json
 from hpk.core.podspec.sources import main_container
+from hpk.core.request.annotations import PREFIX
 from hpk.core.request.job import JobRequest
 from hpk.model.cause import RefusedError
 from hpk.model.plan import Parallel
 
-_PREFIX = "slurm-job.hpk.io/"
 _MAX_FLAGS = 16 << 10
 # These would take the ranks' output away from the log, or start them somewhere else.
 _RESERVED = {"--output", "-o", "--error", "-e", "--input", "-i", "--pty", "--multi-prog", "--jobid", "--test-only", ":"}
@@ -30,7 +30,7 @@ def parallel_for(pod: Json, request: JobRequest) -> Parallel | None:
     main = next(container for container in pod["spec"]["containers"] if container["name"] == main_container(pod))
     nodes = request.resources.nodes
     borrowed = None if "mpi-flags" in given else given.get("mpiexec-flags")
-    if once or (borrowed or "").lower() == "true":  # which other bridges take to mean no launcher
+    if once or (borrowed or "").lower() == "true":  # Other bridges take "true" to mean no launcher.
         return Parallel(main["name"], "once", (), nodes, pod_network, not pod_network)
     if main.get("stdin") or main.get("tty"):
         raise _refusal(f"launch must be once for container {main['name']} to have stdin or tty: ranks have neither")
@@ -76,4 +76,4 @@ def _words(text: str) -> tuple[str, ...]:
 
 
 def _refusal(message: str) -> RefusedError:
-    return RefusedError("InvalidFlags", f"annotation {_PREFIX}{message}")
+    return RefusedError("InvalidFlags", f"annotation {PREFIX}{message}")
