@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 from hpk.base.machine import this_architecture
 from hpk.base.units import parse_time
@@ -29,9 +30,11 @@ def read_site(text: str) -> Site:
         name, star, limit, node_cpus, node_megabytes, gres, hosts = match.groups()
         try:
             nodes = expand_hosts(hosts)
-            partitions[name] = Partition(name, bool(star), None if limit == "n/a" else parse_time(limit))
+            max_time = None if limit == "n/a" else parse_time(limit)
         except ValueError:
             continue
+        smallest = min(int(node_megabytes) << 20, partitions[name].node_memory if name in partitions else sys.maxsize)
+        partitions[name] = Partition(name, bool(star), max_time, smallest)
         count = len(set(nodes) - seen)
         seen.update(nodes)
         cpus += count * int(node_cpus)

@@ -161,12 +161,14 @@ def _size(spec: Json, chosen: Flags, own: Flags, settings: Settings, site: Site)
     gpus, on_a_node = _gpu_count(flags), math.ceil(tasks / nodes)
     task_gpus = Fraction(gpus, 1 if "gpus-per-task" in flags else tasks if "gpus" in flags else on_a_node)
     task_cpus = _task_cpus(flags, task_gpus)
+    # Only --mem=0, which asks for all of each node's memory, leaves the amount open.
+    whole_node = min((each.node_memory for each in site.chosen(flags.get("partition"))), default=0)
     return flags, Resources(
         tasks=tasks,
         nodes=nodes,
         nodes_are_fixed=nodes > 1 or "nodes" in flags,
         cpus=task_cpus,
-        memory=_task_memory(flags, on_a_node, task_cpus, task_gpus) or megabytes << 20,
+        memory=_task_memory(flags, on_a_node, task_cpus, task_gpus) or whole_node // on_a_node or megabytes << 20,
         gpus=gpus,
         gpu_limits=gpu_limits,
         # The settings' flags size jobs, so they do not change what a pod books in a pool.

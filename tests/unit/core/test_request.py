@@ -6,7 +6,7 @@ from hpk.model.cause import RefusedError
 from hpk.model.flags import parse_flags
 from hpk.model.site import Partition, Site
 
-SITE = Site(partitions=(Partition("main", True, 4 * 3600), Partition("debug", False, 300)))
+SITE = Site(partitions=(Partition("main", True, 4 * 3600, 64 << 30), Partition("debug", False, 300, 8 << 30)))
 OURS = "slurm-job.hpk.io/"
 
 
@@ -141,6 +141,8 @@ def test_settings_read_as_sbatch_would_and_survive_a_round_trip():
         ("--mem=4G", 1, 4096),
         ("--mem=4096", 1, 4096),
         ("--mem 4g -c3", 3, 4096),
+        ("--mem=0", 1, 65536),
+        ("--mem=0 -p main,debug -n2", 1, 4096),
         ("--mem=1T", 1, 1 << 20),
         ("--mem-per-cpu=1G -c3", 3, 3072),
         ("--mem-per-cpu=1G --tres-per-task=cpu=2", 2, 2048),

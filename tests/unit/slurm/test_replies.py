@@ -89,10 +89,11 @@ def test_nodes_in_two_partitions_count_once():
     site = read_site(
         "cpu*|2-00:00:00|128|256000|(null)|c[001-100]\n"
         "long|infinite|128|256000|(null)|c[001-010]\n"
-        "gpu|4:00:00|64|512000|gpu:a100:4(S:0,1),shard:8|g[1-2]\n"
+        "gpu|4:00:00|64|384000|gpu:a100:4(S:0,1),shard:8|g[1-2]\n"
         "gpu|4:00:00|64|512000|gpu:mi250x:8|g3\n"
     )
     assert (site.cpus, site.gpus) == (12992, {"nvidia.com/gpu": 8, "amd.com/gpu": 8})
+    assert [each.node_memory >> 20 for each in site.partitions] == [256000, 256000, 384000]
     assert [(each.default, each.max_time) for each in site.partitions] == [
         (True, 172800),
         (False, None),
