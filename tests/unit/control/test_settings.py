@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hpk.base.errors import HpkError
 from hpk.base.units import format_duration, format_size, parse_duration, parse_size
 from hpk.commands.home import Home
-from hpk.config.keys import all_fields
+from hpk.config.document import all_fields
 from hpk.config.settings import Settings
 
 
