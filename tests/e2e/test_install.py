@@ -50,7 +50,7 @@ def test_the_launcher_brings_a_python_and_installs_from_a_git_url(folder: Path, 
         SSL_CERT_FILE=os.environ.get("SSL_CERT_FILE", CA_BUNDLE),
     )
     assert "Python 3.6." in output
-    assert (home / "venv/bin/python").resolve().is_relative_to(home)
+    assert next(home.glob("versions/*/bin/python")).resolve().is_relative_to(home)
 
     # What a module for another Python leaves behind.
     for name in ("json.py", "asyncio.py", "sitecustomize.py", "libssl.so.3", "libz.so.1"):
