@@ -1,4 +1,4 @@
-"""The agent's start and end: claim the pod, run it, and leave the last report."""
+"""The agent's start and end: take the pod's lock, run it, and leave the last report."""
 
 import asyncio
 import os
@@ -11,12 +11,13 @@ from typing import NoReturn
 
 from hpk.agent.pod import Pod
 from hpk.agent.reporter import Reporter
-from hpk.agent.runtime.signals import relay
+from hpk.agent.runtime.node.scratch import relay_signals
 from hpk.agent.uplink import Uplink
 from hpk.base.errors import HpkError
 from hpk.model.cause import Cause
 from hpk.model.plan import Plan
 from hpk.model.report import TERMINATED, TIME_LIMIT
+from hpk.model.variables import JobVariables, job_variables
 from hpk.state.files import read_record
 from hpk.state.layout import PodFolder
 
@@ -26,20 +27,20 @@ SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGCONT)
 
 
 def main() -> NoReturn:
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # held until the loop can take them
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait until the loop can handle them.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each peer on the pod network
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each peer on the pod network needs one.
     folder, scratch = PodFolder(Path(sys.argv[1])), Path(sys.argv[2])
-    job_id = os.environ["HPK_JOB_ID"]
+    job = job_variables()
     try:
         plan = _wait_for_plan(folder)
-        if not _claim(folder, job_id):
+        if not _take_lock(folder, job.job_id):
             os._exit(TWIN)
     except (HpkError, OSError) as error:
         sys.exit(f"hpk: {error}")
-    asyncio.new_event_loop().run_until_complete(_run(folder, scratch, plan, job_id))
+    asyncio.new_event_loop().run_until_complete(_run(folder, scratch, plan, job))
     sys.stderr.flush()
-    os._exit(0)  # the end of PID 1 ends all else, and tidying the interpreter would only hold the job
+    os._exit(0)  # The end of PID 1 ends all else, and tidying the interpreter would only delay the job's end.
 
 
 def _wait_for_plan(folder: PodFolder) -> Plan:
@@ -56,7 +57,7 @@ def _wait_for_plan(folder: PodFolder) -> Plan:
         time.sleep(0.2)
 
 
-def _claim(folder: PodFolder, job_id: str) -> bool:
+def _take_lock(folder: PodFolder, job_id: str) -> bool:
     """Of all jobs for one pod, requeued ones included, only the first gets True."""
     try:
         descriptor = os.open(folder.lock, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -65,30 +66,30 @@ def _claim(folder: PodFolder, job_id: str) -> bool:
     try:
         with open(descriptor, "w") as file:
             file.write(job_id)
-    except OSError as error:  # the claim stands, since the file does
+    except OSError as error:  # The lock is held all the same, since the file exists.
         print(f"hpk: cannot write {folder.lock}: {error.strerror}", file=sys.stderr)
     return True
 
 
-async def _run(folder: PodFolder, scratch: Path, plan: Plan, job_id: str) -> None:
+async def _run(folder: PodFolder, scratch: Path, plan: Plan, job: JobVariables) -> None:
     uplink = Uplink(folder, plan)
-    reporter = Reporter(folder, uplink.link, job_id, os.environ["HPK_NODE"])
+    reporter = Reporter(folder, uplink.link, job.job_id, job.node)
     pod = Pod(folder, scratch, uplink, reporter)
 
     def terminated() -> None:
         reporter.give_up_soon()
-        pod.stop(Cause(TERMINATED, f"Slurm signalled job {job_id} to end."))
+        pod.stop(Cause(TERMINATED, f"Slurm signalled job {job.job_id} to end."))
 
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGUSR1, uplink.reread)
-    loop.add_signal_handler(signal.SIGUSR2, pod.stop, Cause(TIME_LIMIT, f"Job {job_id} reached its time limit."))
+    loop.add_signal_handler(signal.SIGUSR1, uplink.poll_soon)
+    loop.add_signal_handler(signal.SIGUSR2, pod.stop, Cause(TIME_LIMIT, f"Job {job.job_id} reached its time limit."))
     loop.add_signal_handler(signal.SIGTERM, terminated)
     # Slurm sends SIGCONT before SIGTERM, and a container may get its SIGTERM, and exit, before the agent does.
     loop.add_signal_handler(signal.SIGCONT, pod.doubt)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    relay(scratch)
-    if warning_at := os.environ.get("HPK_WARNING_AT"):  # Slurm cannot warn just the agent of a step
-        loop.call_later(float(warning_at) - time.time(), signal.raise_signal, signal.SIGUSR2)
+    relay_signals(scratch, loop)
+    if job.warning_at:  # Slurm cannot send its warning to just the agent of a step.
+        loop.call_later(job.warning_at - time.time(), signal.raise_signal, signal.SIGUSR2)
 
     listening, reporting = asyncio.create_task(uplink.run()), asyncio.create_task(reporter.run())
     await pod.run()

@@ -1,4 +1,4 @@
-"""Runs a pod from its first container to its last, by carrying out what hpk.lifecycle decides."""
+"""Runs a pod from its first container to its last, by carrying out what hpk.core.lifecycle decides."""
 
 import asyncio
 import contextlib
@@ -10,30 +10,30 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from hpk.agent.container import NOT_READY_RETRY, ContainerRunner, Surroundings
-from hpk.agent.memory_kills import memory_kills
+from hpk.agent.container import NOT_READY_RETRY, ContainerRunner, PodDependencies
 from hpk.agent.reporter import Reporter
-from hpk.agent.running import Running
-from hpk.agent.runtime.base import NotReadyError
+from hpk.agent.runtime.interface import NotReadyError
+from hpk.agent.runtime.node.memory import memory_kills
 from hpk.agent.runtime.select import open_runtime
 from hpk.agent.streams import Streams
 from hpk.agent.uplink import Uplink
 from hpk.base.errors import HpkError
+from hpk.base.tasks import TaskSet
 from hpk.core.lifecycle.actions import Actions, must_end_first, next_actions, restarts_regardless
 from hpk.model.cause import Cause
 from hpk.model.messages import Connected
 from hpk.model.plan import Plan
 from hpk.model.report import DEADLINE
-from hpk.podnet.open import open_network
+from hpk.podnet.modes.open import open_network
 from hpk.state.layout import PodFolder
 
-DOUBT_LASTS = 60  # a SIGCONT longer ago than this was a resumption, not the start of a cancellation
+DOUBT_LASTS = 60  # A SIGCONT longer ago than this was a resumption, not the start of a cancellation.
 
 
 class Pod:
     def __init__(self, folder: PodFolder, scratch: Path, uplink: Uplink, reporter: Reporter) -> None:
         self._folder, self._scratch, self._uplink, self._reporter = folder, scratch, uplink, reporter
-        self._parts: Surroundings | None = None
+        self._deps: PodDependencies | None = None
         self._runners: dict[str, ContainerRunner] = {}
         self._actions = Actions()
         self._prepared: Plan | None = None  # the plan whose volumes are in place
@@ -42,7 +42,7 @@ class Pod:
         self._failure: Cause | None = None
         self._doubt_until = 0.0
         self._kills_before = memory_kills()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
         self._crash: BaseException | None = None
         self._wake = asyncio.Event()
         uplink.on_plan = self._changed
@@ -63,6 +63,7 @@ class Pod:
         self._changed()
 
     def doubt(self) -> None:
+        """Note that Slurm may be ending the job, so that the kubelet asks for Slurm's verdict if the pod ends now."""
         self._doubt_until = time.monotonic() + DOUBT_LASTS
 
     async def run(self) -> None:
@@ -71,9 +72,9 @@ class Pod:
             if self._plan.stop:
                 self._failure = self._plan.stop.cause
                 return
-            parts = await self._set_up()
+            deps = await self._set_up()
             while not (self._stopping and all(runner.idle.is_set() for runner in self._runners.values())):
-                wake_at = await self._step(parts)
+                wake_at = await self._step(deps)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(None if wake_at is None else wake_at - time.time()):
                         await self._wake.wait()
@@ -84,7 +85,7 @@ class Pod:
             self._failure = self._failure or Cause("SetupFailed", str(error))
         except Exception as error:  # noqa: BLE001
             traceback.print_exception(error)
-            kind = type(error).__name__  # its text may hold a Secret, and a pod's status is not private
+            kind = type(error).__name__  # Its text may hold a Secret, and a pod's status is not private.
             self._failure = Cause("AgentError", f"hpk's agent failed with {kind}; see {self._folder.output}")
 
     async def logs_stored(self) -> None:
@@ -93,33 +94,31 @@ class Pod:
                 await runner.console.stored()
 
     async def close(self) -> None:
-        if self._parts:
-            await self._parts.runtime.close()
-            await self._parts.network.close()
+        if self._deps:
+            await self._deps.runtime.close()
+            await self._deps.network.close()
 
-    async def _set_up(self) -> Surroundings:
+    async def _set_up(self) -> PodDependencies:
         link, plan = self._uplink.link, self._plan
-        if plan.network.host_network and not plan.parallel:  # as on a kubelet; the pod's own name would not resolve
+        if plan.network.host_network and not plan.parallel:  # The pod's own name would not resolve there.
             plan = dataclasses.replace(plan, hostname=os.uname().nodename)
         network = await open_network(plan, self._folder, self._scratch, link.send)
         runtime = await open_runtime(plan, self._folder, self._scratch, network)
-        self._parts = Surroundings(
-            self._folder, runtime, network, self._reporter, Running(), self._changed, self._spawn
-        )
-        streams = Streams(self._parts.running, network, link)
+        self._deps = PodDependencies(self._folder, runtime, network, self._reporter, {}, self._changed, self._spawn)
+        streams = Streams(self._deps.running, network, link)
         self._uplink.listen(network.receive)
         self._uplink.listen(streams.receive)
         self._uplink.serve_with(streams.serve)
         for warning in network.warnings:
             self._reporter.event("NetworkDegraded", warning, warning=True)
-        self._spawn(self._watch_storage(self._parts))
-        return self._parts
+        self._spawn(self._watch_storage(self._deps))
+        return self._deps
 
-    async def _step(self, parts: Surroundings) -> float | None:
-        """Do what is due, and say when to look again if nothing happens."""
+    async def _step(self, deps: PodDependencies) -> float | None:
+        """Do what is due, and say when the next step is due if nothing happens."""
         plan = self._plan
         if plan is not self._prepared:
-            await self._adopt(plan, parts)
+            await self._adopt(plan, deps)
         now = time.time()
         deadline = None if plan.active_deadline is None else self._reporter.started_at + plan.active_deadline
         if self._stopping:
@@ -135,18 +134,18 @@ class Pod:
         retry = None if plan is self._prepared else now + NOT_READY_RETRY
         return min(filter(None, (self._actions.wake_at, deadline, retry)), default=None)
 
-    async def _adopt(self, plan: Plan, parts: Surroundings) -> None:
+    async def _adopt(self, plan: Plan, deps: PodDependencies) -> None:
         for container in plan.containers:
             if container.name not in self._runners:
-                self._runners[container.name] = ContainerRunner(container.name, parts)
+                self._runners[container.name] = ContainerRunner(container.name, deps)
             runner = self._runners[container.name]
             if runner.observed.run and runner.observed.run.image_name != container.image_name:
-                runner.clear_backoff()  # it was the old image that crashed
+                runner.clear_backoff()  # It was the old image that crashed.
         if plan.stop:
             self.stop(plan.stop.cause, plan.stop.grace)
-        parts.network.update(plan)
+        deps.network.update(plan)
         try:
-            await parts.runtime.prepare(plan)
+            await deps.runtime.prepare(plan)
         except NotReadyError as error:
             self._reporter.event(error.cause.reason, error.cause.message, warning=True)
         else:
@@ -162,8 +161,8 @@ class Pod:
                 message = f"Back-off restarting failed container {name} in pod {plan.name}_{plan.namespace}({plan.uid})"
                 self._reporter.event("BackOff", message, name, warning=True)
 
-    async def _watch_storage(self, parts: Surroundings) -> None:
-        message = await parts.runtime.eviction()
+    async def _watch_storage(self, deps: PodDependencies) -> None:
+        message = await deps.runtime.eviction()
         self._reporter.event("Evicted", message, warning=True)
         self.stop(Cause("Evicted", message), 0)
 
@@ -183,8 +182,8 @@ class Pod:
     def _describe(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"failure": self._failure, "initialized": self._actions.initialized}
         fields["containers"] = tuple(runner.report(self._waiting(name)) for name, runner in self._runners.items())
-        if self._parts:
-            network = self._parts.network
+        if self._deps:
+            network = self._deps.network
             fields |= {"host_ip": network.host_ip, "pod_ip": network.pod_ip, "network": network.contact}
         if self._stopping:
             fields["doubtful"] = (
@@ -199,13 +198,11 @@ class Pod:
         self._reporter.changed()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
+        task = self._tasks.spawn(work)
         task.add_done_callback(self._task_ended)
         return task
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
         if not task.cancelled() and task.exception():
             self._crash = task.exception()
             self._wake.set()

@@ -7,13 +7,14 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from hpk.base.threads import in_thread
 from hpk.link.client import LinkClient
 from hpk.model.messages import ReportMessage
 from hpk.model.report import Event, Report
 from hpk.state.files import write_record
 from hpk.state.layout import PodFolder
 
-GATHER = 0.05  # changes come in bursts, and each report costs the API server a write
+GATHER = 0.05  # Changes come in bursts, and each report costs the API server a write.
 RETRY = 2
 LAST_REPORT_PATIENCE = 600  # for a full disk to get room, if the kubelet does not end the job first
 EVENTS_KEPT = 40
@@ -27,7 +28,7 @@ class Reporter:
         self._folder, self._link = folder, link
         self._report = Report(0, job_id, node, time.time())
         self._events: collections.deque[Event] = collections.deque(maxlen=EVENTS_KEPT)
-        self._told: dict[tuple[str, str], tuple[str, float]] = {}
+        self._emitted: dict[tuple[str, str], tuple[str, float]] = {}
         self._changed = asyncio.Event()
         self._writing: asyncio.Future[None] | None = None
         self._deadline = float("inf")
@@ -37,10 +38,10 @@ class Reporter:
         self._changed.set()
 
     def event(self, reason: str, message: str, container: str = "", *, warning: bool = False) -> None:
-        last_message, last_time = self._told.get((reason, container), ("", 0))
+        last_message, last_time = self._emitted.get((reason, container), ("", 0))
         if warning and message == last_message and time.monotonic() - last_time < EVENT_REPEAT:
             return
-        self._told[reason, container] = message, time.monotonic()
+        self._emitted[reason, container] = message, time.monotonic()
         number = self._events[-1].number + 1 if self._events else 1
         self._events.append(Event(number, warning, reason, message[:EVENT_LENGTH], container))
         self.changed()
@@ -69,7 +70,7 @@ class Reporter:
         self._deadline = min(self._deadline, time.monotonic() + LAST_REPORT_PATIENCE)
         while True:
             self._renew(finished=True)
-            written = await self._write()  # the file goes first, since it is the record
+            written = await self._write()  # The file goes first, since it outlasts the link.
             self.resend()
             await self._link.flush()
             await asyncio.wait([logs], timeout=RETRY)
@@ -85,10 +86,10 @@ class Reporter:
         return True
 
     async def _write(self) -> bool:
-        if self._writing:  # a cancelled caller's thread must not land an older report on top of this one
+        if self._writing:  # The thread of a cancelled caller must not put an older report on top of this one.
             await asyncio.wait([self._writing])
         report = self._report
-        self._writing = asyncio.ensure_future(asyncio.to_thread(write_record, self._folder.report, report))
+        self._writing = asyncio.ensure_future(in_thread(write_record, self._folder.report, report))
         try:
             await asyncio.shield(self._writing)
         except OSError as error:

@@ -6,11 +6,10 @@ import dataclasses
 import os
 import signal
 import time
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Mapping
 
-from hpk.agent.console import Console, pump
-from hpk.agent.runtime.base import Process, RunningContainer, StartError
+from hpk.agent.output import Console, pump
+from hpk.agent.runtime.interface import Process, RunningContainer, StartError
 from hpk.base.errors import HpkError
 from hpk.base.tasks import TaskSet
 from hpk.core.codecs import logs
@@ -24,25 +23,19 @@ CONNECT_SECONDS = 30
 UNREAD_OUTPUT = 1 << 20  # how much a command may print after its client has gone, before it gets SIGPIPE
 
 
-class Containers(Protocol):
-    """The containers that run now."""
-
-    def __call__(self, name: str) -> tuple[RunningContainer, Console] | None: ...
-
-    def names(self) -> Iterable[str]: ...
-
-
 class Streams:
-    def __init__(self, find: Containers, network: PodNetwork, link: LinkClient) -> None:
-        self._find, self._network, self._link = find, network, link
+    def __init__(
+        self, running: Mapping[str, tuple[RunningContainer, Console]], network: PodNetwork, link: LinkClient
+    ) -> None:
+        self._containers, self._network, self._link = running, network, link
         self._commands = TaskSet()
 
     def receive(self, message: Message) -> None:
         if isinstance(message, messages.LogsWanted):
-            for _, console in self._all().values():
+            for _, console in self._containers.values():
                 console.logbook.on_write = lambda: self._link.send(messages.LogsWritten())
         elif isinstance(message, messages.UsageWanted):
-            usage = {name: container.usage() for name, (container, _) in self._all().items()}
+            usage = {name: container.usage() for name, (container, _) in self._containers.items()}
             figures = {name: (used.cpu_seconds, used.memory_bytes) for name, used in usage.items()}
             self._link.send(messages.UsageMessage(time.monotonic(), figures))
 
@@ -54,11 +47,8 @@ class Streams:
         else:
             raise HpkError("the pod's agent does not know this kind of request")
 
-    def _all(self) -> dict[str, tuple[RunningContainer, Console]]:
-        return {name: found for name in self._find.names() if (found := self._find(name))}
-
     def _running(self, name: str) -> tuple[RunningContainer, Console]:
-        found = self._find(name)
+        found = self._containers.get(name)
         if found is None or found[1].ended:
             raise HpkError(f'container "{name}" is not running')
         return found
@@ -75,7 +65,7 @@ class Streams:
             await channel.send_message(messages.Accepted())
             await client.attend(output)
         finally:
-            if not output.done():  # as on a real kubelet, the command outlives its client
+            if not output.done():  # As on a real kubelet, the command outlives its client.
                 process.close_stdin()
                 if request.tty:
                     process.signal(signal.SIGHUP)

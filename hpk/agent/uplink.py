@@ -1,13 +1,14 @@
 """What reaches the agent from the kubelet: over the link, or else through the state folder."""
 
 import asyncio
-import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from hpk.base import records
 from hpk.base.errors import HpkError
+from hpk.base.tasks import Alarm, now
+from hpk.base.threads import in_thread
 from hpk.link.client import LinkClient
 from hpk.model.messages import Connected, Disconnected, Message, PlanMessage
 from hpk.model.plan import Plan
@@ -25,7 +26,7 @@ class Uplink:
         self._folder = folder
         self._linked = False
         self._seen = b""
-        self._look = asyncio.Event()
+        self._alarm = Alarm()
         self._listeners: list[Callable[[Message], None]] = []
         self._early: dict[object, Message] = {}
         self._server: asyncio.Future[Callable[..., Any]] = asyncio.get_running_loop().create_future()
@@ -39,8 +40,8 @@ class Uplink:
     def serve_with(self, server: Callable[..., Any]) -> None:
         self._server.set_result(server)
 
-    def reread(self) -> None:
-        self._look.set()
+    def poll_soon(self) -> None:
+        self._alarm.ring()
 
     async def run(self) -> None:
         await asyncio.gather(self.link.run(), self._poll())
@@ -56,7 +57,7 @@ class Uplink:
         if isinstance(message, Connected | Disconnected):
             self._linked = isinstance(message, Connected)
             if not self._linked:
-                self.reread()
+                self.poll_soon()
         self._early[message.subject] = message
         for listener in self._listeners:
             listener(message)
@@ -67,19 +68,15 @@ class Uplink:
             self.on_plan()
 
     async def _poll(self) -> None:
-        problem = ""
+        path, problem = self._folder.plan, ""
         while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._look.wait(), POLL_LINKED if self._linked else POLL_UNLINKED)
-            self._look.clear()
+            await self._alarm.wait(now() + (POLL_LINKED if self._linked else POLL_UNLINKED))
             try:
-                text = await asyncio.to_thread(self._folder.plan.read_bytes)
+                text = await in_thread(path.read_bytes)
                 if text != self._seen:
                     self._seen = text
                     self._offer(records.loads(Plan, text))
             except (OSError, HpkError) as error:
                 if str(error) != problem:
                     problem = str(error)
-                    print(
-                        f"hpk: keeping the last plan, since {self._folder.plan} is unusable: {error}", file=sys.stderr
-                    )
+                    print(f"hpk: keeping the last plan, since {path} is unusable: {error}", file=sys.stderr)

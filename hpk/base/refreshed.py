@@ -15,13 +15,19 @@ PATIENCE = 0.5  # seconds after which callers stop waiting for a read, and use t
 
 class Refreshed(Generic[T]):
     def __init__(self, read: Callable[[], T]) -> None:
-        """The first read happens here, at start-up, and its error is raised."""
-        self._read, self._value = read, read()
+        self._read = read
+        self._value: T | None = None
         self._reading: asyncio.Task[None] | None = None
         self._deadline = 0.0
 
     async def get(self) -> T:
-        """Read the value again in a thread. If that fails or stalls, return the last good one."""
+        """Read the value again in a thread, and return the last good one if that fails or stalls.
+
+        The first read belongs to start-up: it runs on the loop, and its error is raised.
+        """
+        if self._value is None:
+            self._value = self._read()
+            return self._value
         if self._reading is None or self._reading.done():
             self._reading, self._deadline = asyncio.create_task(self._refresh()), now() + PATIENCE
         if (left := self._deadline - now()) > 0:

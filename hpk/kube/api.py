@@ -10,6 +10,7 @@ import aiohttp
 
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
+from hpk.base.refreshed import Refreshed
 from hpk.kube.kubeconfig import load_credentials
 
 MERGE = "application/merge-patch+json"
@@ -37,6 +38,7 @@ class Api:
 
     def __init__(self, kubeconfig: Path) -> None:
         self.credentials = load_credentials(kubeconfig)
+        self._renewed_headers = Refreshed(self.credentials.headers)
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=self.credentials.tls, limit=0))
@@ -59,7 +61,7 @@ class Api:
             return cast(Json, json.loads(await response.read()))
 
     async def get(self, path: str) -> Json | None:
-        """None if there is no such object."""
+        """Returns None if there is no such object."""
         try:
             return await self.request("GET", path)
         except ApiError as error:
@@ -72,7 +74,7 @@ class Api:
         params = {**params, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(WATCH_SECONDS)}
         async with self._send("GET", path, None, params, "application/json", WATCH_SECONDS + 30) as response:
             pending = b""
-            async for chunk in response.content.iter_any():  # readline() fails on large events
+            async for chunk in response.content.iter_any():  # readline() would fail on large events.
                 *lines, pending = (pending + chunk).split(b"\n")
                 for line in lines:
                     event = json.loads(line)
@@ -85,12 +87,13 @@ class Api:
         self, method: str, path: str, body: Any, params: Mapping[str, str] | None, content_type: str, timeout: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
+            login = await self._renewed_headers.get() if self.credentials.token_file else self.credentials.headers()
             async with self._session.request(
                 method,
                 self.credentials.server + path,
                 params=params,
                 data=None if body is None else json.dumps(body).encode(),
-                headers={"Content-Type": content_type, "User-Agent": "hpk", **self.credentials.headers()},
+                headers={"Content-Type": content_type, "User-Agent": "hpk", **login},
                 server_hostname=self.credentials.server_name,
                 timeout=aiohttp.ClientTimeout(total=timeout),
             ) as response:

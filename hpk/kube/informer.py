@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from hpk.base.backoff import Backoff
 from hpk.base.records import Json
 from hpk.kube.api import Api, ApiError
 
@@ -16,7 +17,7 @@ Listener = Callable[[Json | None, Json | None], None]  # old, new
 
 
 class Informer:
-    """Listeners see every deletion, also one that fell between two lists, and a new UID as a deletion and a birth."""
+    """Listeners see every deletion, even one between two lists. A new UID counts as a deletion and a creation."""
 
     def __init__(self, api: Api, path: str, *, fields: str = "") -> None:
         self.objects: dict[Key, Json] = {}
@@ -36,13 +37,14 @@ class Informer:
         return self.objects.get((namespace, name))
 
     async def run(self) -> None:
-        version, delay = "", 0.1
+        version, backoff = "", Backoff(0.1, 3)
         while True:
             try:
                 version = version or await self._list()
                 self.error = ""
                 async for event in self._api.watch(self._path, {**self._params, "resourceVersion": version}):
-                    item, delay = event["object"], 0.1
+                    item = event["object"]
+                    backoff.reset()
                     version = item["metadata"]["resourceVersion"]
                     if event["type"] != "BOOKMARK":
                         self._store(_key(item), None if event["type"] == "DELETED" else item)
@@ -52,8 +54,7 @@ class Informer:
                 if error.status != 410 and str(error) != self.error:
                     log.warning("watching %s: %s", self._path, error)
                     self.error = str(error)
-            await asyncio.sleep(delay)
-            delay = min(delay * 2, 3)
+            await asyncio.sleep(backoff.next())
 
     async def _list(self) -> str:
         seen: set[Key] = set()
@@ -80,7 +81,7 @@ class Informer:
                 self._store(key, None)
                 old = None
         if new:
-            new["metadata"].pop("managedFields", None)  # unused, and often half of an object's size
+            new["metadata"].pop("managedFields", None)  # Nobody reads them, and they are often half of the object.
             self.objects[key] = new = _compact(new)
         elif not self.objects.pop(key, None):
             return
@@ -91,13 +92,13 @@ class Informer:
                 log.exception("handling a change of %s %s", self._path, "/".join(key))
 
 
-@functools.lru_cache(4096)  # not sys.intern, whose texts Python 3.12 never frees
+@functools.lru_cache(4096)  # sys.intern will not do, because Python 3.12 never frees its texts.
 def _shared(text: str) -> str:
     return text
 
 
 def _compact(value: Any) -> Any:
-    """The same, sharing its keys and short texts with other objects: they are half the size of a cached pod."""
+    """Returns a copy that shares its keys and short texts with other objects. They are half of a cached pod."""
     if isinstance(value, str):
         return _shared(value) if len(value) <= 100 else value
     if isinstance(value, dict):

@@ -23,6 +23,7 @@ class Credentials:
     token_file: Path | None = None
 
     def headers(self) -> dict[str, str]:
+        """Reads the token's file, if there is one, because the token in it is renewed."""
         token = self.token_file.read_text().strip() if self.token_file else self.token
         return {"Authorization": f"Bearer {token}"} if token else {}
 
@@ -54,7 +55,7 @@ def _credentials(path: Path, cluster: Json, user: Json) -> Credentials:
         raise ValueError("it logs in through a plug-in; use a token or a client certificate")
     authority = content(cluster, "certificate-authority")
     tls = ssl.create_default_context(cadata=authority.decode() or None)
-    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' CAs lack the extensions that it demands
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Many clusters' CAs lack the extensions that it demands.
     if cluster.get("insecure-skip-tls-verify"):
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     if certificate := content(user, "client-certificate"):

@@ -36,7 +36,7 @@ class _Agent:
 class LinkServer:
     def __init__(self, folder: ClusterFolder) -> None:
         self._tasks = TaskSet()
-        self._listener = Listener(lambda: Wire(self._on_connect), link_identity(folder, server=True))
+        self._listener = TlsListener(lambda: Wire(self._on_connect), link_identity(folder, server=True))
         self._agents: dict[str, _Agent] = {}
         self._subscribers: list[Callable[[str, Message], None]] = []
 
@@ -152,7 +152,7 @@ class LinkServer:
                 log.exception("handling %s of pod %s", type(message).__name__, uid)
 
 
-class Listener:
+class TlsListener:
     """A TLS port that anyone may dial. Until a caller is admitted, it gets little time and little memory."""
 
     def __init__(self, protocol: Callable[[], asyncio.Protocol], identity: TlsIdentity) -> None:

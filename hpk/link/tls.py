@@ -22,15 +22,7 @@ class TlsIdentity:
         self._server, self._optional = server, optional
         self._stamp: list[tuple[int, int]] = []
         self._context: ssl.SSLContext | None = None
-        self._refreshed: Refreshed[ssl.SSLContext] | None = None
-
-    async def current(self) -> ssl.SSLContext:
-        """Like `context`, but after the first call a stalled filesystem holds up neither the loop nor the caller."""
-        if self._refreshed:
-            return await self._refreshed.get()
-        self._refreshed = Refreshed(self.context)
-        assert self._context
-        return self._context
+        self.current = Refreshed(self.context).get  # for use on an event loop, which a stalled mount must not hold up
 
     def context(self) -> ssl.SSLContext:
         """Checks the files, which blocks. Raises OSError only if the files have never been usable."""

@@ -5,13 +5,14 @@ from typing import Literal
 
 from hpk.base.addresses import nth
 from hpk.base.frozen import frozen
-from hpk.model.policy import Identity, Policy
+from hpk.base.records import stored_as
+from hpk.model.policy import PodIdentity, Policy
 
 DOMAIN = "cluster.local"
 API_NAME = "kubernetes.default.svc"
 CNI_GATEWAY = "169.254.76.0/24"  # stands in for the pod range where the site gives the addresses
 WAY_OUT = "169.254.77.0/24"  # between a pod's gateway and slirp4netns
-NODE_DNS = "169.254.77.3"  # there, this leads to the node's first DNS server, even one on loopback
+NODE_DNS = "169.254.77.3"  # In WAY_OUT, this leads to the node's first DNS server, even one on loopback.
 
 
 @frozen
@@ -31,7 +32,8 @@ class NetworkPlan:
     fast_path: bool | None = None  # None leaves it to the kernel's version
     may_fall_back: bool = False  # to host mode, on a node that does not allow the overlay
     host_network: bool = False  # the pod itself asked for the node's network
-    shares: tuple[str, ...] = ()  # an address for each node of a job that joins the pod network; the first is `ip`
+    # Each node of a parallel job is a member of the network, with an address of its own. The first is `ip`.
+    member_ips: tuple[str, ...] = stored_as("shares", ())
     pod_cidr: str = "10.244.0.0/16"
     service_cidr: str = "10.96.0.0/16"
     api_ip: str = "10.96.0.1"
@@ -65,7 +67,7 @@ class AgentContact:
 @frozen
 class Peer:
     contact: AgentContact
-    identity: Identity
+    identity: PodIdentity
 
 
 @frozen

@@ -10,7 +10,7 @@ from hpk.model.selectors import selects
 
 
 @frozen
-class Identity:
+class PodIdentity:
     """What a policy can say about a pod."""
 
     namespace: str = ""
@@ -26,7 +26,7 @@ class Ports:
     last: int = 65535
     name: str = ""  # of one of the server's ports, in the place of numbers
 
-    def covers(self, protocol: str, port: int, server: Identity | None) -> bool:
+    def covers(self, protocol: str, port: int, server: PodIdentity | None) -> bool:
         if protocol != self.protocol:
             return False
         if self.name:
@@ -44,7 +44,7 @@ class Party:
     namespace_selector: Json = field(default_factory=dict)
     pod_selector: Json = field(default_factory=dict)
 
-    def covers(self, ip: str, pod: Identity | None) -> bool:
+    def covers(self, ip: str, pod: PodIdentity | None) -> bool:
         if self.cidr:
             return within(ip, self.cidr) and not any(within(ip, cidr) for cidr in self.excepted)
         return (
@@ -60,7 +60,7 @@ class Rule:
     parties: tuple[Party, ...] = ()  # empty for everyone
     ports: tuple[Ports, ...] = ()  # empty for every port and protocol
 
-    def covers(self, protocol: str, port: int, ip: str, other: Identity | None, server: Identity | None) -> bool:
+    def covers(self, protocol: str, port: int, ip: str, other: PodIdentity | None, server: PodIdentity | None) -> bool:
         return (not self.ports or any(entry.covers(protocol, port, server) for entry in self.ports)) and (
             not self.parties or any(party.covers(ip, other) for party in self.parties)
         )
@@ -73,19 +73,19 @@ class Policy:
     ingress: tuple[Rule, ...] | None = None
     egress: tuple[Rule, ...] | None = None
     outside: tuple[tuple[bool, Rule], ...] = ()  # the cluster's egress rules, each with its verdict
-    own: Identity = Identity()
+    own: PodIdentity = PodIdentity()
 
-    def lets_in(self, protocol: str, port: int, ip: str, client: Identity | None) -> bool:
+    def lets_in(self, protocol: str, port: int, ip: str, client: PodIdentity | None) -> bool:
         return self.ingress is None or any(rule.covers(protocol, port, ip, client, self.own) for rule in self.ingress)
 
-    def lets_out(self, protocol: str, port: int, ip: str, server: Identity | None) -> bool:
+    def lets_out(self, protocol: str, port: int, ip: str, server: PodIdentity | None) -> bool:
         return self.egress is None or any(rule.covers(protocol, port, ip, server, server) for rule in self.egress)
 
     def lets_leave(self, protocol: str, port: int, ip: str) -> bool:
         return next((verdict for verdict, rule in self.outside if rule.covers(protocol, port, ip, None, None)), True)
 
 
-def identity_of(pod: Json, namespace_labels: dict[str, str]) -> Identity:
+def identity_of(pod: Json, namespace_labels: dict[str, str]) -> PodIdentity:
     containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
     ports = tuple(
         (port["name"], port.get("protocol", "TCP"), port["containerPort"])
@@ -93,10 +93,10 @@ def identity_of(pod: Json, namespace_labels: dict[str, str]) -> Identity:
         for port in container.get("ports", ())
         if "name" in port
     )
-    return Identity(pod["metadata"]["namespace"], pod["metadata"].get("labels", {}), namespace_labels, ports)
+    return PodIdentity(pod["metadata"]["namespace"], pod["metadata"].get("labels", {}), namespace_labels, ports)
 
 
-def policy_for(pod: Identity, policies: Iterable[Json], outside: tuple[tuple[bool, Rule], ...]) -> Policy:
+def policy_for(pod: PodIdentity, policies: Iterable[Json], outside: tuple[tuple[bool, Rule], ...]) -> Policy:
     """Join the NetworkPolicy objects that select the pod."""
     rules: dict[str, list[Rule]] = {}
     for policy in policies:
@@ -105,7 +105,7 @@ def policy_for(pod: Identity, policies: Iterable[Json], outside: tuple[tuple[boo
             for direction in map(str.lower, spec["policyTypes"]):
                 rules.setdefault(direction, []).extend(_rule(rule, pod.namespace) for rule in spec.get(direction, ()))
     ingress, egress = (tuple(rules[name]) if name in rules else None for name in ("ingress", "egress"))
-    return Policy(ingress, egress, outside, Identity(ports=pod.ports))
+    return Policy(ingress, egress, outside, PodIdentity(ports=pod.ports))
 
 
 def _rule(rule: Json, namespace: str) -> Rule:

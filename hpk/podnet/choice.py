@@ -12,12 +12,10 @@ from hpk.config.settings import Settings
 from hpk.state.files import read_record, write_record
 from hpk.state.layout import ClusterFolder
 
-_FINDING = "finding.json"
-
 
 @frozen
 class Finding:
-    """What the newest look at a compute node showed."""
+    """Whether a compute node allowed the overlay, when a pod or `hpk doctor` last tried."""
 
     node: str
     obstacle: str = ""  # why the overlay cannot be had there; empty if it can
@@ -25,7 +23,7 @@ class Finding:
 
 def remember(folder: ClusterFolder, finding: Finding) -> None:
     folder.network.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_record(folder.network / _FINDING, finding)
+    write_record(folder.network_finding, finding)
 
 
 def choose(settings: Settings, folder: ClusterFolder) -> NetworkChoice:
@@ -47,8 +45,8 @@ def local_obstacle() -> str:
 
 def _best(settings: Settings, folder: ClusterFolder) -> tuple[Literal["overlay", "cni", "host"], str]:
     finding = None
-    with contextlib.suppress(HpkError):  # a damaged file is as good as none
-        finding = read_record(folder.network / _FINDING, Finding)
+    with contextlib.suppress(HpkError):  # A damaged file counts as none.
+        finding = read_record(folder.network_finding, Finding)
     where, obstacle = (f"node {finding.node}", finding.obstacle) if finding else ("this host", local_obstacle())
     if not obstacle:
         return "overlay", f"{where} allows user and network namespaces"

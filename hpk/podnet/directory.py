@@ -7,16 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hpk.base import records
+from hpk.base.threads import in_thread
 from hpk.model.messages import DirectoryReset, EntryMessage, EntryWanted, Message
 from hpk.model.network import DirectoryEntry
-from hpk.podnet.interface import Send
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
 
 LINK_WAIT = 0.5  # for the kubelet's answer, before the file is read
-LINK_LIFE = 30  # changes are pushed, so this only bounds the harm of a link that is dead without knowing it
+LINK_LIFE = 30  # Changes are pushed, so this only limits the harm of a link that has died unnoticed.
 FILE_LIFE = 2
 CAPACITY = 4096
+
+Send = Callable[[Message], object]  # sends on the link
 
 
 class UnknownError(Exception):
@@ -105,8 +107,8 @@ class Directory:
             await self.changed(key, LINK_WAIT)
         if not news.is_set():
             self._answering = False
-            entry = await asyncio.to_thread(self.read, key)
-            if not news.is_set():  # the link's answer is never older than the file
+            entry = await in_thread(self.read, key)
+            if not news.is_set():  # An answer on the link is never older than the file.
                 self._store(key, slot, entry or slot.entry or DirectoryEntry(), FILE_LIFE)
 
     def _store(self, key: str, slot: _Slot, entry: DirectoryEntry, life: float) -> None:

@@ -9,7 +9,6 @@ from hpk.state.layout import ClusterFolder
 
 EGRESS_SOCKET = "egress"
 RELOAD = "POST /exposed HTTP/1.1"  # on the egress socket
-_FILE = "exposed.json"
 _MAX_PATH = 100  # OpenSSH and the kernel take 108 bytes
 
 
@@ -32,8 +31,8 @@ class _Exposed:
 
 
 def read_exposed(folder: ClusterFolder) -> tuple[Exposure, ...]:
-    return (read_record(folder.network / _FILE, _Exposed) or _Exposed()).services
+    return (read_record(folder.exposed, _Exposed) or _Exposed()).services
 
 
 def write_exposed(folder: ClusterFolder, services: tuple[Exposure, ...]) -> None:
-    write_record(folder.network / _FILE, _Exposed(services))
+    write_record(folder.exposed, _Exposed(services))

@@ -1,4 +1,4 @@
-"""The seam between an agent and its pod's network."""
+"""What an agent needs of its pod's network, whichever mode provides it."""
 
 import socket
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from hpk.model.messages import Message
 from hpk.model.plan import Plan
 
 T = TypeVar("T")
-Send = Callable[[Message], object]  # sends on the link
 
 
 class PodNetwork(Protocol):

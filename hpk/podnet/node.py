@@ -1,4 +1,4 @@
-"""The node's side: its address, and its way to the control plane."""
+"""Finds the compute node's own address, and connects from the node."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ def node_address(contact: Contact, interface: str) -> str:
         return address
     for target in contact.addresses:
         with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
-            probe.connect((target, contact.link_port))  # only looks up the route
+            probe.connect((target, contact.link_port))  # This only looks up the route.
             if not (address := probe.getsockname()[0]).startswith("127."):
                 return str(address)
     addresses = (interface_address(name) for _, name in socket.if_nameindex())

@@ -9,17 +9,17 @@ from typing import Literal, TypeVar
 from hpk.base.addresses import is_ip, number_of, span, within
 from hpk.base.frozen import frozen
 from hpk.model.network import NetworkPlan, Peer, Service
-from hpk.model.policy import Identity
+from hpk.model.policy import PodIdentity
 from hpk.podnet.directory import Directory, UnknownError
 from hpk.podnet.protocol import NODE_PORTS, NODES
 from hpk.state.layout import Contact
 
 T = TypeVar("T")
 
-PATIENCE = 3  # seconds to wait for word of a pod or a Service that may have begun a moment ago
+PATIENCE = 3  # seconds to wait for the entry of a pod or a Service that may have been created a moment ago
 DNS_PORT, API_PORT = 53, 443
 # Policies written for other clusters allow DNS by these labels.
-_DNS = Identity(
+_DNS = PodIdentity(
     "kube-system",
     {"k8s-app": "kube-dns"},
     {"kubernetes.io/metadata.name": "kube-system"},
@@ -77,7 +77,7 @@ class Router:
 
     def admits(self, protocol: str, source_ip: str, port: int) -> bool:
         policy = self.policy
-        if policy.lets_in(protocol, port, source_ip, None) or source_ip in self._plan.shares:
+        if policy.lets_in(protocol, port, source_ip, None) or source_ip in self._plan.member_ips:
             return True
         return policy.lets_in(protocol, port, source_ip, self.peer(source_ip).identity)
 
@@ -119,7 +119,7 @@ class Router:
             return Route("home", ip, port) if protocol == "TCP" else REFUSE
         if inside:
             peer = self.peer(ip)
-            allowed = self.policy.lets_out(protocol, port, ip, peer.identity) or ip in self._plan.shares
+            allowed = self.policy.lets_out(protocol, port, ip, peer.identity) or ip in self._plan.member_ips
             return Route("pod", ip, port, peer) if allowed else DROP
         if any(within(ip, cidr) for cidr in _NEVER_OUTSIDE) or not self.policy.lets_out(protocol, port, ip, None):
             return DROP

@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from hpk.base.errors import HpkError
+from hpk.base.libc import CLONE_NEWNS, LIBC, checked, unshare
 from hpk.base.records import Json
+from hpk.base.threads import in_thread
 from hpk.model.plan import Plan
 from hpk.podnet import names
 from hpk.podnet.interface import PodNetwork
-from hpk.podnet.member import Member
-from hpk.podnet.namespace import CLONE_NEWNS, Namespace, call
+from hpk.podnet.modes.member import Member
+from hpk.podnet.namespace import Namespace
 from hpk.podnet.protocol import SHELL
 from hpk.podnet.trial import enter_user_namespace
 from hpk.state.layout import ClusterFolder
@@ -32,19 +34,19 @@ def run_inside(folder: ClusterFolder, tools: Path, namespace: str, argv: Sequenc
     """Returns the command's exit status, as a shell gives it. The process must have one thread."""
     uid, gid = os.geteuid(), os.getegid()
     enter_user_namespace(0, 0)
-    orders, orders_end = os.pipe()
-    if not (child := os.fork()):  # now, since the network needs threads
-        os.close(orders_end)
-        _await_orders(orders, uid, gid, argv, env)
-    os.close(orders)
+    setup, setup_end = os.pipe()
+    if not (child := os.fork()):  # Fork first, because the network starts threads.
+        os.close(setup_end)
+        _exec_when_ready(setup, uid, gid, argv, env)
+    os.close(setup)
     with tempfile.TemporaryDirectory(prefix="hpk-shell-") as scratch:
-        return asyncio.run(_attend(child, orders_end, folder, tools, namespace, Path(scratch)))
+        return asyncio.run(_attend(child, setup_end, folder, tools, namespace, Path(scratch)))
 
 
-async def _attend(child: int, orders: int, folder: ClusterFolder, tools: Path, namespace: str, scratch: Path) -> int:
+async def _attend(child: int, setup: int, folder: ClusterFolder, tools: Path, namespace: str, scratch: Path) -> int:
     loop, name = asyncio.get_running_loop(), SHELL + os.urandom(8).hex()
     async with contextlib.aclosing(Member(folder.pod(name), name, namespace)) as member:
-        with open(orders, "w") as pipe:
+        with open(setup, "w") as pipe:
             try:
                 place = await asyncio.wait_for(member.welcome, JOIN_SECONDS)
             except TimeoutError:
@@ -53,12 +55,12 @@ async def _attend(child: int, orders: int, folder: ClusterFolder, tools: Path, n
             network = await member.open(plan, scratch)
             for warning in network.warnings:
                 print(f"warning: {warning}", file=sys.stderr)
-            for number in (signal.SIGINT, signal.SIGQUIT):  # a terminal sends these to the command too
+            for number in (signal.SIGINT, signal.SIGQUIT):  # A terminal sends these to the command too.
                 signal.signal(number, signal.SIG_IGN)
             for number in (signal.SIGTERM, signal.SIGHUP):
                 loop.add_signal_handler(number, _signal, child, number)
-            json.dump(_orders(network, scratch), pipe)
-        code = os.waitstatus_to_exitcode((await asyncio.to_thread(os.waitpid, child, 0))[1])
+            json.dump(_setup_for(network, scratch), pipe)
+        code = os.waitstatus_to_exitcode((await in_thread(os.waitpid, child, 0))[1])
     return code if code >= 0 else 128 - code
 
 
@@ -67,9 +69,9 @@ def _signal(child: int, number: int) -> None:
         os.kill(child, number)
 
 
-def _orders(network: PodNetwork, scratch: Path) -> Json:
+def _setup_for(network: PodNetwork, scratch: Path) -> Json:
     """The node's /etc/hosts stays where there is cluster DNS, since Slurm's commands may depend on it."""
-    switch = scratch / "nsswitch.conf"  # systemd-resolved would ask the node's servers
+    switch = scratch / "nsswitch.conf"  # Otherwise systemd-resolved would ask the node's servers.
     switch.write_text(re.sub(r"(?m)^hosts:.*", "hosts: files dns", names.node_file(switch.name)))
     files = [switch, network.resolv_conf if network.namespace else network.hosts]
     searches = re.search(r"(?m)^search (.*)", network.resolv_conf.read_text())
@@ -78,12 +80,12 @@ def _orders(network: PodNetwork, scratch: Path) -> Json:
     return {"namespace": network.namespace, "files": list(map(str, files)), "env": env}
 
 
-def _await_orders(orders: int, uid: int, gid: int, argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+def _exec_when_ready(setup: int, uid: int, gid: int, argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     status = 126
     try:
-        with open(orders) as pipe:
+        with open(setup) as pipe:
             text = pipe.read()
-        if text:  # else the network could not be joined, and the parent says why
+        if text:  # Otherwise the network could not be joined, and the parent says why.
             given = json.loads(text)
             _move_in(given, uid, gid)
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
@@ -96,11 +98,11 @@ def _await_orders(orders: int, uid: int, gid: int, argv: Sequence[str], env: Map
         os._exit(status)
 
 
-def _move_in(orders: Json, uid: int, gid: int) -> None:
-    if orders["namespace"]:
-        Namespace(os.open(orders["namespace"], os.O_RDONLY)).enter()
-    call("unshare", CLONE_NEWNS)
-    for source in map(Path, orders["files"]):
+def _move_in(setup: Json, uid: int, gid: int) -> None:
+    if setup["namespace"]:
+        Namespace(os.open(setup["namespace"], os.O_RDONLY)).enter()
+    unshare(CLONE_NEWNS)
+    for source in map(Path, setup["files"]):
         if (target := Path("/etc", source.name)).exists():
-            call("mount", bytes(source), bytes(target), None, _MS_BIND, None)
+            checked(LIBC.mount(bytes(source), bytes(target), None, _MS_BIND, None), target)
     enter_user_namespace(uid, gid)

@@ -4,8 +4,8 @@ import base64
 import binascii
 import json
 
+from hpk.base.errors import HpkError
 from hpk.base.records import Json
-from hpk.core.codecs.errors import ProtocolError
 
 STDIN, STDOUT, STDERR, STATUS, RESIZE = range(5)
 STREAM_TYPES = {"stdin": STDIN, "stdout": STDOUT, "stderr": STDERR, "error": STATUS, "resize": RESIZE}
@@ -27,8 +27,12 @@ _CLOSE = 255
 _MAX_RESIZE = 1024
 
 
+class ProtocolError(HpkError):
+    """The client broke the protocol or passed a limit. Only its own connection ends."""
+
+
 def pack(protocol: str, channel: int, data: bytes) -> bytes | str:
-    """A WebSocket message."""
+    """Returns the WebSocket message that carries the data on that channel."""
     if "base64" in protocol:
         return chr(ord("0") + channel) + base64.b64encode(data).decode()
     return bytes([channel]) + data
@@ -75,7 +79,7 @@ class Sizes:
         self._pending = b""
 
     def feed(self, data: bytes) -> list[tuple[int, int]]:
-        """Rows and columns."""
+        """Returns the rows and columns of each size that is now complete."""
         *objects, self._pending = (self._pending + data).split(b"}")
         if any(len(text) > _MAX_RESIZE for text in (*objects, self._pending)):
             raise ProtocolError(f"a terminal size is over the limit of {_MAX_RESIZE} bytes")

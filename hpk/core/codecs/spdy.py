@@ -8,7 +8,7 @@ import zlib
 from dataclasses import field
 
 from hpk.base.frozen import frozen
-from hpk.core.codecs.errors import ProtocolError
+from hpk.core.codecs.channels import ProtocolError
 
 MAX_CONTROL = 16 << 10  # for a control frame, and for its headers once inflated
 REFUSED_STREAM, CANCEL = 3, 5
@@ -134,7 +134,7 @@ class Decoder:
             else:
                 if body:
                     frames.append(Data(first, body))
-                if len(body) < length:  # what is to come is a shorter frame of the same stream
+                if len(body) < length:  # Treat the rest as a shorter frame of the same stream.
                     self._pending = _TWO_WORDS.pack(first, second - len(body))
                     return frames
                 if flags & _FIN:
@@ -153,7 +153,7 @@ class Decoder:
         if kind == _SYN_STREAM:
             return [Open(stream, self._headers(body[10:])), *end]
         if kind in (_SYN_REPLY, _HEADERS):
-            self._headers(body[4:])  # unused, but later headers build on them
+            self._headers(body[4:])  # These are unused, but the compression of later headers builds on them.
             return [Accept(stream), *end] if kind == _SYN_REPLY else end
         plain: dict[int, Frame] = {_RST_STREAM: Reset(stream, second), _PING: Ping(first), _GOAWAY: GoAway(second)}
         return [plain[kind]] if kind in plain else []

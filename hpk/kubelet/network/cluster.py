@@ -7,16 +7,15 @@ import logging
 from hpk.base import records
 from hpk.base.addresses import nth
 from hpk.base.records import Json
+from hpk.base.threads import in_thread
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.network import planning
-from hpk.kubelet.network.home import HomeEndpoints
-from hpk.kubelet.network.members import Members
-from hpk.kubelet.network.proxy import Proxy
-from hpk.kubelet.network.publisher import Publisher
-from hpk.kubelet.network.services import Names, Services, cluster_ip_of
+from hpk.kubelet.network.directory import NOTHING, DirectoryPublisher, Members, read_entries
+from hpk.kubelet.network.proxy import NetworkProxy
+from hpk.kubelet.network.services import HomeEndpoints, Names, Services, cluster_ip_of
 from hpk.model.messages import Disconnected, EntryWanted, MemberJoin, MemberWelcome, Message
 from hpk.model.network import API_NAME, AgentContact, DirectoryEntry, NetworkPlan
-from hpk.model.policy import Identity, identity_of, policy_for
+from hpk.model.policy import PodIdentity, identity_of, policy_for
 from hpk.model.report import Report
 from hpk.podnet.choice import Finding, remember
 from hpk.podnet.protocol import HOSTS, MEMBER_NAMES, NODES, SHELL
@@ -30,21 +29,22 @@ HOSTS_PAUSE = 0.2
 class ClusterNetwork:
     def __init__(self, deps: Dependencies) -> None:
         self._deps, self._info = deps, deps.info
-        self._publisher = Publisher(deps.folder.network, deps.links)
+        self._publisher = DirectoryPublisher(deps.folder.network, deps.links)
         self._members = Members(self._info.settings.network.pod_cidr, self._publisher)
         self._pod_names: dict[str, Names] = {}  # by UID, of pods that have no address of ours
-        self._share_names: dict[str, Names] = {}  # by UID
+        self._member_names: dict[str, Names] = {}  # by UID
         self._nodes: set[str] = set()
         self._hosts_stale = asyncio.Event()
-        self._hosts_wanted = False  # the list of all names costs time, and most overlay clusters never need it
+        self._hosts_wanted = False  # The list of all names costs time, and most overlay clusters never need it.
         self._finding: Finding | None = None
+        self._storing_finding = asyncio.Lock()
 
     async def start(self) -> None:
         deps = self._deps
         self._namespaces = deps.informer("namespaces")
         self._policies = deps.informer("networking.k8s.io/v1/networkpolicies")
         services, slices = deps.informer("services"), deps.informer("discovery.k8s.io/v1/endpointslices")
-        await asyncio.to_thread(self._publisher.inherit)
+        self._publisher.inherit(await in_thread(read_entries, deps.folder.network))
         for informer in (self._namespaces, self._policies, services, slices):
             await informer.synced.wait()
         api = services.get("default", "kubernetes")
@@ -58,8 +58,8 @@ class ClusterNetwork:
         deps.spawn(self._keep_hosts())
         asyncio.get_running_loop().call_later(INHERITANCE, self._publisher.drop_inherited)
         if self._common.mode != "overlay":
-            self._want_hosts()
-        await Proxy(deps, self._publisher, self._members, self._services).start()
+            self._ensure_hosts()
+        await NetworkProxy(deps, self._publisher, self._members, self._services).start()
 
     def plan_for(self, pod: Json, previous: NetworkPlan | None, nodes: int = 1) -> NetworkPlan:
         """`nodes` is how many of the job's nodes join the pod network. Raises RefusedError."""
@@ -75,7 +75,7 @@ class ClusterNetwork:
             dns=planning.dns_of(spec),
         )
         if plan.mode != "overlay":
-            self._want_hosts()
+            self._ensure_hosts()
             return plan
         if previous:
             self.adopt(uid, previous)
@@ -83,13 +83,13 @@ class ClusterNetwork:
         identity = identity_of(pod, namespace["labels"])
         self._members.identify(uid, identity)
         if len(ips) > 1:
-            self._name_shares(pod, ips)
+            self._name_members(pod, ips)
         policy = policy_for(identity, self._policies.objects.values(), plan.policy.outside)
-        return dataclasses.replace(plan, ip=ips[0], shares=ips if len(ips) > 1 else (), policy=policy)
+        return dataclasses.replace(plan, ip=ips[0], member_ips=ips if len(ips) > 1 else (), policy=policy)
 
     def adopt(self, uid: str, plan: NetworkPlan) -> None:
         if plan.ip:
-            self._members.adopt(uid, plan.shares or (plan.ip,))
+            self._members.adopt(uid, plan.member_ips or (plan.ip,))
 
     def api_address(self, plan: NetworkPlan) -> tuple[str, int]:
         if plan.mode == "overlay":
@@ -108,42 +108,49 @@ class ClusterNetwork:
             name = f"{report.pod_ip.replace('.', '-')}.{known.pod['metadata']['namespace']}.pod"
             self._pod_names[uid] = {name: (report.pod_ip,)}
             self._hosts_stale.set()
-            if self._common.mode == "cni" and report.pod_ip != report.host_ip:  # this host may have no route there
+            if self._common.mode == "cni" and report.pod_ip != report.host_ip:  # This host may have no route there.
                 self._members.adopt(uid, (report.pod_ip,))
         if contact.port or contact.no_overlay:
-            self._note(Finding(report.node, contact.no_overlay))
+            self._keep_finding(Finding(report.node, contact.no_overlay))
 
     def release(self, uid: str) -> None:
-        self._members.release(uid)
+        """Free a pod's addresses and withdraw its entries, also those that the last kubelet published."""
+        freed = set(self._members.release(uid))
         if self._pod_names.pop(uid, None):
             self._hosts_stale.set()
-        if self._share_names.pop(uid, None):
-            self._publisher.publish(MEMBER_NAMES, DirectoryEntry(names=_merged(self._share_names)))
+        self._member_names.pop(uid, None)
+        if len(freed) > 1 and (names := self._publisher.entries.get(MEMBER_NAMES, NOTHING).names):
+            left = {name: ips for name, ips in names.items() if freed.isdisjoint(ips)}
+            self._publisher.publish(MEMBER_NAMES, DirectoryEntry(names=left))
 
     def _namespace(self, name: str) -> Json:
-        """Its metadata. Word of a new namespace may come after word of its first pod."""
+        """Returns its metadata. A shell may name a Namespace that is not in the cache."""
         known: Json = (self._namespaces.get("", name) or {}).get("metadata", {})
         return {"labels": {"kubernetes.io/metadata.name": name}} | known
 
-    def _name_shares(self, pod: Json, ips: tuple[str, ...]) -> None:
+    def _name_members(self, pod: Json, ips: tuple[str, ...]) -> None:
         domain = f"{pod['metadata']['name']}.{pod['metadata']['namespace']}.svc"
         names: Names = {f"pod{index}.{domain}": (ip,) for index, ip in enumerate(ips)}
-        self._share_names[pod["metadata"]["uid"]] = names | {domain: ips}
-        self._publisher.publish(MEMBER_NAMES, DirectoryEntry(names=_merged(self._share_names)))
+        self._member_names[pod["metadata"]["uid"]] = names | {domain: ips}
+        self._publisher.publish(MEMBER_NAMES, DirectoryEntry(names=_merged(self._member_names)))
 
-    def _note(self, finding: Finding) -> None:
+    def _keep_finding(self, finding: Finding) -> None:
         """Keep the first finding of this run. One node that allows the overlay outweighs those that do not."""
         if self._finding and (finding.obstacle or not self._finding.obstacle):
             return
         self._finding = finding
+        self._deps.spawn(self._store_finding(finding))
+
+    async def _store_finding(self, finding: Finding) -> None:
         try:
-            remember(self._deps.folder, finding)
+            async with self._storing_finding:
+                await in_thread(remember, self._deps.folder, finding)
         except OSError as error:
             log.warning("cannot record what node %s allows: %s", finding.node, error)
 
     def _on_message(self, sender: str, message: Message) -> None:
         if message == EntryWanted(HOSTS):
-            self._want_hosts()
+            self._ensure_hosts()
         elif isinstance(message, MemberJoin):
             self._join(sender, message)
         elif isinstance(message, Disconnected) and sender.startswith(SHELL):
@@ -157,7 +164,9 @@ class ClusterNetwork:
             if message.ip and message.ip not in self._members.owners:
                 self._members.adopt(owner, (message.ip,))
             (ip,) = self._members.assign(owner, 1)
-            self._members.identify(owner, Identity(message.namespace, {}, self._namespace(message.namespace)["labels"]))
+            self._members.identify(
+                owner, PodIdentity(message.namespace, {}, self._namespace(message.namespace)["labels"])
+            )
             plan = dataclasses.replace(self._common, ip=ip, fast_path=False, may_fall_back=False)
             if plan.mode != "overlay":
                 plan = dataclasses.replace(plan, mode="host", host_network=True)
@@ -165,15 +174,14 @@ class ClusterNetwork:
         if message.contact:
             self._members.locate(owner, int(index or 0), records.loads(AgentContact, message.contact.encode()))
 
-    def _want_hosts(self) -> None:
+    def _ensure_hosts(self) -> None:
         if not self._hosts_wanted:
             self._hosts_wanted = True
             self._publish_hosts()
 
     def _publish_hosts(self) -> None:
-        names = self._services.names(self._common.pod_cidr if self._common.mode == "overlay" else "") | _merged(
-            self._pod_names
-        )
+        unreachable = self._common.pod_cidr if self._common.mode == "overlay" else ""
+        names = self._services.names(unreachable) | _merged(self._pod_names)
         self._publisher.publish(HOSTS, DirectoryEntry(names=names | {API_NAME: (self._info.address,)}))
 
     async def _keep_hosts(self) -> None:

@@ -8,7 +8,7 @@ from hpk.model.network import Dns, NetworkPlan
 from hpk.model.policy import Party, Policy, Rule
 
 FAST_PATH = "slurm-job.hpk.io/fast-path"
-_SWITCH = {"auto": None, "on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
+_FAST_PATH_VALUES = {"auto": None, "on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
 
 
 def cluster_plan(info: ClusterInfo, api_ip: str) -> NetworkPlan:
@@ -16,7 +16,7 @@ def cluster_plan(info: ClusterInfo, api_ip: str) -> NetworkPlan:
     settings = info.settings.network
     return NetworkPlan(
         mode=info.network.mode,
-        fast_path=_SWITCH[settings.fast_path],
+        fast_path=_FAST_PATH_VALUES[settings.fast_path],
         may_fall_back=settings.mode == "auto",
         pod_cidr=settings.pod_cidr,
         service_cidr=settings.service_cidr,
@@ -33,9 +33,9 @@ def fast_path_of(pod: Json, namespace: Json, default: bool | None) -> bool | Non
     value = (namespace.get("annotations", {}) | pod["metadata"].get("annotations", {})).get(FAST_PATH)
     if value is None:
         return False if _administers_network(pod["spec"]) else default
-    if value.strip().lower() not in _SWITCH:
+    if value.strip().lower() not in _FAST_PATH_VALUES:
         raise RefusedError("InvalidAnnotation", f"{FAST_PATH} is {value!r}; it must be on, off or auto")
-    return _SWITCH[value.strip().lower()]
+    return _FAST_PATH_VALUES[value.strip().lower()]
 
 
 def aliases_of(spec: Json) -> tuple[tuple[str, tuple[str, ...]], ...]:
@@ -54,7 +54,7 @@ def dns_of(spec: Json) -> Dns:
 
 
 def _administers_network(spec: Json) -> bool:
-    """A switched connection would pass by the pod's own routes and firewall rules."""
+    """Such a pod gets no fast path, whose connections would bypass the pod's own routes and firewall rules."""
     contexts = [entry.get("securityContext", {}) for entry in spec.get("initContainers", []) + spec["containers"]]
     added = {name.upper().removeprefix("CAP_") for c in contexts for name in c.get("capabilities", {}).get("add", ())}
     return any(context.get("privileged") for context in contexts) or bool(added & {"NET_ADMIN", "ALL"})

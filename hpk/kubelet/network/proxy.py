@@ -11,13 +11,13 @@ import random
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from hpk.base import streams as pipe
 from hpk.base.addresses import is_ip, within
 from hpk.base.errors import HpkError
-from hpk.base.streams import Stream
+from hpk.base.streams import Stream, join
+from hpk.base.tasks import TaskSet
+from hpk.base.threads import in_thread
 from hpk.kubelet.dependencies import Dependencies
-from hpk.kubelet.network.members import Members
-from hpk.kubelet.network.publisher import NOTHING, Publisher
+from hpk.kubelet.network.directory import NOTHING, DirectoryPublisher, Members
 from hpk.kubelet.network.services import Services
 from hpk.model.messages import ConnectRequest
 from hpk.model.network import DOMAIN, Service
@@ -31,11 +31,11 @@ OK = b"HTTP/1.1 200 OK\r\n\r\n"
 Handler = Callable[[Stream], Awaitable[None]]
 
 
-class Proxy:
-    def __init__(self, deps: Dependencies, publisher: Publisher, members: Members, services: Services) -> None:
+class NetworkProxy:
+    def __init__(self, deps: Dependencies, publisher: DirectoryPublisher, members: Members, services: Services) -> None:
         self._deps, self._publisher, self._members, self._services = deps, publisher, members, services
         self._exposed: dict[Exposure, asyncio.Server] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
         self._reloading = asyncio.Lock()
 
     async def start(self) -> None:
@@ -62,8 +62,7 @@ class Proxy:
                     log.debug("a connection to %s ended: %s", path.name, error)
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._tasks.add(task := asyncio.create_task(serve((reader, writer))))
-            task.add_done_callback(self._tasks.discard)
+            self._tasks.spawn(serve((reader, writer)))
 
         server = await asyncio.start_unix_server(accept, path, backlog=1024)
         path.chmod(0o600)
@@ -71,7 +70,7 @@ class Proxy:
 
     async def _reload(self) -> None:
         async with self._reloading:
-            wanted, sockets = read_exposed(self._deps.folder), self._deps.info.sockets
+            wanted, sockets = await in_thread(read_exposed, self._deps.folder), self._deps.info.sockets
             for exposure in self._exposed.keys() - wanted:
                 self._exposed.pop(exposure).close()
                 exposure.socket(sockets).unlink(missing_ok=True)
@@ -116,7 +115,7 @@ class Proxy:
             elif info.network.mode == "overlay" and is_ip(host) and within(host, info.settings.network.pod_cidr):
                 raise ConnectionRefusedError(f"no pod has the address {host}")
             else:
-                return functools.partial(pipe.join, await asyncio.open_connection(host, port))
+                return functools.partial(join, await asyncio.open_connection(host, port))
 
         async def carry(stream: Stream) -> None:
             with contextlib.closing(channel):

@@ -1,12 +1,13 @@
-"""Services and their EndpointSlices, turned into entries and names."""
+"""Turns Services and their EndpointSlices into entries of the directory, and into names."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from hpk.base.addresses import within
 from hpk.base.records import Json
 from hpk.kube.informer import Informer, Key
-from hpk.kubelet.network.publisher import NOTHING, Publisher
+from hpk.kubelet.network.directory import NOTHING, DirectoryPublisher
 from hpk.model.network import DOMAIN, DirectoryEntry, Service, ServicePort
 from hpk.podnet.protocol import NODE_PORTS
 
@@ -14,7 +15,9 @@ Names = dict[str, tuple[str, ...]]
 
 
 class Services:
-    def __init__(self, services: Informer, slices: Informer, publisher: Publisher, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, services: Informer, slices: Informer, publisher: DirectoryPublisher, changed: Callable[[], None]
+    ) -> None:
         self._services, self._publisher, self._changed = services, publisher, changed
         self._slices: dict[Key, dict[str, Json]] = {}  # by Service, then by name
         self._node_ports: dict[str, tuple[ServicePort, ...]] = {}  # by ClusterIP
@@ -114,3 +117,27 @@ def _usable(item: Json, condition: str) -> Iterator[Json]:
 
 def _owner(item: Json) -> Key:
     return item["metadata"]["namespace"], item["metadata"].get("labels", {}).get("kubernetes.io/service-name", "")
+
+
+class HomeEndpoints:
+    """In a joined cluster, publishes the endpoints that lie at the far end of the tunnel."""
+
+    def __init__(self, node: str, pod_cidr: str, publisher: DirectoryPublisher) -> None:
+        self._node, self._pod_cidr, self._publisher = node, pod_cidr, publisher
+        self._slices: Counter[str] = Counter()  # how many slices list each address
+
+    def on_slice(self, old: Json | None, new: Json | None) -> None:
+        before, after = self._addresses(old), self._addresses(new)
+        for ip in after - before:
+            self._slices[ip] += 1
+            self._publisher.publish(ip, DirectoryEntry(home=True))
+        for ip in before - after:
+            self._slices[ip] -= 1
+            if not self._slices[ip]:
+                del self._slices[ip]
+                self._publisher.publish(ip, NOTHING)
+
+    def _addresses(self, item: Json | None) -> set[str]:
+        endpoints = item["endpoints"] if item and item["addressType"] == "IPv4" and item.get("endpoints") else ()
+        addresses = {endpoint["addresses"][0] for endpoint in endpoints if endpoint.get("nodeName") != self._node}
+        return {ip for ip in addresses if not within(ip, self._pod_cidr)}

@@ -8,24 +8,22 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from hpk.kubelet.dependencies import Dependencies
-from hpk.kubelet.server import api_service
-from hpk.kubelet.server.auth import Guard
+from hpk.kubelet.server.auth import AccessControl
 from hpk.kubelet.server.forward import PortForward
 from hpk.kubelet.server.logs import Logs
-from hpk.kubelet.server.metrics_api import MetricsApi
+from hpk.kubelet.server.metrics_api import MetricsApi, keep_registered
 from hpk.kubelet.server.remote import RemoteCommands
-from hpk.kubelet.server.stats import Stats
-from hpk.kubelet.server.usage import Meter
-from hpk.link.server import Listener
+from hpk.kubelet.server.usage import Stats, UsageMeter
+from hpk.link.server import TlsListener
 
-MAX_URL = 1 << 20  # it holds the command of an exec
+MAX_URL = 1 << 20  # The URL holds the command of an exec.
 
 
 async def start(deps: Dependencies) -> None:
     """Return once the port listens."""
-    guard = Guard(deps, admit=lambda transport: listener.admit(transport))
+    access = AccessControl(deps, admit=lambda transport: listener.admit(transport))
     runner = web.AppRunner(
-        _application(deps, guard),
+        _application(deps, access),
         access_log=None,
         logger=_quiet_logger(),
         max_line_size=MAX_URL,
@@ -33,14 +31,14 @@ async def start(deps: Dependencies) -> None:
     )
     await runner.setup()
     assert runner.server
-    listener: Listener = Listener(runner.server, guard.identity)
+    listener: TlsListener = TlsListener(runner.server, access.identity)
     await listener.start(deps.info.ports.kubelet, "127.0.0.1" if deps.info.node_endpoint else "")
     deps.spawn(_close_at_the_end(listener, runner))
     if not deps.info.joined:
-        deps.spawn(api_service.keep_registered(deps))
+        deps.spawn(keep_registered(deps, deps.folder.certificate("ca").read_bytes()))
 
 
-def _application(deps: Dependencies, guard: Guard) -> web.Application:
+def _application(deps: Dependencies, access: AccessControl) -> web.Application:
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
@@ -51,9 +49,9 @@ def _application(deps: Dependencies, guard: Guard) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    app = web.Application(middlewares=[guard.check])
+    app = web.Application(middlewares=[access.check])
     app.add_routes([web.get("/healthz", healthz), web.get("/pods", pods), web.get("/metrics", metrics)])
-    meter = Meter(deps)
+    meter = UsageMeter(deps)
     for part in Logs(deps), RemoteCommands(deps), PortForward(deps), Stats(deps, meter):
         app.add_routes(part.routes())
     app.add_routes(MetricsApi(deps, meter).routes())
@@ -67,7 +65,7 @@ def _quiet_logger() -> logging.Logger:
     return logger
 
 
-async def _close_at_the_end(listener: Listener, runner: web.AppRunner) -> None:
+async def _close_at_the_end(listener: TlsListener, runner: web.AppRunner) -> None:
     try:
         await asyncio.Event().wait()
     finally:

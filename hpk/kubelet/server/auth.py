@@ -18,15 +18,15 @@ from hpk.link.tls import TlsIdentity
 
 ALLOWED_SECONDS, DENIED_SECONDS = 60, 10  # how long the API server's answer is kept
 MAX_ANSWERS = 1024
-TOKEN_REVIEWS_A_SECOND = 20  # anyone can make up tokens, and each costs the API server a review
+TOKEN_REVIEWS_A_SECOND = 20  # Anyone can make up tokens, and each costs the API server a review.
 
 _TOKEN_REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
 _ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 _SUBRESOURCES = {"metrics": ["metrics"], "stats": ["stats"], "pods": ["pods", "proxy"], "healthz": ["healthz", "proxy"]}
-_CHANGE_THINGS = {"exec", "attach", "portForward"}  # need "create", also when a WebSocket asks with GET
+_CHANGE_THINGS = {"exec", "attach", "portForward"}  # These need "create", even when a WebSocket asks with GET.
 
 
-class Guard:
+class AccessControl:
     def __init__(self, deps: Dependencies, admit: Callable[[asyncio.BaseTransport], None]) -> None:
         """`admit` hears of each connection whose caller has authenticated."""
         self._deps, self._admit = deps, admit
@@ -46,7 +46,7 @@ class Guard:
         certificate = transport.get_extra_info("peercert")
         section = request.path.split("/")[1] if "/" in request.path else ""
         if certificate and certificate["issuer"] in self._aggregator_issuers:
-            # The API server's aggregator, which has authorized its own caller already.
+            # This is the API server's aggregator, which has authorized its own caller already.
             self._admit(transport)
             if section != "apis":
                 raise web.HTTPNotFound()

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from hpk.base.streams import Write, copy
 from hpk.core.codecs import channels, spdy
-from hpk.core.codecs.errors import ProtocolError
+from hpk.core.codecs.channels import ProtocolError
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.lookup import find_pod, wait_for_link
 from hpk.kubelet.server.upgrade import Spdy, SpdyUpgrade, WebSocket, is_websocket
@@ -45,7 +45,7 @@ class _Connection:
         inward = asyncio.create_task(copy(self._inbox.get, agent.send_data))
         inward.add_done_callback(lambda _: self.close())
         try:
-            # On a complaint kubectl drops all of its connections, so a break of this one just ends it.
+            # kubectl drops all of its connections when one reports an error, so a broken one ends silently.
             with contextlib.suppress(LinkError):
                 while data := await agent.receive_data():
                     await write(data)
@@ -173,7 +173,7 @@ class _SpdySession:
         if len(pair.streams) == 2:
             self._running[pair.streams["data"]] = pair
             pair.task = asyncio.create_task(self._forward(request, pair, port))
-            await asyncio.sleep(0)  # a task that is cancelled before its first step does not clean up
+            await asyncio.sleep(0)  # A task that is cancelled before its first step would not clean up.
 
     async def _forward(self, request: str, pair: _Pair, port: int) -> None:
         def writer(role: str) -> Write:

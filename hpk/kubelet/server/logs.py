@@ -7,10 +7,13 @@ from datetime import datetime
 
 from aiohttp import web
 
+from hpk.base.backoff import Backoff
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
+from hpk.base.tasks import TaskSet
+from hpk.base.threads import in_thread
 from hpk.config.pods import PodSettings
-from hpk.core.codecs.logs import View, notice
+from hpk.core.codecs.logs import LogEntry, View, notice
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.lookup import find_pod
 from hpk.model.messages import Connected, Disconnected, LogsWanted, LogsWritten, Message, ReportMessage
@@ -23,7 +26,7 @@ _WAITING = {"ErrImagePull": "image can't be pulled", "ImagePullBackOff": "trying
 
 
 @frozen
-class Options:
+class LogOptions:
     follow: bool
     previous: bool
     timestamps: bool
@@ -36,6 +39,7 @@ class Logs:
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
         self._followers: dict[str, set[asyncio.Event]] = {}
+        self._closing = TaskSet()
         deps.links.subscribe(self._on_message)
 
     def routes(self) -> list[web.RouteDef]:
@@ -67,27 +71,32 @@ class Logs:
         return response
 
     async def _send(
-        self, request: web.Request, response: web.StreamResponse, log: "_Source", options: Options, news: asyncio.Event
+        self,
+        request: web.Request,
+        response: web.StreamResponse,
+        log: "_Source",
+        options: LogOptions,
+        news: asyncio.Event,
     ) -> None:
         number = skip = 0
         if log.running and not options.follow:
-            number = min(await asyncio.to_thread(log.files.numbers), default=0)
+            number = min(await in_thread(log.files.numbers), default=0)
         if options.tail is not None:
             await log.wait_until_whole(request)
-            number, skip = await asyncio.to_thread(find_tail, log.files, options.tail)
+            number, skip = await in_thread(find_tail, log.files, options.tail)
         view = View(skip=skip, since=options.since, timestamps=options.timestamps, limit=options.limit)
         # Without this stop, a container that prints faster than the client reads would keep the request open.
-        stop = await asyncio.to_thread(log.files.extent) if log.running and not options.follow else None
-        delay = FIRST_POLL
-        with contextlib.closing(LogReader(log.files, number, log.lag)) as reader:
+        stop = await in_thread(log.files.extent) if log.running and not options.follow else None
+        reader, backoff = LogReader(log.files, number, log.lag), Backoff(FIRST_POLL, LAST_POLL)
+        try:
             while not (reader.ended or view.full or request.transport is None):
                 news.clear()
-                last_try = not log.more_may_come
-                if entries := await asyncio.to_thread(reader.read, last_try=last_try):
+                entries, last_try = await log.read(reader)
+                if entries:
                     await response.write(view.render(entries))
                     if stop and reader.position >= stop:
                         return
-                    delay = FIRST_POLL
+                    backoff.reset()
                 elif stop:
                     return
                 elif last_try:
@@ -96,11 +105,14 @@ class Logs:
                         await response.write(notice(f"{what} is not in the state folder", 0).data)
                     return
                 else:
-                    if delay == FIRST_POLL:
+                    if not backoff.delay:
                         self._deps.links.send(log.known.folder.uid, LogsWanted())
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(news.wait(), delay)
-                    delay = FIRST_POLL if news.is_set() else min(delay * 2, LAST_POLL)
+                        await asyncio.wait_for(news.wait(), backoff.next())
+                    if news.is_set():
+                        backoff.reset()
+        finally:
+            self._closing.spawn(in_thread(reader.close))  # Even closing a file can wait for its server.
 
 
 class _Source:
@@ -109,7 +121,7 @@ class _Source:
     def __init__(self, known: KnownPod, name: str, attempt: int, settings: PodSettings) -> None:
         self.known, self.lag = known, settings.file_lag
         self.files = LogFiles(known.folder, name, attempt, settings.log_files)
-        self._name, self._attempt = name, attempt
+        self._folder, self._name, self._attempt = known.folder.root, name, attempt
 
     @property
     def running(self) -> bool:
@@ -124,13 +136,21 @@ class _Source:
     def more_may_come(self) -> bool:
         """A report on the link can overtake the files. An agent that died has left no end marker to wait for."""
         finished_at = self._finished_at()
-        expected = not self.known.over if finished_at is None else abs(time.time() - finished_at) < self.lag
-        return expected and self.known.folder.root.exists()
+        return not self.known.over if finished_at is None else abs(time.time() - finished_at) < self.lag
+
+    async def read(self, reader: LogReader) -> tuple[list[LogEntry], bool]:
+        """Returns the next entries, and whether this was the last try, which it is once the pod's folder has gone."""
+
+        def read(expected: bool) -> tuple[list[LogEntry], bool]:
+            last_try = not (expected and self._folder.exists())
+            return reader.read(last_try=last_try), last_try
+
+        return await in_thread(read, self.more_may_come)
 
     async def wait_until_whole(self, request: web.Request) -> None:
-        """The last lines of a run that has ended are those before its end marker."""
+        """Wait for the end marker of a run that has ended, since its last lines are those before the marker."""
         while not self.running and self.more_may_come and request.transport:
-            if await asyncio.to_thread(self.files.ended):
+            if await in_thread(lambda: self.files.ended() or not self._folder.exists()):
                 return
             await asyncio.sleep(FIRST_POLL * 5)
 
@@ -166,7 +186,7 @@ def _choose_run(known: KnownPod, name: str, previous: bool) -> Run:
     raise web.HTTPBadRequest(text=f"{subject} is waiting to start: {_WAITING.get(reason, reason)}")
 
 
-def _options(request: web.Request) -> Options:
+def _options(request: web.Request) -> LogOptions:
     query = request.query
 
     def flag(name: str) -> bool:
@@ -188,4 +208,4 @@ def _options(request: web.Request) -> Options:
         tail, limit = number("tailLines", 0), number("limitBytes", 1)
     except (ValueError, OverflowError) as error:
         raise web.HTTPBadRequest(text=f"invalid options for logs: {error}") from error
-    return Options(flag("follow"), flag("previous"), flag("timestamps"), tail, limit, int(since * 10**9))
+    return LogOptions(flag("follow"), flag("previous"), flag("timestamps"), tail, limit, int(since * 10**9))

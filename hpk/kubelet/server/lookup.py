@@ -1,14 +1,15 @@
-"""From a request's path to its pod and that pod's agent, with a real kubelet's words where there is none."""
+"""Finds the pod and the agent that a request names. If one is missing, the error is worded as a real kubelet's."""
 
 import asyncio
 import json
 
 from aiohttp import web
 
+from hpk.base.tasks import now
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.link.client import LAST_DELAY
 
-REDIAL_SECONDS = LAST_DELAY + 2  # after a restart of the kubelet, an agent that can reach it is back by then
+REDIAL_SECONDS = LAST_DELAY + 2  # After a restart of the kubelet, an agent that can reach it is back by then.
 
 
 def failure(kind: type[web.HTTPError], reason: str, message: str) -> web.HTTPError:
@@ -27,11 +28,11 @@ def find_pod(deps: Dependencies, request: web.Request) -> KnownPod:
 
 async def wait_for_link(deps: Dependencies, known: KnownPod, purpose: str) -> None:
     name = known.pod["metadata"]["name"]
-    deadline = asyncio.get_running_loop().time() + REDIAL_SECONDS
+    deadline = now() + REDIAL_SECONDS
     while not deps.links.connected(known.folder.uid):
         if known.over or known.report is None:
             raise web.HTTPBadRequest(text=f'pod "{name}" is not running')
-        if asyncio.get_running_loop().time() > deadline:
+        if now() > deadline:
             raise failure(
                 web.HTTPServiceUnavailable,
                 "ServiceUnavailable",

@@ -1,21 +1,36 @@
-"""metrics.k8s.io, for `kubectl top` and the HorizontalPodAutoscaler. The API server passes these requests on."""
+"""metrics.k8s.io, for `kubectl top` and the HorizontalPodAutoscaler. The API server passes these requests on.
 
+An APIService whose server is away makes discovery fail and namespaces wait to be deleted. So this one is registered
+only while the kubelet runs.
+"""
+
+import asyncio
+import base64
+import contextlib
+import logging
 import time
 
 from aiohttp import web
 
+from hpk.base.backoff import Backoff
 from hpk.base.records import Json
+from hpk.base.times import timestamp
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
-from hpk.kubelet.server.api_service import GROUP, VERSION
 from hpk.kubelet.server.lookup import failure
-from hpk.kubelet.server.usage import LEAST_WINDOW, Meter, Reading, Used
+from hpk.kubelet.server.usage import LEAST_WINDOW, Reading, UsageMeter, Used
 
+log = logging.getLogger(__name__)
+
+GROUP, VERSION = "metrics.k8s.io", "v1beta1"
+_NAMESPACE, _SERVICE = "kube-system", "hpk-metrics"  # The kubelet's certificate has this Service's name.
+
+_API_SERVICE = path_of("apiregistration.k8s.io/v1/apiservices", name=f"{VERSION}.{GROUP}")
 _API = f"{GROUP}/{VERSION}"
 
 
 class MetricsApi:
-    def __init__(self, deps: Dependencies, meter: Meter) -> None:
+    def __init__(self, deps: Dependencies, meter: UsageMeter) -> None:
         self._deps, self._meter = deps, meter
 
     def routes(self) -> list[web.RouteDef]:
@@ -71,10 +86,6 @@ class MetricsApi:
         return [item for item in items if name in (None, item["metadata"]["name"])]
 
 
-def timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
-
-
 def _pod_metrics(reading: Reading) -> Json:
     containers = [{"name": name, "usage": _usage(used)} for name, used in reading.containers.items()]
     return {**_header(reading.known.pod, reading.time, reading.window), "containers": containers}
@@ -96,3 +107,61 @@ def _answer(request: web.Request, kind: str, items: list[Json]) -> web.Response:
     if not items:
         raise failure(web.HTTPNotFound, "NotFound", f'{kind.lower()}.{GROUP} "{request.match_info["name"]}" not found')
     return web.json_response({"kind": kind, "apiVersion": _API, **items[0]})
+
+
+async def keep_registered(deps: Dependencies, authority: bytes) -> None:
+    """`authority` is the certificate of the cluster's CA."""
+    try:
+        await _register_when_possible(deps, authority)
+        await asyncio.Event().wait()
+    finally:
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(2):
+                await _withdraw(deps)
+
+
+async def _register_when_possible(deps: Dependencies, authority: bytes) -> None:
+    backoff = Backoff(0.1, 30)
+    while True:
+        try:
+            # Replace an APIService that a crash left behind, since the API server is slow to try it again.
+            if await _withdraw(deps):
+                await _register(deps, authority)
+            return
+        except ApiError as error:
+            log.warning("cannot register the metrics API yet: %s", error)
+        await asyncio.sleep(backoff.next())
+
+
+async def _withdraw(deps: Dependencies) -> bool:
+    """Returns False if the user has put a metrics server of their own in its place."""
+    if found := await deps.api.get(_API_SERVICE):
+        if (found["spec"].get("service") or {}).get("name") != _SERVICE:
+            return False
+        await deps.api.request("DELETE", _API_SERVICE)
+    return True
+
+
+async def _register(deps: Dependencies, authority: bytes) -> None:
+    service = {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": _SERVICE},
+        "spec": {"type": "ExternalName", "externalName": "localhost"},
+    }
+    api_service = {
+        "apiVersion": "apiregistration.k8s.io/v1",
+        "kind": "APIService",
+        "metadata": {"name": f"{VERSION}.{GROUP}"},
+        "spec": {
+            "group": GROUP,
+            "version": VERSION,
+            "groupPriorityMinimum": 100,
+            "versionPriority": 100,
+            "service": {"namespace": _NAMESPACE, "name": _SERVICE, "port": deps.info.ports.kubelet},
+            "caBundle": base64.b64encode(authority).decode(),
+        },
+    }
+    for path, body in (path_of("services", _NAMESPACE, _SERVICE), service), (_API_SERVICE, api_service):
+        params = {"fieldManager": "hpk", "force": "true"}
+        await deps.api.request("PATCH", path, body, params=params, content_type="application/apply-patch+yaml")

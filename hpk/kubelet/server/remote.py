@@ -7,8 +7,7 @@ from typing import Literal, Protocol
 from aiohttp import web
 
 from hpk.core.codecs import channels, spdy
-from hpk.core.codecs.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT
-from hpk.core.codecs.errors import ProtocolError
+from hpk.core.codecs.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT, ProtocolError
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.lookup import find_pod, wait_for_link
 from hpk.kubelet.server.upgrade import Spdy, SpdyUpgrade, WebSocket, is_websocket
@@ -36,32 +35,34 @@ class RemoteCommands:
         return [web.get(path, self._serve), web.post(path, self._serve)]
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
-        known, order = find_pod(self._deps, request), _order(request)
-        _check_running(known, order.container)
-        await wait_for_link(self._deps, known, order.kind)
-        wanted = [number for number, on in ((STDIN, order.stdin), (STDOUT, order.stdout), (STDERR, order.stderr)) if on]
+        known, command = find_pod(self._deps, request), _command_request(request)
+        _check_running(known, command.container)
+        await wait_for_link(self._deps, known, command.kind)
+        wanted = [
+            number for number, on in ((STDIN, command.stdin), (STDOUT, command.stdout), (STDERR, command.stderr)) if on
+        ]
         if is_websocket(request):
             socket = WebSocket(request, channels.WEBSOCKET_PROTOCOLS)
             with contextlib.suppress(ConnectionError):
                 await socket.open()
-                await socket.send(min({*wanted, STATUS} - {STDIN}), b"")  # some clients wait for this first sign
-                await self._run(known, order, socket, channels.WEBSOCKET_PROTOCOLS[socket.protocol])
+                await socket.send(min({*wanted, STATUS} - {STDIN}), b"")  # Some clients wait for a first message.
+                await self._run(known, command, socket, channels.WEBSOCKET_PROTOCOLS[socket.protocol])
             return socket.response
         upgrade = SpdyUpgrade(request, channels.SPDY_PROTOCOLS)
         version = channels.SPDY_PROTOCOLS[upgrade.protocol]
         with contextlib.suppress(ConnectionError, ProtocolError, TimeoutError):
             async with upgrade.connection() as connection:
                 client = _SpdyClient(connection)
-                await client.set_up({*wanted, STATUS, RESIZE} if order.tty and version >= 3 else {*wanted, STATUS})
-                await self._run(known, order, client, version)
+                await client.set_up({*wanted, STATUS, RESIZE} if command.tty and version >= 3 else {*wanted, STATUS})
+                await self._run(known, command, client, version)
         return upgrade.response
 
-    async def _run(self, known: KnownPod, order: CommandRequest, client: Client, version: int) -> None:
+    async def _run(self, known: KnownPod, command: CommandRequest, client: Client, version: int) -> None:
         try:
-            with contextlib.closing(await self._deps.links.open(known.folder.uid, order)) as agent:
+            with contextlib.closing(await self._deps.links.open(known.folder.uid, command)) as agent:
                 status = channels.status(version, exit_code=await _converse(client, agent))
         except (LinkError, ProtocolError) as error:
-            doing = "executing command in" if order.kind == "exec" else "attaching to"
+            doing = "executing command in" if command.kind == "exec" else "attaching to"
             status = channels.status(version, error=f"error {doing} container: {error}")
         if status:
             await client.send(STATUS, status)
@@ -69,7 +70,7 @@ class RemoteCommands:
 
 
 async def _converse(client: Client, agent: Channel) -> int:
-    """The exit code."""
+    """Carry input and output, and return the exit code."""
     inward, outward = asyncio.create_task(_pass_input(client, agent)), asyncio.create_task(_pass_output(agent, client))
     try:
         await asyncio.wait([inward, outward], return_when=asyncio.FIRST_COMPLETED)
@@ -87,7 +88,7 @@ async def _converse(client: Client, agent: Channel) -> int:
 
 async def _pass_input(client: Client, agent: Channel) -> None:
     sizes = channels.Sizes()
-    with contextlib.suppress(LinkError):  # the other direction tells the client, after the output
+    with contextlib.suppress(LinkError):  # _pass_output reports it, after the last output.
         while message := await client.receive():
             channel, data = message
             if channel == STDIN:
@@ -112,7 +113,7 @@ async def _pass_output(agent: Channel, client: Client) -> int:
                 case Exited(code):
                     return code
             continue
-        with contextlib.suppress(ConnectionError):  # the other direction tells the agent, after the input
+        with contextlib.suppress(ConnectionError):  # _pass_input tells the agent, after the last input.
             await client.send(STDERR if kind is Kind.STDERR else STDOUT, data)
 
 
@@ -156,7 +157,7 @@ class _SpdyClient:
         await self._connection.linger()
 
 
-def _order(request: web.Request) -> CommandRequest:
+def _command_request(request: web.Request) -> CommandRequest:
     stdin, stdout, stderr, tty = (request.query.get(name) == "1" for name in ("input", "output", "error", "tty"))
     stderr &= not tty
     if not (stdin or stdout or stderr):

@@ -9,7 +9,7 @@ from typing import Protocol
 from aiohttp import WSMsgType, web
 
 from hpk.core.codecs import channels, spdy
-from hpk.core.codecs.errors import ProtocolError
+from hpk.core.codecs.channels import ProtocolError
 from hpk.kubelet.server.lookup import failure
 from hpk.link.channel import Wire
 
@@ -60,7 +60,7 @@ class WebSocket:
         await self.response.close()
 
     async def read(self) -> bytes:
-        """With `write`, the WebSocket as a plain pipe."""
+        """This and `write` make the WebSocket a plain pipe, which can carry SPDY."""
         while (message := await self._message()) is not None:
             if isinstance(message, bytes) and message:
                 return message
@@ -91,7 +91,7 @@ class Spdy:
         self._newest = 0
 
     async def receive(self) -> spdy.Open | spdy.Data | spdy.Reset | None:
-        """None once the client has left. Raises ProtocolError."""
+        """Returns None once the client has left. Raises ProtocolError."""
         while True:
             while not self._frames:
                 if not (data := await self._pipe.read()):
@@ -106,7 +106,9 @@ class Spdy:
                 case spdy.Data() | spdy.Reset():
                     return frame
                 case spdy.Ping():
-                    with contextlib.suppress(ConnectionError):  # what the client sent before it left still counts
+                    with contextlib.suppress(
+                        ConnectionError
+                    ):  # What the client sent before it left must still be read.
                         await self.send(frame)
                 case spdy.GoAway():
                     self._frames.appendleft(frame)

@@ -15,13 +15,13 @@ from typing import Any, cast
 
 from hpk.base import records
 from hpk.base.records import Json
-from hpk.kubelet.network.publisher import Publisher
+from hpk.kubelet.network.directory import DirectoryPublisher, read_entries
 from hpk.model.network import AgentContact, DirectoryEntry, NetworkPlan, Peer, Service, ServicePort
 from hpk.model.plan import Plan
-from hpk.model.policy import Identity, Policy
+from hpk.model.policy import PodIdentity, Policy
 from hpk.podnet import device, netlink
 from hpk.podnet.interface import PodNetwork
-from hpk.podnet.open import open_network
+from hpk.podnet.modes.open import open_network
 from hpk.podnet.trial import enter_user_namespace
 from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder, Contact
@@ -31,7 +31,7 @@ WAIT = 120
 
 
 class Pod:
-    def __init__(self, plan: Plan, network: PodNetwork, identity: Identity) -> None:
+    def __init__(self, plan: Plan, network: PodNetwork, identity: PodIdentity) -> None:
         self.plan, self.network, self.ip = plan, network, network.pod_ip
         self.contact = records.loads(AgentContact, network.contact.encode())
         self.entry = DirectoryEntry(peer=Peer(self.contact, identity))
@@ -85,8 +85,8 @@ class Rig:
         self.linked = True
         self.asked: list[str] = []
         self.pods: dict[str, Pod] = {}
-        self.publisher = Publisher(self.folder.network, cast(Any, self))
-        self.publisher.inherit()
+        self.publisher = DirectoryPublisher(self.folder.network, cast(Any, self))
+        self.publisher.inherit(read_entries(self.folder.network))
 
     def send(self, uid: str, message: Json) -> None:
         """Stands in for the kubelet's end of the link."""
@@ -102,7 +102,7 @@ class Rig:
         plan = Plan(ip, "default", "p", "p", (), network=NetworkPlan("overlay", ip, fast_path=False, **fields))
         (scratch := self.folder.root / ip).mkdir()
         network = await open_network(plan, self.folder.pod(ip), scratch, ask)
-        pod = self.pods[ip] = Pod(plan, network, Identity("default", labels or {}))
+        pod = self.pods[ip] = Pod(plan, network, PodIdentity("default", labels or {}))
         if published:
             self.publisher.publish(ip, pod.entry)
         return pod

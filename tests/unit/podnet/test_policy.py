@@ -8,12 +8,12 @@ from pydantic import ValidationError
 from hpk.base.records import Json, from_json, to_json
 from hpk.config.network import NetworkSettings
 from hpk.kubelet.network.planning import _egress_rules
-from hpk.model.policy import Identity, Policy, policy_for
+from hpk.model.policy import PodIdentity, Policy, policy_for
 from hpk.model.selectors import selects
 
-SERVER = Identity("shop", {"app": "db"}, {"team": "a"}, (("sql", "TCP", 5432),))
-NEIGHBOUR = Identity("shop", {"app": "web"}, {"team": "a"}, (("sql", "TCP", 1),))
-FOREIGNER = Identity("other", {"app": "web"}, {"team": "b"})
+SERVER = PodIdentity("shop", {"app": "db"}, {"team": "a"}, (("sql", "TCP", 5432),))
+NEIGHBOUR = PodIdentity("shop", {"app": "web"}, {"team": "a"}, (("sql", "TCP", 1),))
+FOREIGNER = PodIdentity("other", {"app": "web"}, {"team": "b"})
 WEB, TEAM_B = {"matchLabels": {"app": "web"}}, {"matchLabels": {"team": "b"}}
 IP = "10.244.0.7"
 
@@ -39,7 +39,7 @@ def policy(*specs: Json, namespace: str = "shop") -> Policy:
         ([{"ipBlock": {"cidr": "::/0"}}], []),
     ],
 )
-def test_parties(parties: list[Json], admitted: list[Identity | None]) -> None:
+def test_parties(parties: list[Json], admitted: list[PodIdentity | None]) -> None:
     rules = policy({"ingress": [{"from": parties}]})
     assert [client for client in (NEIGHBOUR, FOREIGNER, None) if rules.lets_in("TCP", 1, IP, client)] == admitted
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, cast
 
 import pytest
@@ -9,15 +10,17 @@ import pytest
 from hpk.base.records import Json
 from hpk.config.settings import Settings
 from hpk.kube.informer import Informer
-from hpk.kubelet.network.home import HomeEndpoints
-from hpk.kubelet.network.members import Members
+from hpk.kubelet.network.cluster import ClusterNetwork
+from hpk.kubelet.network.directory import DirectoryPublisher, Members, read_entries
 from hpk.kubelet.network.planning import FAST_PATH, fast_path_of
-from hpk.kubelet.network.publisher import Publisher
-from hpk.kubelet.network.services import Services, service_of
+from hpk.kubelet.network.services import HomeEndpoints, Services, service_of
 from hpk.model.cause import RefusedError
 from hpk.model.messages import Disconnected, EntryMessage, EntryWanted
-from hpk.model.network import DirectoryEntry
+from hpk.model.network import AgentContact, DirectoryEntry, NetworkPlan, Peer
+from hpk.model.policy import PodIdentity
 from hpk.podnet.choice import Finding, choose, remember
+from hpk.podnet.protocol import MEMBER_NAMES
+from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder
 
 PORTS = [{"name": "a", "protocol": "TCP", "port": 80}, {"name": "b", "protocol": "UDP", "port": 80}]
@@ -28,9 +31,9 @@ class Links(list[tuple[str, str]]):
         self.append((uid, message))
 
 
-def publisher_in(folder: Path, links: Links | None = None) -> Publisher:
-    publisher = Publisher(folder, cast(Any, Links() if links is None else links))
-    publisher.inherit()
+def publisher_in(folder: Path, links: Links | None = None) -> DirectoryPublisher:
+    publisher = DirectoryPublisher(folder, cast(Any, Links() if links is None else links))
+    publisher.inherit(read_entries(folder))
     return publisher
 
 
@@ -135,3 +138,27 @@ def test_auto_takes_a_compute_nodes_word_over_this_hosts(tmp_path: Path) -> None
     remember(folder, Finding("n1", "no namespaces"))
     assert (chosen(), chosen(cni="site")) == (("host", True), ("cni", False))
     assert chosen(mode="overlay", services="headless") == ("overlay", True)
+
+
+@pytest.mark.parametrize("released_first", [False, True])
+async def test_a_pod_that_was_deleted_while_the_kubelet_was_away_frees_its_addresses(tmp_path, released_first):
+    folder, ips = ClusterFolder(tmp_path), ("10.244.0.2", "10.244.0.3")
+    folder.network.mkdir()
+    for ip in ips:
+        write_record(folder.network / ip, DirectoryEntry(peer=Peer(AgentContact("n1", 1), PodIdentity())))
+    others = {"other.ns.svc": ("10.244.0.4", "10.244.0.5")}
+    write_record(folder.network / MEMBER_NAMES, DirectoryEntry(names={"gone.ns.svc": ips, **others}))
+    network = ClusterNetwork(SimpleNamespace(folder=folder, links=Links(), info=SimpleNamespace(settings=Settings())))
+    network.adopt("gone", NetworkPlan("overlay", ips[0], member_ips=ips))
+    if released_first:
+        network.release("gone")
+    network._publisher.inherit(read_entries(folder.network))
+    network.release("gone")
+    network.release("never-planned")
+    assert not network._members.owners and list(network._publisher.entries) == [MEMBER_NAMES]
+    assert released_first or network._publisher.entries[MEMBER_NAMES].names == others
+    writing = asyncio.create_task(network._publisher.write_files())
+    async with asyncio.timeout(60):
+        while list(folder.network.glob("10.*")):
+            await asyncio.sleep(0.01)
+    writing.cancel()

@@ -13,9 +13,8 @@ from typing import Any
 
 import aiohttp
 
-from hpk.agent.console import Console
-from hpk.agent.running import Running
-from hpk.agent.runtime.base import StartError, Usage
+from hpk.agent.output import Console
+from hpk.agent.runtime.interface import StartError, Usage
 from hpk.agent.streams import Streams
 from hpk.base.records import Json
 from hpk.config.settings import Settings
@@ -158,7 +157,7 @@ class Rig(contextlib.AsyncExitStack):
         self.folder, self.joined = make_folder(root), joined
         self.known = Known(self.folder.pod("uid"))
         self.known.folder.root.mkdir(parents=True)
-        self.api, self.links, self.running = FakeApi(), LinkServer(self.folder), Running()
+        self.api, self.links, self.running = FakeApi(), LinkServer(self.folder), {}
         self.port = free_port()
         self.warnings: list[str] = []
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from hpk.agent.runtime.base import Usage
+from hpk.agent.runtime.interface import Usage
 from hpk.kubelet.server import auth, usage
 from tests.unit.streams.rig import Rig
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpk.core.codecs import channels, spdy
-from hpk.core.codecs.errors import ProtocolError
+from hpk.core.codecs.channels import ProtocolError
 
 ids = st.integers(1, 2**31 - 1)
 words = st.integers(0, 2**32 - 1)

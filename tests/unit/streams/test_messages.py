@@ -33,7 +33,8 @@ RELEASED = {
     '"host_network":false,"shares":[],"pod_cidr":"10.244.0.0/16","service_cidr":"10.96.0.0/16","api_ip":"10.96.0.1",'
     '"joined":false,"interface":"","cni":"","subdomain":"","aliases":[],'
     '"dns":{"source":"cluster","servers":[],"searches":[],"options":[]},'
-    '"policy":{"ingress":null,"egress":null,"outside":[]}}}': m.MemberWelcome(NetworkPlan()),
+    '"policy":{"ingress":null,"egress":null,"outside":[],'
+    '"own":{"namespace":"","labels":{},"namespace_labels":{},"ports":[]}}}}': m.MemberWelcome(NetworkPlan()),
     '{"type":"report","report":{"sequence":1,"job_id":"7","node":"n1","started_at":2.5,"host_ip":"","pod_ip":"",'
     '"network":"","initialized":false,"containers":[],"events":[],"failure":null,"doubtful":false,'
     '"finished":false}}': m.ReportMessage(Report(1, "7", "n1", 2.5)),

@@ -16,7 +16,7 @@ from hpk.base.errors import HpkError
 from hpk.base.tasks import TaskSet
 from hpk.model.plan import Plan
 from hpk.podnet.interface import PodNetwork
-from hpk.podnet.member import open_share
+from hpk.podnet.modes.member import open_member
 from hpk.state.files import read_record
 from hpk.state.layout import PodFolder
 
@@ -74,7 +74,7 @@ async def _hold(folder: PodFolder, scratch: Path, name: str, index: int) -> None
     plan = read_record(folder.plan, Plan)
     if not plan:
         raise HpkError(f"{folder.plan} is missing")
-    async with open_share(plan, folder, scratch, index) as network:
+    async with open_member(plan, folder, scratch, index) as network:
         _server = MemberServer(name, network)
         await linux.on_own_thread(sys.stdin.read)
 

@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from hpk.base.errors import HpkError
+from hpk.base.threads import in_thread
 from hpk.link.channel import Channel
 from hpk.link.client import LinkClient
 from hpk.model.messages import Connected, MemberJoin, MemberWelcome, Message
 from hpk.model.network import NetworkPlan
 from hpk.model.plan import Plan
 from hpk.podnet.interface import PodNetwork
-from hpk.podnet.open import open_network
+from hpk.podnet.modes.open import open_network
 from hpk.state.files import read_record
 from hpk.state.layout import PodFolder
 
@@ -55,9 +56,9 @@ class Member:
 
 
 @contextlib.asynccontextmanager
-async def open_share(plan: Plan, folder: PodFolder, scratch: Path, index: int) -> AsyncIterator[PodNetwork]:
+async def open_member(plan: Plan, folder: PodFolder, scratch: Path, index: int) -> AsyncIterator[PodNetwork]:
     """Join the pod network as the job's node of this index. The agent is the one with index 0."""
-    own = dataclasses.replace(plan.network, ip=plan.network.shares[index], may_fall_back=False)
+    own = dataclasses.replace(plan.network, ip=plan.network.member_ips[index], may_fall_back=False)
     async with contextlib.aclosing(Member(folder, f"{plan.uid}.{index}")) as member:
         network = await member.open(dataclasses.replace(plan, network=own), scratch)
         following = asyncio.create_task(_follow(folder, network))
@@ -71,5 +72,5 @@ async def _follow(folder: PodFolder, network: PodNetwork) -> None:
     while True:
         await asyncio.sleep(PLAN_SECONDS)
         with contextlib.suppress(OSError, HpkError):
-            if plan := await asyncio.to_thread(read_record, folder.plan, Plan):
+            if plan := await in_thread(read_record, folder.plan, Plan):
                 network.update(plan)

@@ -6,7 +6,8 @@ from hpk.base import records
 from hpk.base.errors import HpkError
 from hpk.model.network import API_NAME, AgentContact
 from hpk.model.plan import Plan
-from hpk.podnet.interface import PodNetwork, Send
+from hpk.podnet.directory import Send
+from hpk.podnet.interface import PodNetwork
 from hpk.podnet.node import interface_address, node_address, read_contact
 from hpk.state.layout import PodFolder
 
