@@ -100,10 +100,6 @@ class FastPath:
             os.close(self._notifier)  # Trapped calls then fail, and do not hang.
 
 
-Switch = FastPath
-open_switch = open_fast_path
-
-
 def _check_kernel() -> None:
     if os.uname().machine not in kernel.MACHINES:
         raise OSError(f"it has no table of system calls for {os.uname().machine}")
