@@ -14,7 +14,7 @@ T = TypeVar("T")
 def frozen(kind: type[T]) -> type[T]:
     if hasattr(kind, "__post_init__"):
         raise TypeError(f"{kind.__name__} has a __post_init__, which a frozen record never calls")
-    kind.__doc__ = kind.__doc__ or kind.__name__  # or dataclass would inspect the signature to write one
+    kind.__doc__ = kind.__doc__ or kind.__name__  # Without one, dataclass spends time on writing it.
     for method in (_init, _setattr, _delattr, _eq, _hash, _repr):
         setattr(kind, f"_{method.__name__}__", method)
     return dataclasses.dataclass(kind, init=False, repr=False, eq=False)

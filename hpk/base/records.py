@@ -1,7 +1,8 @@
 """Frozen dataclasses to and from JSON, with the standard library alone.
 
 Unknown fields are ignored and missing ones take their defaults, so a field with a default can be added to a
-record without a new format version. Modules that define records must not postpone their annotations.
+record without a new format version. A module that defines records must not use `from __future__ import annotations`,
+since decoding reads the fields' types.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
-"""What the parts of the kubelet share."""
+"""The one object through which the parts of the kubelet reach each other and the outside."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.kube.api import Api, path_of
 from hpk.kube.informer import Informer
+from hpk.kubelet.events import Events
 from hpk.link.server import LinkServer
 from hpk.model.job import Job
 from hpk.model.report import Report
@@ -17,7 +18,7 @@ from hpk.state.layout import ClusterFolder, PodFolder
 
 
 class KnownPod(Protocol):
-    """A pod of this Node, for reading."""
+    """A pod of this Node, as the parts of the kubelet other than its worker see it."""
 
     @property
     def pod(self) -> Json: ...
@@ -35,6 +36,9 @@ class KnownPod(Protocol):
     def over(self) -> bool:
         """No container of it runs, or ever will."""
 
+    def replan(self) -> None:
+        """Have it planned again soon. Only hpk.kubelet.inputs.triggers calls this."""
+
 
 @dataclass
 class Dependencies:
@@ -43,10 +47,10 @@ class Dependencies:
     api: Api
     links: LinkServer
     backend: Backend
+    events: Events
     tasks: asyncio.TaskGroup
     pods: Informer  # those bound to this Node
     known: dict[str, KnownPod] = field(default_factory=dict)  # by UID
-    replan: Callable[[str], None] = lambda uid: None  # plan that pod again
     _informers: dict[str, Informer] = field(default_factory=dict)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

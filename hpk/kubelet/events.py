@@ -10,6 +10,8 @@ from hpk.base.records import Json
 from hpk.base.times import timestamp
 from hpk.kube.api import MERGE, Api, ApiError, path_of
 from hpk.kube.events import event_body
+from hpk.model.cause import Cause
+from hpk.model.report import Report
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ class Events:
         self._sent: collections.OrderedDict[_Event, tuple[str, int]] = collections.OrderedDict()  # name, count
         self._pending = asyncio.Event()
 
-    def record(self, pod: Json, reason: str, message: str, container: str = "", *, warning: bool = False) -> None:
+    def emit(self, pod: Json, reason: str, message: str, container: str = "", *, warning: bool = False) -> None:
         about = pod["metadata"]
         field = _field_path(pod, container)
         event = _Event(
@@ -88,6 +90,28 @@ class Events:
         about["fieldPath"] = event.field
         suffix, source = f"{time.time_ns():x}", {"component": "kubelet", "host": self._node}
         return event_body(about, suffix, event.reason, event.message, warning=event.warning, source=source, when=when)
+
+
+class PodEvents:
+    """Keeps one pod's Events from being repeated each time that its worker comes to the same conclusion."""
+
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._latest: dict[str, Cause] = {}  # by topic
+        self._last_relayed = 0
+
+    def emit_once(self, pod: Json, topic: str, cause: Cause, container: str, *, warning: bool) -> None:
+        if self._latest.get(topic) != cause:
+            self._latest[topic] = cause
+            self._events.emit(pod, cause.reason, cause.message, container, warning=warning)
+
+    def relay(self, pod: Json, report: Report, *, quietly: bool = False) -> None:
+        """Emit those of the agent's Events that are new, or only count them as emitted."""
+        for event in report.events:
+            if event.number > self._last_relayed:
+                self._last_relayed = event.number
+                if not quietly:
+                    self._events.emit(pod, event.reason, event.message, event.container, warning=event.warning)
 
 
 def _field_path(pod: Json, container: str) -> str:

@@ -1,10 +1,15 @@
-"""Registers the Node, and keeps its status and its lease fresh."""
+"""Registers the Node, and keeps its status, its lease and its metrics fresh."""
 
 import asyncio
+import collections
 import logging
 import platform
 import time
+from collections.abc import Iterator
 from importlib import metadata
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from hpk.base.records import Json
 from hpk.base.times import timestamp
@@ -17,6 +22,7 @@ from hpk.model.site import Site
 log = logging.getLogger(__name__)
 
 KUBELET_VERSION = "v1.34.3"
+RUNTIME_VERSION = f"hpk://{metadata.version('hpk')}"
 RENEW_EVERY = 10
 LEASE_SECONDS = 40
 MAX_PODS = 100_000
@@ -29,12 +35,25 @@ _CONDITIONS = (
 )
 
 
-class Node:
+class Node(Collector):
     def __init__(self, deps: Dependencies) -> None:
         self._deps, self._api = deps, deps.api
         self._name = deps.info.settings.node.name
         self._path = path_of("nodes", name=self._name)
         self._posted: Site | None = None
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        """The Node's figures on /metrics."""
+        pods = list(self._deps.known.values())
+        phases = {
+            "pods": [known.pod.get("status", {}).get("phase", "Pending") for known in pods],
+            "jobs": [job.phase for known in pods if (job := known.job)],
+        }
+        for kind, names in phases.items():
+            family = GaugeMetricFamily(f"hpk_{kind}", f"The Node's {kind}, by phase.", labels=["phase"])
+            for phase, count in collections.Counter(names).items():
+                family.add_metric([phase], count)
+            yield family
 
     async def run(self) -> None:
         while True:
@@ -113,6 +132,6 @@ def _status(info: ClusterInfo, site: Site) -> Json:
             "osImage": "Slurm",
             "kernelVersion": platform.release(),
             "kubeletVersion": f"{KUBELET_VERSION}+hpk",
-            "containerRuntimeVersion": f"hpk://{metadata.version('hpk')}",
+            "containerRuntimeVersion": RUNTIME_VERSION,
         },
     }

@@ -8,11 +8,11 @@ from hpk.model.cause import Cause
 
 @frozen
 class Job:
-    """Phases only move forward, bar held and queued, between which a job that never started may go back.
+    """Phases only move forward, except that a queued job which never started may be held again.
 
     held     waits inside hpk: for its turn, for room in the queue, or to try again after a refusal
     queued   Slurm has it, or may have it
-    running  so Slurm says; a state that hpk does not know counts as this
+    running  Slurm says that it runs, or gives a state that hpk does not know
     ended    none of its processes can still run; this is never a guess from a query that failed
     refused  Slurm will never take it
     """

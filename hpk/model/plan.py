@@ -106,7 +106,7 @@ class Container:
     image: Image | None = None  # None only while blocked
     blocked: Cause | None = None  # why it cannot start yet; a later plan may clear it
     argv: tuple[str, ...] = ()
-    env: dict[str, str] = field(default_factory=dict)  # complete, but for a default HOME, HOSTNAME and TERM
+    env: dict[str, str] = field(default_factory=dict)  # the agent adds HOME, HOSTNAME and TERM if they are absent
     working_dir: str = "/"
     mounts: tuple[Mount, ...] = ()
     security: Security = Security()

@@ -46,7 +46,7 @@ class Report:
     started_at: float
     host_ip: str = ""
     pod_ip: str = ""  # empty until the network is up
-    network: str = ""  # what other pods need to reach this one; only hpk.network reads it
+    network: str = ""  # what other pods need to reach this one; only hpk.podnet reads it
     initialized: bool = False
     containers: tuple[ContainerReport, ...] = ()
     events: tuple[Event, ...] = ()  # the newest few

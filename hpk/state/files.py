@@ -1,6 +1,7 @@
 """Whole-file reads and writes that are safe on a shared filesystem."""
 
 import contextlib
+import errno
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,6 +9,11 @@ from typing import Any, TypeVar
 from hpk.base import records
 
 T = TypeVar("T")
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether a network filesystem has failed in a way that says nothing of the file, and that a retry may mend."""
+    return isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT)
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = False) -> None:
@@ -42,7 +48,7 @@ def read_record(path: Path, kind: type[T]) -> T | None:
 
 def remove_tree(path: Path) -> None:
     """Remove a folder that containers wrote to: read-only subfolders too, and never through a link."""
-    import shutil  # costs an agent 5 ms, and few of them get here
+    import shutil  # It costs an agent 5 ms to import, and few agents get here.
 
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)

@@ -134,7 +134,7 @@ class LogReader:
         return self.number, self._offset
 
     def read(self, *, last_try: bool = False) -> list[LogEntry]:
-        """The next entries, markers included; none if there are no more for now. `last_try` waits for nothing."""
+        """The next entries, with markers, or none for now. With `last_try`, damage is passed without waiting."""
         if self.ended:
             return []
         block = self._read_block()
@@ -153,7 +153,7 @@ class LogReader:
         self._file = None
 
     def _read_block(self) -> bytes:
-        with contextlib.suppress(FileNotFoundError):  # the file that is still open may outlive its name
+        with contextlib.suppress(FileNotFoundError):  # A removed file can still be read while it is open.
             fresh = io.FileIO(self._files.path(self.number))
             self.close()
             self._file = fresh

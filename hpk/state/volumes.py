@@ -38,5 +38,5 @@ def remove_cluster(folder: ClusterFolder) -> None:
     for path in volumes.paths():
         volumes.remove(path.name)
     remove_tree(folder.root.resolve())
-    if folder.root.is_symlink():  # the user has moved it, and the next cluster belongs there too
+    if folder.root.is_symlink():  # The user has moved it elsewhere, and the next cluster belongs there too.
         folder.root.resolve().mkdir(mode=0o700)

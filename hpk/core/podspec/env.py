@@ -79,18 +79,18 @@ def _service_variables(pod: Json, sources: Sources) -> dict[str, str]:
 
 
 def _links(service: str, host: str, ports: list[Json]) -> dict[str, str]:
-    prefix = _shouted(service)
+    prefix = _variable_name(service)
     variables = {f"{prefix}_SERVICE_HOST": host, f"{prefix}_SERVICE_PORT": str(ports[0]["port"])}
     for entry in ports:
         port, protocol = str(entry["port"]), entry.get("protocol", "TCP")
         url = f"{protocol.lower()}://{host}:{port}"
         if entry.get("name"):
-            variables[f"{prefix}_SERVICE_PORT_{_shouted(entry['name'])}"] = port
+            variables[f"{prefix}_SERVICE_PORT_{_variable_name(entry['name'])}"] = port
         variables.setdefault(f"{prefix}_PORT", url)
         stem = f"{prefix}_PORT_{port}_{protocol}"
         variables |= {stem: url, f"{stem}_PROTO": protocol.lower(), f"{stem}_PORT": port, f"{stem}_ADDR": host}
     return variables
 
 
-def _shouted(name: str) -> str:
+def _variable_name(name: str) -> str:
     return name.upper().replace("-", "_")

@@ -31,7 +31,7 @@ def plan_pod(pod: Json, sources: Sources, previous: Plan | None) -> Plan:
 
 
 def can_begin(plan: Plan) -> bool:
-    """Whether a job would have anything to run. One that had not would only burn its allocation."""
+    """Whether a job would have anything to run. A job that has nothing to run only wastes its allocation."""
     first = plan.containers[0]
     if first.role != "main":
         return first.blocked is None
@@ -56,7 +56,7 @@ def _hostname(pod: Json) -> str:
 
 
 def _sysctls(spec: Json) -> dict[str, str]:
-    """A pod's one group may always ping, and the kernel refuses a range that names any other."""
+    """ping_group_range is left out: the pod's one group may always ping, and the kernel refuses any other group."""
     entries = spec.get("securityContext", {}).get("sysctls", ())
     return {entry["name"]: entry["value"] for entry in entries if not entry["name"].endswith("ping_group_range")}
 

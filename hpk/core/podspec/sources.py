@@ -92,6 +92,14 @@ def references(pod: Json) -> set[Reference]:
     }
 
 
+def reads_own_annotations(pod: Json) -> bool:
+    """Whether a volume or a variable shows the pod one of its annotations, through the downward API."""
+    sources = (source for volume in mounted_volumes(pod) for source in projections(volume))
+    holders = [item for source in sources for item in source.get("downwardAPI", {}).get("items", ())]
+    holders += [entry.get("valueFrom") or {} for _, spec in containers_of(pod) for entry in spec.get("env", ())]
+    return any(holder.get("fieldRef", {}).get("fieldPath", "").startswith("metadata.annotations") for holder in holders)
+
+
 def token_key(projection: Json) -> TokenKey:
     return projection.get("audience", ""), projection.get("expirationSeconds", 3600)
 

@@ -45,7 +45,7 @@ def plan_volume(pod: Json, volume: Json, sources: Sources) -> Volume:
 
 
 def _memory_limit(pod: Json) -> int | None:
-    """The whole pod's, which it has only if it sets one, or if each of its containers does."""
+    """The memory limit of the whole pod. It has one only if it sets one itself, or if each of its containers does."""
 
     def is_limited(holder: Json) -> bool:
         return bool(parse_quantity(holder.get("resources", {}).get("limits", {}).get("memory", 0)))

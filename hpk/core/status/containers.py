@@ -44,7 +44,7 @@ def container_status(uid: str, role: Role, spec: Json, report: ContainerReport, 
 
 
 def ended(status: Json, failure: Cause | None, now: float, *, reached: bool) -> Json:
-    """The entry once the pod is over: nothing runs, and only what had no turn (`reached`) still waits."""
+    """The entry once the pod is over. Only a container whose turn to start was never `reached` still waits."""
     state = status["state"]
     if "terminated" in state or not (reached or "running" in state):
         return status

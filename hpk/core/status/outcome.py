@@ -7,7 +7,7 @@ from hpk.model.plan import Stop
 from hpk.model.report import TERMINATED, Report
 
 AGENT_LOST = "AgentLost"
-VERDICT_WAIT = 120  # a pod can finish although Slurm does not answer
+VERDICT_WAIT = 120  # the longest wait for Slurm's verdict, so that a pod can finish while Slurm is away
 LAST_REPORT_WAIT = 5  # once the verdict is known, a late report could only add exit codes
 
 
@@ -16,7 +16,7 @@ class Evidence:
     job: Job | None = None
     report: Report | None = None
     stop: Stop | None = None
-    claimed: bool = False  # an agent has begun
+    locked: bool = False  # an agent has taken the pod's lock
     stop_stored: bool = True  # an agent that begins now finds the stop in its plan
     exit_status: int | None = None  # of the parent, as the batch script left it
     output: str = ""  # the end of the job's own output
@@ -41,7 +41,7 @@ def outcome_of(evidence: Evidence) -> Outcome | None:
         return Outcome(job.cause or Cause("SlurmRefused"))
     if job.phase == "ended":
         return _without_report(evidence, job)
-    begun = bool(report or evidence.claimed) or job.phase == "running"
+    begun = bool(report or evidence.locked) or job.phase == "running"
     return Outcome() if stop and not stop.cause and evidence.stop_stored and not begun else None
 
 
@@ -50,7 +50,7 @@ def _after_report(evidence: Evidence, report: Report) -> Outcome | None:
     signalled = failure is not None and failure.reason == TERMINATED
     if failure and not signalled:
         return Outcome(failure)
-    if evidence.stop:  # a cancellation is then hpk's own, and no verdict on the pod
+    if evidence.stop:  # hpk itself may have cancelled the job, which says nothing about the pod.
         return Outcome((evidence.stop.cause or failure) if signalled else None)
     if job and job.cause and job.phase in ("running", "ended"):
         return Outcome(job.cause)
@@ -59,9 +59,9 @@ def _after_report(evidence: Evidence, report: Report) -> Outcome | None:
 
 
 def _without_report(evidence: Evidence, job: Job) -> Outcome | None:
-    begun = bool(evidence.report or evidence.claimed or job.node)
+    begun = bool(evidence.report or evidence.locked or job.node)
     if evidence.exit_status == 0 or not (evidence.stop or job.cause or evidence.exit_status):
-        patience = evidence.file_lag  # the agent may have finished well, with its report still on the way
+        patience = evidence.file_lag  # The agent may have finished well, with its report still on the way.
     else:
         patience = min(LAST_REPORT_WAIT, evidence.file_lag) if begun and evidence.exit_status is None else 0
     if evidence.since_ended < patience:

@@ -33,7 +33,7 @@ _DERIVED = ("reason", "message", *_LISTS.values())
 
 
 @frozen
-class Facts:
+class StatusFacts:
     host_ip: str  # until the pod has a node
     report: Report | None = None
     blocked: Mapping[str, Cause] = field(default_factory=dict)  # by container, for the time before a report
@@ -43,7 +43,7 @@ class Facts:
     seen_at: float = math.inf  # when the kubelet took the pod on, which can be well before its first status
 
 
-def pod_status(pod: Json, facts: Facts, now: float) -> Json:
+def pod_status(pod: Json, facts: StatusFacts, now: float) -> Json:
     """The whole status. What others own, such as the QoS class and their conditions, is kept."""
     before, report = pod.get("status", {}), facts.report
     entries = _entries(pod, facts, now)
@@ -77,7 +77,7 @@ def has_run(pod: Json) -> bool:
     return any("waiting" not in entry["state"] for key in set(_LISTS.values()) for entry in status.get(key, ()))
 
 
-def _entries(pod: Json, facts: Facts, now: float) -> list[tuple[Role, Json]]:
+def _entries(pod: Json, facts: StatusFacts, now: float) -> list[tuple[Role, Json]]:
     report, status = facts.report, pod.get("status", {})
     before = {entry["name"]: entry for key in set(_LISTS.values()) for entry in status.get(key, ())}
     has_init = bool(pod["spec"].get("initContainers"))
@@ -88,7 +88,7 @@ def _entries(pod: Json, facts: Facts, now: float) -> list[tuple[Role, Json]]:
         known = _known(name, facts, has_turn=not (has_init and entries))
         entry = container_status(pod["metadata"]["uid"], role, spec, known, idle, before.get(name, {}))
         if known.run is None and "waiting" not in before.get(name, {}).get("state", {"waiting": None}):
-            entry = before[name]  # the report is lost or late, and what it said still holds
+            entry = before[name]  # The report is lost or late, and the status that was made from it still holds.
         if facts.resumes:
             entry = suspended(entry, now)
         elif facts.outcome:
@@ -100,8 +100,8 @@ def _entries(pod: Json, facts: Facts, now: float) -> list[tuple[Role, Json]]:
     return entries
 
 
-def _known(name: str, facts: Facts, *, has_turn: bool) -> ContainerReport:
-    """`has_turn` says that it would be among the first to start."""
+def _known(name: str, facts: StatusFacts, *, has_turn: bool) -> ContainerReport:
+    """The container's report. Before there is one, only those that start first (`has_turn`) show what blocks them."""
     if not facts.report:
         return ContainerReport(name, waiting=facts.blocked.get(name) if has_turn else None)
     known = facts.report.container(name)
@@ -109,7 +109,7 @@ def _known(name: str, facts: Facts, *, has_turn: bool) -> ContainerReport:
     return ContainerReport(name) if known.in_hook and not (known.previous or facts.outcome) else known
 
 
-def _phase(entries: list[tuple[Role, Json]], facts: Facts) -> str:
+def _phase(entries: list[tuple[Role, Json]], facts: StatusFacts) -> str:
     main = [entry for role, entry in entries if role == "main"]
     if facts.resumes:
         return "Pending"
@@ -119,7 +119,7 @@ def _phase(entries: list[tuple[Role, Json]], facts: Facts) -> str:
     return "Running" if all("containerID" in entry for entry in main) else "Pending"
 
 
-def _conditions(pod: Json, entries: list[tuple[Role, Json]], phase: str, facts: Facts) -> list[Json]:
+def _conditions(pod: Json, entries: list[tuple[Role, Json]], phase: str, facts: StatusFacts) -> list[Json]:
     report = facts.report
     live = bool(report and report.pod_ip) and not (facts.outcome or facts.resumes)
     sandbox = _condition("PodReadyToStartContainers", live, None if live or facts.outcome else facts.waiting)

@@ -9,6 +9,7 @@ from hpk.core.podspec.sources import Reference
 from hpk.kube.api import path_of
 from hpk.kube.informer import Informer
 from hpk.kubelet.dependencies import Dependencies
+from hpk.kubelet.inputs import triggers
 
 _Key = tuple[str, str, str]  # resource, namespace, name
 
@@ -20,7 +21,7 @@ class _Watch:
 
 
 class Objects:
-    """One watch for each resource. In someone else's cluster, one for each object, so no other Secret comes here."""
+    """It has one watch for each resource. In a joined cluster it has one for each object, to see no other Secret."""
 
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
@@ -29,17 +30,17 @@ class Objects:
         self._used: dict[str, set[_Key]] = {}
 
     async def fetch(self, uid: str, namespace: str, references: Collection[Reference]) -> dict[Reference, Json]:
-        """Those that exist. The pod is woken when one changes. Raises ApiError."""
+        """Those that exist. The pod is planned again when one changes. Raises ApiError."""
         found = {}
         for resource, name in references:
             key = resource, namespace, name
             informer = self._informer(key)
-            first_look = uid not in self._users.setdefault(key, set())
+            is_new_user = uid not in self._users.setdefault(key, set())
             self._users[key].add(uid)
             self._used.setdefault(uid, set()).add(key)
             item = informer.get(namespace, name)
-            if item is None and (first_look or not informer.synced.is_set()):
-                item = await self._deps.api.get(path_of(*key))  # it may be newer than the watch's last event
+            if item is None and (is_new_user or not informer.synced.is_set()):
+                item = await self._deps.api.get(path_of(*key))  # It may be newer than the watch's last event.
             if item:
                 found[resource, name] = item
         return found
@@ -61,5 +62,5 @@ class Objects:
         return self._watches[scope].informer
 
     def _changed(self, resource: str, item: Json) -> None:
-        for uid in self._users.get((resource, item["metadata"]["namespace"], item["metadata"]["name"]), ()):
-            self._deps.replan(uid)
+        key = resource, item["metadata"]["namespace"], item["metadata"]["name"]
+        triggers.inputs_changed(self._deps, self._users.get(key, ()))

@@ -1,180 +1,202 @@
-"""Gathers what one pod's plan is made from, and makes it."""
+"""Gathers what a pod's plan and its job's request are made from, and has hpk.core make them."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from hpk.base.backoff import Backoff
 from hpk.base.records import Json
+from hpk.config.cluster import ClusterInfo
 from hpk.core.podspec.pod import can_begin, plan_pod, with_gpus
 from hpk.core.podspec.sources import BlockedError, Sources, claim_name, main_container, mounted_volumes, references
 from hpk.core.podspec.support import check_supported, support_warnings
 from hpk.core.request.job import JobRequest, job_request
 from hpk.core.request.parallel import parallel_for
+from hpk.core.sync import Planned
 from hpk.images.store import ImageStore
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
-from hpk.kubelet.events import Events
+from hpk.kubelet.inputs import triggers
 from hpk.kubelet.inputs.objects import Objects
 from hpk.kubelet.inputs.pulls import PULLING, Pulls
 from hpk.kubelet.inputs.tokens import Tokens
 from hpk.kubelet.network.cluster import ClusterNetwork
-from hpk.kubelet.pods.state import Planned
 from hpk.model.cause import Cause, RefusedError
 from hpk.model.network import NetworkPlan
 from hpk.model.plan import Parallel, Plan
 from hpk.model.report import Report
 
-FIRST_RETRY, LAST_RETRY = 0.25, 15
+REFUSAL_RETRY = 60  # An address may become free, or the site may change, and no trigger says so.
 
 
-@dataclass
-class Supplies:
-    """What all planners draw on."""
+@dataclass(slots=True)
+class _Gathered:
+    """What is kept for one pod from one planning to the next."""
 
-    deps: Dependencies
-    objects: Objects
-    images: ImageStore
-    network: ClusterNetwork
-    events: Events
-    services: dict[str, dict[str, Json]] = field(default_factory=dict)  # by namespace and name
-
-    async def start(self) -> None:
-        namespaces, services = self.deps.informer("namespaces"), self.deps.informer("services")
-        services.listen(self._on_service)
-        namespaces.listen(self._on_namespace)
-        self.deps.informer("networking.k8s.io/v1/networkpolicies").listen(self._on_policy)
-        await self.network.start()
-        for informer in (namespaces, services):
-            await informer.synced.wait()
-
-    def _on_namespace(self, old: Json | None, new: Json | None) -> None:
-        if new and (old["metadata"].get("labels") if old else None) != new["metadata"].get("labels"):
-            self._replan(new["metadata"]["name"])
-
-    def _on_policy(self, old: Json | None, new: Json | None) -> None:
-        if policy := new or old:
-            self._replan(policy["metadata"]["namespace"])
-
-    def _replan(self, namespace: str) -> None:
-        for uid, known in self.deps.known.items():
-            if known.pod["metadata"]["namespace"] == namespace and not known.over:
-                self.deps.replan(uid)
-
-    def _on_service(self, old: Json | None, new: Json | None) -> None:
-        about = (new or old or {})["metadata"]
-        services = self.services.setdefault(about["namespace"], {})
-        if new:
-            services[about["name"]] = new
-        else:
-            del services[about["name"]]
-        if not (old and new and old["spec"] == new["spec"]):  # a container that starts from now on gets its variables
-            for uid, known in self.deps.known.items():
-                if not known.over and known.pod["metadata"]["namespace"] == about["namespace"]:
-                    self.deps.replan(uid)
+    pulls: Pulls
+    tokens: Tokens
+    claims: dict[str, tuple[Json, Json | None]] = field(default_factory=dict)
+    request: JobRequest | None = None
+    backoff: Backoff = field(default_factory=lambda: Backoff(0.5, 15))
 
 
 class Planner:
-    def __init__(self, supplies: Supplies, uid: str) -> None:
-        self._supplies, self._uid = supplies, uid
-        self._pulls = Pulls(supplies.images, supplies.events, lambda: supplies.deps.replan(uid))
-        self._tokens = Tokens(supplies.deps.api)
-        self._claims: dict[str, tuple[Json, Json | None]] = {}
-        self._request: JobRequest | None = None
-        self._retry = FIRST_RETRY
+    def __init__(self, deps: Dependencies, images: ImageStore, network: ClusterNetwork) -> None:
+        self._deps, self._images, self._network = deps, images, network
+        self._objects = Objects(deps)
+        self._gathered: dict[str, _Gathered] = {}
+        self._services: dict[str, dict[str, Json]] = {}  # by namespace and name
+
+    async def start(self) -> None:
+        self._deps.informer("services").listen(self._on_service)
+        triggers.watch(self._deps)
+        await self._network.start()
+        for watched in triggers.WATCHED:
+            await self._deps.informer(watched.resource).synced.wait()
 
     async def plan(self, pod: Json, previous: Plan | None, *, submitted: bool) -> Planned:
-        """Raises RefusedError, but not once the job is `submitted`: its shape and its network are settled then."""
-        info = self._supplies.deps.info
+        """Once the job is `submitted`, its shape and its network are settled, and the pod is no longer refused."""
+        namespace = self._deps.informer("namespaces").get("", pod["metadata"]["namespace"])
+        # Word of a new Namespace can come after word of its first pod. Its annotations may name the account to charge.
+        if not submitted and (namespace is None or "deletionTimestamp" in namespace["metadata"]):
+            return Planned()
+        defaults = namespace["metadata"].get("annotations", {}) if namespace else {}
+        try:
+            return await self._plan(pod, defaults, previous, submitted)
+        except RefusedError as refusal:
+            return Planned(refusal=refusal.cause, retry_at=time.time() + REFUSAL_RETRY)
+
+    def observe(self, uid: str, report: Report) -> None:
+        self._network.observe(uid, report)
+
+    def release(self, uid: str) -> None:
+        """The pod is over. It may have an address from an earlier kubelet, without having been planned by this one."""
+        if gathered := self._gathered.pop(uid, None):
+            gathered.pulls.cancel()
+        self._objects.release(uid)
+        self._network.release(uid)
+
+    def image_files(self) -> set[str]:
+        """Those that have been found or pulled for pods that are not over."""
+        return {path for gathered in self._gathered.values() for path in gathered.pulls.files()}
+
+    async def _plan(self, pod: Json, defaults: dict[str, str], previous: Plan | None, submitted: bool) -> Planned:
+        info, gathered = self._deps.info, self._gathered_for(pod["metadata"]["uid"])
         settled = previous if submitted else None
         if not settled:
             check_supported(pod, joined=info.joined)
-        request = self._request = self._job_request(pod, submitted)
+        if not (submitted and gathered.request):
+            gathered.request = self._job_request(pod, defaults, submitted)
+        request = gathered.request
         parallel = settled.parallel if settled else parallel_for(pod, request)
-        network = self._network(pod, parallel, settled)
+        network = self._network_plan(pod, parallel, settled)
         warnings = (*request.warnings, *support_warnings(pod, joined=info.joined))
         try:
-            plan = plan_pod(pod, await self._sources(pod, previous, request, network), previous)
+            sources = await self._sources(pod, gathered, previous, request, network)
+            make_plan = functools.partial(_make_plan, pod, sources, previous, request, network, parallel, info)
+            plan = make_plan()
         except (BlockedError, ApiError) as error:
-            self._retry = min(self._retry * 2, LAST_RETRY)
-            retry_at = time.time() + self._retry
-            return Planned(None, request, warnings, Cause("FailedMount", str(error)), retry_at=retry_at)
-        self._retry, logs = FIRST_RETRY, info.settings.pods
-        plan = dataclasses.replace(
-            plan,
-            network=network,
-            parallel=parallel,
-            log_size=logs.log_size,
-            log_files=logs.log_files,
-            tools=str(info.tools),
+            retry_at = time.time() + gathered.backoff.next()
+            return Planned(problem=Cause("FailedMount", str(error)), warnings=warnings, retry_at=retry_at)
+        gathered.backoff.reset()
+        blocked = {container.name: container.blocked for container in plan.containers if container.blocked}
+        return Planned(
+            request,
+            (lambda: plan) if previous else make_plan,  # A pod that has a plan already holds that much memory.
+            ready=can_begin(plan) and PULLING not in blocked.values(),
+            blocked=blocked,
+            warnings=warnings,
+            retry_at=min(gathered.pulls.retry_at or math.inf, gathered.tokens.renew_at or math.inf),
         )
-        if request.gpu_count and not request.gpus:
-            plan = with_gpus(plan, main_container(pod), request.gpu_count)
-        pulling = any(container.blocked == PULLING for container in plan.containers)
-        retry_at = min(self._pulls.retry_at or math.inf, self._tokens.renew_at or math.inf)
-        return Planned(plan, request, warnings, ready=can_begin(plan) and not pulling, retry_at=retry_at)
 
-    def observe(self, report: Report) -> None:
-        self._supplies.network.observe(self._uid, report)
+    def _gathered_for(self, uid: str) -> _Gathered:
+        if uid not in self._gathered:
+            pulls = Pulls(self._images, self._deps.events, lambda: triggers.inputs_changed(self._deps, [uid]))
+            self._gathered[uid] = _Gathered(pulls, Tokens(self._deps.api))
+        return self._gathered[uid]
 
-    def release(self) -> None:
-        self._pulls.cancel()
-        self._supplies.objects.release(self._uid)
-        self._supplies.network.release(self._uid)
-
-    def _job_request(self, pod: Json, submitted: bool) -> JobRequest:
-        deps = self._supplies.deps
-        if submitted and self._request:
-            return self._request
-        namespace = deps.informer("namespaces").get("", pod["metadata"]["namespace"])
-        defaults = namespace["metadata"].get("annotations", {}) if namespace else {}
+    def _job_request(self, pod: Json, defaults: dict[str, str], submitted: bool) -> JobRequest:
         try:
-            return job_request(pod, defaults, deps.info.settings, deps.backend.site)
+            return job_request(pod, defaults, self._deps.info.settings, self._deps.backend.site)
         except RefusedError:
             if submitted:
                 return JobRequest(pod["metadata"]["name"])
             raise
 
-    def _network(self, pod: Json, parallel: Parallel | None, settled: Plan | None) -> NetworkPlan:
+    def _network_plan(self, pod: Json, parallel: Parallel | None, settled: Plan | None) -> NetworkPlan:
         if parallel and parallel.host_network:
             policy = pod["spec"].get("dnsPolicy", "ClusterFirst").replace("WithHostNet", "")
             policy += "WithHostNet" if policy == "ClusterFirst" else ""
             pod = pod | {"spec": pod["spec"] | {"hostNetwork": True, "dnsPolicy": policy}}
         nodes = parallel.nodes if parallel and parallel.pod_network else 1
         try:
-            return self._supplies.network.plan_for(pod, settled.network if settled else None, nodes)
+            return self._network.plan_for(pod, settled.network if settled else None, nodes)
         except RefusedError:
             if settled:
                 return settled.network
             raise
 
-    async def _sources(self, pod: Json, previous: Plan | None, request: JobRequest, network: NetworkPlan) -> Sources:
-        supplies, namespace = self._supplies, pod["metadata"]["namespace"]
-        objects = await supplies.objects.fetch(self._uid, namespace, references(pod))
+    async def _sources(
+        self, pod: Json, gathered: _Gathered, previous: Plan | None, request: JobRequest, network: NetworkPlan
+    ) -> Sources:
+        namespace = pod["metadata"]["namespace"]
+        objects = await self._objects.fetch(pod["metadata"]["uid"], namespace, references(pod))
         names = (secret.get("name", "") for secret in pod["spec"].get("imagePullSecrets", ()))
         pull_secrets: Sequence[Json] = [objects["secrets", name] for name in names if ("secrets", name) in objects]
-        images = self._pulls.images(pod, pull_secrets, previous)
-        await self._read_claims(pod)
+        images = await gathered.pulls.images(pod, pull_secrets, previous)
+        await self._read_claims(pod, gathered.claims)
         return Sources(
             objects=objects,
-            claims=self._claims,
-            tokens=await self._tokens.current(pod),
+            claims=gathered.claims,
+            tokens=await gathered.tokens.current(pod),
             images=images,
-            services=list(supplies.services.get(namespace, {}).values()),
-            api_address=supplies.network.api_address(network),
+            services=list(self._services.get(namespace, {}).values()),
+            api_address=self._network.api_address(network),
             allocation=request.default_limits(),
-            extra_env=supplies.deps.info.settings.pods.env,
+            extra_env=self._deps.info.settings.pods.env,
         )
 
-    async def _read_claims(self, pod: Json) -> None:
-        api = self._supplies.deps.api
+    async def _read_claims(self, pod: Json, claims: dict[str, tuple[Json, Json | None]]) -> None:
+        api = self._deps.api
         for name in filter(None, (claim_name(pod, volume) for volume in mounted_volumes(pod))):
-            if name in self._claims and self._claims[name][1]:
+            if name in claims and claims[name][1]:
                 continue
             if claim := await api.get(path_of("persistentvolumeclaims", pod["metadata"]["namespace"], name)):
                 bound = claim["status"].get("phase") == "Bound"
                 volume = (
                     await api.get(path_of("persistentvolumes", name=claim["spec"]["volumeName"])) if bound else None
                 )
-                self._claims[name] = claim, volume
+                claims[name] = claim, volume
+
+    def _on_service(self, old: Json | None, new: Json | None) -> None:
+        about = (new or old or {})["metadata"]
+        services = self._services.setdefault(about["namespace"], {})
+        if new:
+            services[about["name"]] = new
+        else:
+            del services[about["name"]]
+
+
+def _make_plan(
+    pod: Json,
+    sources: Sources,
+    previous: Plan | None,
+    request: JobRequest,
+    network: NetworkPlan,
+    parallel: Parallel | None,
+    info: ClusterInfo,
+) -> Plan:
+    logs = info.settings.pods
+    plan = dataclasses.replace(
+        plan_pod(pod, sources, previous),
+        network=network,
+        parallel=parallel,
+        log_size=logs.log_size,
+        log_files=logs.log_files,
+        tools=str(info.tools),
+    )
+    gpus = 0 if request.resources.gpu_limits else request.resources.gpus
+    return with_gpus(plan, main_container(pod), gpus) if gpus else plan

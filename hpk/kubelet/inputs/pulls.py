@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
+from hpk.base.threads import in_thread
 from hpk.core.lifecycle.actions import next_backoff
 from hpk.core.podspec.sources import containers_of
 from hpk.images.errors import InvalidNameError
@@ -33,58 +34,61 @@ class _Pull:
 
 
 class Pulls:
-    def __init__(self, store: ImageStore, events: Events, wake: Callable[[], None]) -> None:
+    def __init__(self, store: ImageStore, events: Events, on_end: Callable[[], None]) -> None:
         self.retry_at: float | None = None
-        self._store, self._events, self._wake = store, events, wake
+        self._store, self._events, self._on_end = store, events, on_end
         self._pulls: dict[tuple[str, str], _Pull] = {}
 
-    def images(self, pod: Json, secrets: Sequence[Json], previous: Plan | None) -> dict[str, Image | Cause]:
+    async def images(self, pod: Json, secrets: Sequence[Json], previous: Plan | None) -> dict[str, Image | Cause]:
         """For each container, its image or why it has none yet. A container keeps the image that it once got."""
         self.retry_at = None
         known = {(c.name, c.image_name): c.image for c in previous.containers} if previous else {}
         return {
-            spec["name"]: known.get((spec["name"], spec["image"])) or self._look(pod, spec, secrets)
+            spec["name"]: known.get((spec["name"], spec["image"])) or await self._image(pod, spec, secrets)
             for _, spec in containers_of(pod)
         }
+
+    def files(self) -> list[str]:
+        return [pull.result.path for pull in self._pulls.values() if isinstance(pull.result, Image)]
 
     def cancel(self) -> None:
         for pull in self._pulls.values():
             if pull.task:
                 pull.task.cancel()
 
-    def _look(self, pod: Json, spec: Json, secrets: Sequence[Json]) -> Image | Cause:
+    async def _image(self, pod: Json, spec: Json, secrets: Sequence[Json]) -> Image | Cause:
         name = spec["image"]
         pull, now = self._pulls.setdefault((spec["name"], name), _Pull()), time.time()
         if isinstance(pull.result, Image) or pull.task:
             return pull.result
         if now >= pull.failed_at + pull.backoff or secrets != pull.secrets:
             pull.secrets = secrets
-            self._begin(pod, spec, pull)
+            await self._begin(pod, spec, pull)
         elif pull.result.reason == "ErrImagePull" and now >= pull.failed_at + ERROR_SHOWN:
-            self._events.record(pod, "BackOff", f'Back-off pulling image "{name}"', spec["name"])
+            self._events.emit(pod, "BackOff", f'Back-off pulling image "{name}"', spec["name"])
             pull.result = Cause("ImagePullBackOff", f'Back-off pulling image "{name}": {pull.result.message}')
         if isinstance(pull.result, Cause) and not pull.task:
             due = pull.failed_at + (ERROR_SHOWN if pull.result.reason == "ErrImagePull" else pull.backoff)
             self.retry_at = min(self.retry_at or due, due)
         return pull.result
 
-    def _begin(self, pod: Json, spec: Json, pull: _Pull) -> None:
+    async def _begin(self, pod: Json, spec: Json, pull: _Pull) -> None:
         name, policy = spec["image"], spec.get("imagePullPolicy")
         try:
-            image = None if policy == "Always" else self._store.find(name)
+            image = None if policy == "Always" else await in_thread(self._store.find, name)
         except (HpkError, OSError) as error:
             self._fail(pod, spec, pull, error)
             return
         if image:
             pull.result = image
-            self._events.record(pod, "Pulled", f'Container image "{name}" already present on machine', spec["name"])
+            self._events.emit(pod, "Pulled", f'Container image "{name}" already present on machine', spec["name"])
         elif policy == "Never":
             message = f'Container image "{name}" is not present with pull policy of Never'
             if not pull.failed_at:
-                self._events.record(pod, "ErrImageNeverPull", message, spec["name"], warning=True)
+                self._events.emit(pod, "ErrImageNeverPull", message, spec["name"], warning=True)
             pull.result, pull.failed_at, pull.backoff = Cause("ErrImageNeverPull", message), time.time(), ABSENT_RETRY
         else:
-            self._events.record(pod, "Pulling", f'Pulling image "{name}"', spec["name"])
+            self._events.emit(pod, "Pulling", f'Pulling image "{name}"', spec["name"])
             pull.task = asyncio.create_task(self._pull(pod, spec, pull))
 
     async def _pull(self, pod: Json, spec: Json, pull: _Pull) -> None:
@@ -97,14 +101,12 @@ class Pulls:
             self._fail(pod, spec, pull, error)
         else:
             message = f'Successfully pulled image "{spec["image"]}" in {time.monotonic() - began:.3f}s'
-            self._events.record(pod, "Pulled", message, spec["name"])
+            self._events.emit(pod, "Pulled", message, spec["name"])
         pull.task = None
-        self._wake()
+        self._on_end()
 
     def _fail(self, pod: Json, spec: Json, pull: _Pull, error: Exception) -> None:
         reason = "InvalidImageName" if isinstance(error, InvalidNameError) else "ErrImagePull"
         pull.result = Cause(reason, str(error))
         pull.failed_at, pull.backoff = time.time(), next_backoff(pull.backoff, 0)
-        self._events.record(
-            pod, "Failed", f'Failed to pull image "{spec["image"]}": {error}', spec["name"], warning=True
-        )
+        self._events.emit(pod, "Failed", f'Failed to pull image "{spec["image"]}": {error}', spec["name"], warning=True)

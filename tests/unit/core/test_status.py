@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpk.core.status.outcome import VERDICT_WAIT, Evidence, Outcome, outcome_of
-from hpk.core.status.pod import Facts, pod_status
+from hpk.core.status.pod import StatusFacts, pod_status
 from hpk.model.cause import Cause
 from hpk.model.job import Job
 from hpk.model.plan import Stop
@@ -24,7 +24,7 @@ CANCELLED = dataclasses.replace(ENDED, cause=Cause("Cancelled"))
 
 def status_of(manifest, *containers, now=200, **facts):
     report = dataclasses.replace(LIVE, containers=containers) if containers else None
-    return pod_status(manifest, Facts("192.0.2.1", report, **facts), now)
+    return pod_status(manifest, StatusFacts("192.0.2.1", report, **facts), now)
 
 
 def conditions(status):
@@ -51,7 +51,7 @@ def conditions(status):
         (Evidence(Job("refused", cause=Cause("SlurmRefused"))), "SlurmRefused"),
         (Evidence(None, stop=Stop(5)), ""),
         (Evidence(QUEUED, stop=Stop(5)), ""),
-        (Evidence(QUEUED, stop=Stop(5), claimed=True), None),
+        (Evidence(QUEUED, stop=Stop(5), locked=True), None),
         (Evidence(QUEUED, stop=Stop(5), stop_stored=False), None),
         (Evidence(RUNNING, LIVE, Stop(5)), None),
     ],
@@ -73,7 +73,7 @@ def test_outcomes(evidence, expected):
 )
 def test_a_pod_succeeds_only_on_a_clean_report_and_no_verdict(evidence):
     outcome = outcome_of(evidence)
-    if outcome and pod_status(pod(), Facts("", evidence.report, outcome=outcome), 0)["phase"] == "Succeeded":
+    if outcome and pod_status(pod(), StatusFacts("", evidence.report, outcome=outcome), 0)["phase"] == "Succeeded":
         assert evidence.report in (FINISHED, DOUBTFUL)
         assert evidence.job != CANCELLED
 

@@ -1,58 +1,29 @@
 """The kubelet's real workers and Slurm back end, under seeded crashes, lost replies and late files."""
 
 import asyncio
-import contextlib
 import logging
 import os
-import time
-from random import Random
 
 import pytest
 
-from hpk.backends.open import open_backend
-from hpk.core.request.job import JobRequest
-from hpk.kube.informer import Informer
-from hpk.kubelet.events import Events
-from hpk.kubelet.pods.state import Kit, Planned
-from hpk.kubelet.pods.workers import Workers
-from hpk.state.layout import ClusterFolder
 from tests.unit.clock import simulate
-from tests.unit.kubelet.info import cluster_info
-from tests.unit.kubelet.world import Agent, FakeApi, FakeLinks
-from tests.unit.pods import plan_of
-from tests.unit.slurm.fake import FakeSlurm
+from tests.unit.kubelet.site import Site
+from tests.unit.kubelet.world import Agent
 
 PODS = 12
 SEEDS = int(os.environ.get("HPK_SEEDS", 20))
 
 
-class Planner:
-    def __init__(self, uid):
-        self._request = JobRequest(uid, time=600)
-
-    async def plan(self, pod, previous, submitted):
-        await asyncio.sleep(0.01)
-        return Planned(plan_of(pod, previous=previous), self._request, ready=True)
-
-    def observe(self, report):
-        pass
-
-    def release(self):
-        pass
-
-
-class Simulation:
+class Simulation(Site):
     def __init__(self, root, seed):
-        self.random, self.folder = Random(seed), ClusterFolder(root)
-        self.api, self.slurm, self.links = FakeApi(self.random), FakeSlurm(), FakeLinks()
+        super().__init__(root, seed)
         self.truths, self.agents, self.deleted = {}, {}, set()
         self.slurm.on_signal, self.slurm.kill_wait = self._signal, 2
         self.own_job = self.slurm.add()
-        self.kubelet = None
 
     async def run(self):
         scheduling = asyncio.create_task(self._schedule())
-        await self._restart()
+        await self.restart()
         waiting = [f"p{number}" for number in range(PODS)]
         while waiting or self.random.random() < 0.95:
             if waiting and self.random.random() < 0.3:
@@ -61,45 +32,18 @@ class Simulation:
             await asyncio.sleep(self.random.choice([0.005, 0.015, 0.03, 0.3, 2, 8]))
         self.api.down = self.api.flaky = self.slurm.down = False
         self.slurm.submit_limit = None
-        await self._restart()
+        await self.restart()
         await asyncio.wait([self.kubelet, scheduling], timeout=900, return_when=asyncio.FIRST_COMPLETED)
         assert not self.kubelet.done() and not scheduling.done()
-
-    async def _kubelet(self):
-        async with asyncio.TaskGroup() as tasks:
-            info, events = cluster_info(), Events(self.api, "node")
-            backend = open_backend(self.folder, info, lambda uid: workers.wake(uid), run=self.slurm)
-            workers = Workers(Kit(info, self.api, self.links, backend, events, tasks.create_task, Planner), self.folder)
-            pods = Informer(self.api, "/api/v1/pods")
-            await workers.adopt()
-            for work in (backend.run(), events.run(), pods.run()):
-                tasks.create_task(work)
-            await pods.synced.wait()
-            workers.follow(pods)
-            try:
-                await asyncio.Future()
-            finally:
-                workers.close()
-
-    async def _crash(self):
-        self.links.subscribe(None)
-        while self.kubelet and self.kubelet.cancel():  # Python 3.11's wait_for can swallow one cancellation
-            await asyncio.wait([self.kubelet], timeout=0.001)
-        if self.kubelet and not self.kubelet.cancelled():
-            self.kubelet.result()
-
-    async def _restart(self):
-        await self._crash()
-        self.kubelet = asyncio.create_task(self._kubelet())
 
     async def _mischief(self):
         random, slurm = self.random, self.slurm
         running = [job for job in slurm.live() if job.state == "RUNNING" and job.id in self.agents]
         match random.randrange(16):
             case 0:
-                await self._crash()
+                await self.crash()
             case 1 | 2 | 3:
-                await self._restart()
+                await self.restart()
             case 4:
                 slurm.lose_replies += 1
             case 5:
@@ -139,23 +83,8 @@ class Simulation:
                     self.agents[job.id] = agent, asyncio.create_task(agent.run())
 
 
-@pytest.fixture
-def simulated_clock(monkeypatch):
-    async def at_once(function, *arguments):
-        return function(*arguments)
-
-    def now():
-        with contextlib.suppress(RuntimeError):
-            return 1e9 + asyncio.get_running_loop().time()
-        return real()
-
-    real = time.time
-    monkeypatch.setattr(time, "time", now)
-    monkeypatch.setattr(asyncio, "to_thread", at_once)
-
-
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_each_pod_runs_at_most_once_ends_truly_and_leaves_no_job(tmp_path, seed, simulated_clock, caplog):
+def test_each_pod_runs_at_most_once_ends_truly_and_leaves_no_job(tmp_path, seed, caplog):
     world = Simulation(tmp_path, seed)
     simulate(world.run())
 

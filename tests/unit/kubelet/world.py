@@ -22,10 +22,24 @@ class FakeApi:
     def __init__(self, random):
         self.pods, self.phases = {}, collections.defaultdict(list)
         self.down, self.flaky = False, False
+        self.objects = collections.defaultdict(dict)  # all but pods, by resource and name
+        self.events, self.lagging = [], set()  # the watches of lagging resources deliver nothing
         self._random, self._history, self._changed = random, [], asyncio.Event()
 
-    def create(self, name):
-        self._store(pod(metadata={"name": name, "uid": name}, terminationGracePeriodSeconds=3))
+    def create(self, name, *containers, **spec):
+        self._store(pod(*containers, metadata={"name": name, "uid": name}, terminationGracePeriodSeconds=3, **spec))
+
+    def put(self, resource, name, annotations=None, **fields):
+        about = {"name": name, "uid": name, "resourceVersion": str(len(self._history) + 1)}
+        about |= {"labels": {}, "annotations": annotations or {}} | (
+            {} if resource == "namespaces" else {"namespace": "ns"}
+        )
+        self.objects[resource][name] = {"metadata": about, **fields}
+        self._announce(resource, "MODIFIED", self.objects[resource][name])
+
+    def catch_up(self):
+        self.lagging.clear()
+        self._changed.set()
 
     def delete(self, name, grace):
         if known := self.pods.get(name):
@@ -42,20 +56,29 @@ class FakeApi:
             raise ApiError(0, "the reply was lost")
         return result
 
-    async def watch(self, _, params):
+    async def get(self, path):
+        resource, name = path.split("/")[-2:]
+        return copy.deepcopy(self.objects[resource].get(name))
+
+    async def watch(self, path, params):
+        watched = path.rpartition("/")[2]
         for version in itertools.count(int(params["resourceVersion"])):
-            while version >= len(self._history):
+            while version >= len(self._history) or watched in self.lagging:
                 self._changed.clear()
                 await self._changed.wait()
             if self.down:
                 raise ApiError(410, "too old")
-            yield copy.deepcopy(self._history[version])
+            resource, event = self._history[version]
+            if resource == watched:
+                yield copy.deepcopy(event)
 
     def _apply(self, method, parts, body):
         if "events" in parts:
+            self.events.append(body)
             return {}
         if method == "GET":
-            return {"items": list(self.pods.values()), "metadata": {"resourceVersion": str(len(self._history))}}
+            items = self.pods if parts[-1] == "pods" else self.objects[parts[-1]]
+            return {"items": list(items.values()), "metadata": {"resourceVersion": str(len(self._history))}}
         if not (known := self.pods.get(name := parts[6])):
             raise ApiError(404, "not found")
         if method == "DELETE":
@@ -70,9 +93,12 @@ class FakeApi:
         self.pods[item["metadata"]["name"]] = item
         if kind == "DELETED":
             del self.pods[item["metadata"]["name"]]
-        self._history.append({"type": kind, "object": item})
-        self._changed.set()
+        self._announce("pods", kind, item)
         return item
+
+    def _announce(self, resource, kind, item):
+        self._history.append((resource, {"type": kind, "object": item}))
+        self._changed.set()
 
 
 class FakeLinks:
@@ -86,7 +112,8 @@ class FakeLinks:
         return uid in self.agents
 
     def send(self, uid, message):
-        self.agents[uid].plan = message.plan
+        if uid in self.agents:
+            self.agents[uid].plan = message.plan
 
 
 class Agent:

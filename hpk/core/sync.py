@@ -1,0 +1,386 @@
+"""What the kubelet must do next for one pod, as a pure function of what it knows and the time.
+
+`next_action` looks at a pod's facts and names one action. The pod's worker (hpk/kubelet/pods/worker.py) carries it
+out, notes the result in the facts, and asks again, until the answer is to sleep. A restarted kubelet rebuilds the facts
+from the API server, the back end and the pod's folder, so every action must bear being repeated.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from hpk.base.frozen import frozen
+from hpk.base.records import Json
+from hpk.base.times import seconds_of
+from hpk.config.pods import PodSettings
+from hpk.core.request.job import JobRequest
+from hpk.core.status.outcome import Evidence, Outcome, outcome_of
+from hpk.core.status.pod import FINAL_PHASES, StatusFacts, has_run, pod_status
+from hpk.model.cause import Cause
+from hpk.model.job import Job
+from hpk.model.plan import Plan, Stop
+from hpk.model.report import DEADLINE, SHUTDOWN, Report
+
+# Seconds between readings of a pod's folder, which is the only source of news while the link is down.
+POLL_LINKED, POLL_UNLINKED, POLL_QUEUED, POLL_ENDED = 60, 2, 15, 1
+# A status that is about to be outdated is held back this long, which spares a short pod most of its writes.
+QUIET_STARTING, QUIET_RUNNING = 1, 0.3
+KILL_MARGIN = 20  # from the end of the grace period until the job is cancelled
+LINGER = 60  # how long a job may outlast its pod, since a job that ends by itself has a clean record in Slurm
+LAST_READERS = 3  # a deleted pod's logs stay this long for those who follow them
+LOST = Cause("StateLost", "The pod has run, but its files in the state folder are gone, so hpk will not run it again.")
+
+Milestone = Literal["queued", "starting", "reported", "finished", "ended", "over", "gone"]
+
+
+class Do(Enum):
+    PLAN = auto()
+    ENSURE_JOB = auto()  # give the back end the newest request, and an agent the newest plan
+    STORE_PLAN = auto()
+    READ_FOLDER = auto()
+    INTERRUPT = auto()  # signal an agent that has no link to read its plan
+    CANCEL_JOB = auto()
+    PUBLISH = auto()  # write the status
+    DELETE_POD = auto()
+    TIDY = auto()  # remove all but the logs and the report
+    REMOVE_FOLDER = auto()
+    RESUME = auto()  # remove the folder and start over, toward another job
+    FORGET = auto()  # remove the folder, and end the worker
+
+
+@frozen
+class BeginStop:
+    stop: Stop
+    cancel_at: float
+
+
+@frozen
+class Sleep:
+    until: float
+
+
+Action = Do | BeginStop | Outcome | Sleep  # an Outcome is to be recorded: the pod is over
+
+
+@frozen
+class Planned:
+    """The result of planning a pod."""
+
+    request: JobRequest | None = None
+    # A plan holds a copy of each ConfigMap and Secret that it uses, so it is made only for a pod that gets a job.
+    make_plan: Callable[[], Plan] | None = None
+    ready: bool = False  # a job would have something to run
+    refusal: Cause | None = None  # the pod cannot run as it is written
+    problem: Cause | None = None  # there is no plan yet, but there may be one later
+    blocked: Mapping[str, Cause] = field(default_factory=dict)  # why containers cannot start, by their names
+    warnings: tuple[Cause, ...] = ()
+    retry_at: float = math.inf
+
+
+@frozen
+class FolderSnapshot:
+    """What the pod's folder held at one reading, apart from the report."""
+
+    locked: bool = False
+    exit_status: int | None = None
+    output: str = ""  # the end of the job's own output, which is read only once the job has ended
+    damage: str = ""  # what was wrong with the report
+    unreachable: bool = False  # the filesystem failed, so a file that was not found may still exist
+
+
+_NOT_PLANNED, _NOT_READ = Planned(), FolderSnapshot()
+
+
+@dataclass(slots=True)
+class PodFacts:
+    """All that the kubelet knows of one pod. Only the pod's worker changes it."""
+
+    pod: Json | None = None  # None for a folder whose pod has not been seen
+    seen_at: float = math.inf
+    gone: bool = False  # from the API
+    shutdown_grace: int | None = None  # set while the cluster is being stopped
+    job: Job | None = None
+    linked: bool = False
+    report: Report | None = None
+    since: dict[Milestone, float] = field(default_factory=dict)  # when each was first reached
+
+    planned: Planned = _NOT_PLANNED
+    plan_at: float = 0  # when to plan again
+    plan: Plan | None = None  # the newest, once the pod has a folder
+    stored: bool = True  # the folder holds that plan
+    store_at: float = 0  # when to try again, after `store_error`
+    store_error: Cause | None = None
+    folder: FolderSnapshot = _NOT_READ
+    read_at: float = 0  # 0 if something has happened that outdates the snapshot
+
+    stop: Stop | None = None
+    cancel_at: float = math.inf
+    outcome: Outcome | None = None
+
+    # What has been done already.
+    ensured: bool = False  # with the newest result of planning
+    interrupted: int = 0  # the revision of the plan that the agent was last signalled about
+    cancelled: bool = False
+    published: bool = False  # since anything last happened
+    deletion_sent: bool = False
+    tidied: bool = False
+    removed: bool = False
+
+    @property
+    def has_job(self) -> bool:
+        return self.job is not None and self.job.phase not in ("ended", "refused")
+
+    @property
+    def final(self) -> bool:
+        return self.pod is not None and self.pod.get("status", {}).get("phase") in FINAL_PHASES
+
+    @property
+    def deleted(self) -> bool:
+        return self.gone or (self.pod is not None and "deletionTimestamp" in self.pod["metadata"])
+
+    @property
+    def always_restarts(self) -> bool:
+        return self.pod is not None and self.pod["spec"].get("restartPolicy", "Always") == "Always"
+
+    @property
+    def finished(self) -> bool:
+        return self.report is not None and self.report.finished
+
+    @property
+    def settled(self) -> bool:
+        """No job of the pod is left, so a cluster that is being stopped need not wait for it."""
+        return not self.has_job and (self.outcome is not None or self.job is None)
+
+
+def milestones(facts: PodFacts) -> Iterator[Milestone]:
+    """Those that hold now. The worker notes in `facts.since` when each first held."""
+    phase = facts.job.phase if facts.job else ""
+    reached: dict[Milestone, object] = {
+        "queued": phase == "queued",
+        "starting": _starting(facts),
+        "reported": facts.report,
+        "finished": facts.finished,
+        "ended": phase == "ended",
+        "over": facts.outcome,
+        "gone": facts.gone,
+    }
+    return (name for name, holds in reached.items() if holds)
+
+
+def stage(facts: PodFacts) -> tuple[str, str]:
+    """Where the pod is on its way, and the details, for the kubelet's log."""
+    job, report = facts.job, facts.report
+    if facts.outcome:
+        return "over", _text(facts.outcome.failure)
+    if facts.stop:
+        return "stopping", f"within {facts.stop.grace} s {_text(facts.stop.cause)}".strip()
+    if report:
+        return "running", f"in job {report.job_id} on {report.node}"
+    if job:
+        return "starting" if job.phase == "running" else job.phase, job.id and f"job {job.id}"
+    return "waiting", _text(waiting_cause(facts))
+
+
+def next_action(facts: PodFacts, settings: PodSettings, now: float) -> Action:
+    """Each rule below yields an action that is due, or else the times at which one may become due."""
+    wake_at = math.inf
+    for rule in _WHEN_OVER if facts.outcome else _UNTIL_OVER:
+        for result in rule(facts, settings, now):
+            if not isinstance(result, float | int):
+                return result
+            wake_at = min(wake_at, result)
+    return Sleep(wake_at)
+
+
+_Results = Iterator[Action | float]
+
+
+def _when(due: float, now: float, action: Action) -> Action | float:
+    return action if now >= due else due
+
+
+def _begin_stop(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    """A stop is never taken back. A later one can only shorten the grace period."""
+    wanted, stop = _wanted_stop(facts, now), facts.stop
+    if wanted and (stop is None or wanted.grace < stop.grace):
+        stop = Stop(wanted.grace, stop.cause if stop else wanted.cause)
+    if stop and (stop != facts.stop or facts.cancel_at == math.inf):
+        yield BeginStop(stop, min(facts.cancel_at, now + stop.grace + KILL_MARGIN))
+    yield _deadline(facts)
+
+
+def _wanted_stop(facts: PodFacts, now: float) -> Stop | None:
+    if facts.gone or facts.final:
+        return Stop(1)
+    if facts.pod and facts.deleted:
+        return Stop(facts.pod["metadata"].get("deletionGracePeriodSeconds", 30))
+    if facts.shutdown_grace is not None and facts.has_job:
+        grace = min(facts.shutdown_grace, facts.plan.grace if facts.plan else 0)
+        return Stop(grace, Cause(SHUTDOWN, "The cluster was stopped."))
+    return Stop(0, DEADLINE) if now >= _deadline(facts) else None
+
+
+def _deadline(facts: PodFacts) -> float:
+    """activeDeadlineSeconds of a pod that cannot begin. Once there is a job, the agent counts, from its own start."""
+    if facts.job or facts.stop or not facts.pod:
+        return math.inf
+    seconds, start = facts.pod["spec"].get("activeDeadlineSeconds"), facts.pod.get("status", {}).get("startTime")
+    return seconds_of(start) + seconds if start and seconds else math.inf
+
+
+def _plan(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    if not facts.pod or facts.stop or facts.finished or facts.shutdown_grace is not None:
+        return
+    planned = facts.planned
+    if facts.job is None and (has_run(facts.pod) or facts.folder.locked):
+        yield Outcome(LOST)
+    if not facts.ensured and planned.make_plan and (planned.ready or facts.job):
+        yield Do.ENSURE_JOB
+    yield _when(facts.plan_at, now, Do.PLAN)
+    # To fail a pod that a ReplicaSet would replace at once would only make more of them.
+    if planned.refusal and not facts.always_restarts and facts.job is None:
+        yield Outcome(planned.refusal)
+
+
+def _use_folder(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    if facts.finished:  # Nothing in the folder can change what the last report says.
+        return
+    if not facts.stored:
+        yield _when(facts.store_at, now, Do.STORE_PLAN)
+    yield _when(facts.read_at + _poll_interval(facts), now, Do.READ_FOLDER)
+
+
+def _poll_interval(facts: PodFacts) -> float:
+    job = facts.job
+    if job is None or job.phase in ("held", "refused"):
+        return math.inf
+    if job.phase == "ended":
+        return POLL_ENDED
+    if facts.linked:
+        return POLL_LINKED
+    if job.phase == "queued" and not facts.report:
+        return min(1 + max(facts.read_at - facts.since["queued"], 0) / 4, POLL_QUEUED)
+    return POLL_UNLINKED
+
+
+def _deliver_stop(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    """An agent that can learn of the stop gets its grace period. Any other job is cancelled at once."""
+    job, plan = facts.job, facts.plan
+    if not (facts.stop and job and facts.has_job) or facts.cancelled or facts.finished:
+        return
+    begun = facts.report or job.phase == "running" or facts.folder.locked
+    if not (begun and plan and (facts.stored or facts.linked)) or now >= facts.cancel_at:
+        yield Do.CANCEL_JOB
+    elif not facts.linked and facts.interrupted != plan.revision:
+        yield Do.INTERRUPT
+    yield facts.cancel_at
+
+
+def _conclude(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    folder = facts.folder
+    if folder.unreachable and not (facts.finished or facts.stop):
+        return  # The missing report may be there, so its absence is no evidence.
+    evidence = Evidence(
+        facts.job,
+        facts.report,
+        facts.stop,
+        locked=folder.locked,
+        stop_stored=facts.stored and facts.plan is not None,
+        exit_status=folder.exit_status,
+        output=" ".join(filter(None, (folder.damage, folder.output and f"Its output ends: {folder.output}"))),
+        since_finished=now - facts.since.get("finished", now),
+        since_ended=now - facts.since.get("ended", now),
+        file_lag=settings.file_lag,
+    )
+    if outcome := outcome_of(evidence):
+        yield outcome
+    elif facts.finished:  # It waits for Slurm's verdict, but not for ever.
+        yield now + POLL_ENDED
+
+
+def _end_job(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    if facts.has_job and not facts.cancelled:
+        patience = 0 if not facts.finished else LINGER if facts.shutdown_grace is None else KILL_MARGIN
+        yield _when(facts.since["over"] + patience, now, Do.CANCEL_JOB)
+
+
+def _publish(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    if not facts.pod or facts.gone:
+        return
+    if not (facts.published or facts.final):
+        yield _when(_quiet_until(facts), now, Do.PUBLISH)
+    grace = facts.pod["metadata"].get("deletionGracePeriodSeconds")
+    if facts.outcome and facts.deleted and grace != 0 and not facts.deletion_sent:
+        yield Do.DELETE_POD
+
+
+def _quiet_until(facts: PodFacts) -> float:
+    if facts.outcome or facts.stop:
+        return 0
+    if facts.report:
+        return 0 if facts.always_restarts else facts.since["reported"] + QUIET_RUNNING
+    return facts.since["starting"] + QUIET_STARTING if _starting(facts) else 0
+
+
+def _starting(facts: PodFacts) -> bool:
+    """Whether the job is about to get its id, or its agent is about to report."""
+    job = facts.job
+    return job is not None and not facts.report and (job.phase == "running" or not (job.id or job.cause))
+
+
+def _clear_up(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    """Free the files of a pod whose job has ended and whose status is written."""
+    if facts.has_job:
+        return
+    if facts.gone:
+        has_readers = facts.report and facts.shutdown_grace is None
+        yield _when(facts.since["gone"] + (LAST_READERS if has_readers else 0), now, Do.FORGET)
+    elif resumes(facts):
+        yield Do.RESUME
+    elif facts.final and not facts.tidied:
+        yield Do.TIDY
+    elif facts.final and not facts.removed:
+        runs = [each.run for each in facts.report.containers if each.run] if facts.report else []
+        ended_at = max((run.finished_at or 0 for run in runs), default=0) or facts.since["over"]
+        yield _when(ended_at + settings.keep_finished, now, Do.REMOVE_FOLDER)
+
+
+_UNTIL_OVER = (_begin_stop, _plan, _use_folder, _deliver_stop, _conclude, _publish)
+_WHEN_OVER = (_end_job, _publish, _clear_up)
+
+
+def resumes(facts: PodFacts) -> bool:
+    """After `hpk down`, as after a node's reboot, a pod runs again if it always restarts or has not yet run."""
+    failure, report, job = facts.outcome and facts.outcome.failure, facts.report, facts.job
+    if not (failure and failure.reason == SHUTDOWN and facts.pod) or facts.deleted or facts.final:
+        return False
+    if facts.always_restarts:
+        return True
+    if report:
+        return report.finished and not any(container.run for container in report.containers)
+    return not (facts.folder.locked or (job and job.node))
+
+
+def waiting_cause(facts: PodFacts) -> Cause | None:
+    """Why the pod as a whole has not begun."""
+    if facts.report or facts.outcome:
+        return None
+    planned = facts.planned
+    problem = planned.problem and Cause("", planned.problem.message)
+    return facts.store_error or planned.refusal or problem or (facts.job.cause if facts.job else None)
+
+
+def status_of(facts: PodFacts, host_ip: str, now: float) -> Json:
+    assert facts.pod
+    again = resumes(facts)
+    outcome = None if again else facts.outcome
+    known = StatusFacts(
+        host_ip, facts.report, facts.planned.blocked, waiting_cause(facts), outcome, again, facts.seen_at
+    )
+    return pod_status(facts.pod, known, now)
+
+
+def _text(cause: Cause | None) -> str:
+    return ": ".join(filter(None, (cause.reason, cause.message))) if cause else ""

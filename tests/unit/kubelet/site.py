@@ -1,0 +1,103 @@
+"""The kubelet's real workers, planner and back end, on the fakes of world.py and the fake Slurm."""
+
+import asyncio
+import contextlib
+from random import Random
+
+from hpk.backends.open import open_backend
+from hpk.base.records import loads
+from hpk.config.cluster import ClusterInfo
+from hpk.kube.informer import Informer
+from hpk.kubelet.dependencies import Dependencies
+from hpk.kubelet.events import Events
+from hpk.kubelet.inputs.planner import Planner
+from hpk.kubelet.pods.workers import Workers
+from hpk.model.network import NetworkPlan
+from hpk.model.plan import Plan
+from hpk.state.layout import ClusterFolder
+from tests.unit.kubelet.world import FakeApi, FakeLinks
+from tests.unit.pods import IMAGE
+from tests.unit.slurm.fake import FakeSlurm
+
+
+class Images:
+    def find(self, name):
+        return IMAGE
+
+
+class Network:
+    def __init__(self):
+        self.released = []
+
+    async def start(self):
+        pass
+
+    def plan_for(self, pod, previous, nodes):
+        return NetworkPlan()
+
+    def api_address(self, plan):
+        return "10.96.0.1", 443
+
+    def observe(self, uid, report):
+        pass
+
+    def release(self, uid):
+        self.released.append(uid)
+
+
+class Site:
+    def __init__(self, root, seed=0, **settings):
+        self.random, self.folder, self.settings = Random(seed), ClusterFolder(root), settings
+        self.api, self.slurm, self.links = FakeApi(self.random), FakeSlurm(), FakeLinks()
+        self.images, self.kubelet = Images(), None
+        self.api.put("namespaces", "ns")
+
+    async def crash(self):
+        self.links.subscribe(None)
+        while self.kubelet and self.kubelet.cancel():  # Python 3.11's wait_for can swallow one cancellation
+            await asyncio.wait([self.kubelet], timeout=0.001)
+        if self.kubelet and not self.kubelet.cancelled():
+            self.kubelet.result()
+
+    async def restart(self):
+        await self.crash()
+        self.kubelet = asyncio.create_task(self._kubelet())
+
+    async def wait(self, seconds=3):
+        if (await asyncio.wait([self.kubelet], timeout=seconds))[0]:
+            self.kubelet.result()
+
+    def plan(self, name):
+        return loads(Plan, self.folder.pod(name).plan.read_bytes())
+
+    def status(self, name):
+        return self.api.pods[name]["status"]
+
+    async def _kubelet(self):
+        info = ClusterInfo.model_validate(
+            {
+                "id": "c1",
+                "host": "login",
+                "address": "login",
+                "ports": dict.fromkeys(("apiserver", "kubelet", "link", "dns", "webhook"), 1),
+                "backend": "slurm",
+                "network": {"mode": "overlay", "reason": "", "headless": False},
+                "settings": self.settings,
+            }
+            | dict.fromkeys(("tools", "images", "volumes", "sockets"), "/nowhere")
+        )
+        async with asyncio.TaskGroup() as tasks:
+            backend = open_backend(self.folder, info, lambda uid: workers.wake(uid), run=self.slurm)
+            events, pods = Events(self.api, "node"), Informer(self.api, "/api/v1/pods")
+            deps = Dependencies(self.folder, info, self.api, self.links, backend, events, tasks, pods)
+            self.network = Network()
+            planner = Planner(deps, self.images, self.network)
+            workers = Workers(deps, planner)
+            await workers.adopt()
+            for work in (backend.run(), events.run(), pods.run()):
+                deps.spawn(work)
+            await planner.start()
+            await pods.synced.wait()
+            workers.follow()
+            with contextlib.closing(workers):
+                await asyncio.Future()
