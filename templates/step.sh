@@ -11,7 +11,7 @@ for name in ${HPK_STEP_GPUS:+CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVIC
     export "$name=${own#,}"
 done
 
-# A pod with ranks calls srun itself, and must see its own share where this step's would be.
+# A pod with ranks calls srun itself, and must see its own booking where this step's would be.
 if [[ $HPK_STEP_RANKS ]]; then
     unset "${!SLURM_STEP@}" "${!SLURM_CPU_BIND@}" SLURM_{TASKS_PER_NODE,PROCID,LOCALID,GTIDS,MPI_TYPE,GRES}
     export SLURM_{NTASKS,NPROCS}=$HPK_STEP_RANKS SLURM_{NNODES,JOB_NUM_NODES}=$HPK_STEP_NODE_COUNT

@@ -11,15 +11,15 @@ Prepare = Callable[[], Awaitable[None]]
 
 
 class Backend(Protocol):
-    """The kubelet states wishes, and the back end works toward them and calls `on_change(uid)` when a job changes.
+    """The kubelet says what it wants. The back end works toward that, and calls `on_change(uid)` when a job changes.
 
     Every call may be repeated, also after a crash: the back end keeps its record in the pod's folder. No plain
-    method waits for Slurm or raises because of it. Pacing, limits, retries and polling are the back end's affair.
+    method waits for Slurm or the disk, or raises because of them. The back end sees to pacing, retries and polling.
     """
 
     @property
     def site(self) -> Site:
-        """The newest that is known."""
+        """What is known of the site so far."""
 
     async def start(self, uids: Collection[str]) -> None:
         """Adopt the jobs of the pods that have folders, and learn the site, without waiting long for Slurm."""
@@ -33,15 +33,16 @@ class Backend(Protocol):
     def ensure(self, uid: str, request: JobRequest, *, persist: bool, prepare: Prepare | None = None) -> None:
         """Run the pod's plan, at most once. With `persist`, a refusal holds the job and backs off instead.
 
+        A changed request counts while the pod is held. With `persist`, it also replaces a job that can never start.
         The newest `prepare` is awaited just before each attempt to start the pod. It creates the pod's folder and
         stores the plan, or raises OSError. Until then the folder need not exist.
         """
 
     def job(self, uid: str) -> Job | None:
-        """None if no job was ever wanted."""
+        """None if no job was ever wanted. While a record cannot be read after a restart, the job counts as queued."""
 
     def poll_soon(self, uid: str) -> None:
-        """The pod's agent has started, finished or gone silent, so a look at its job is worth while soon."""
+        """The pod's agent has started, finished or gone silent, so its job has probably changed."""
 
     def interrupt(self, uid: str) -> None:
         """Make the agent read its plan now, with SIGUSR1. For when the link is down."""
@@ -50,4 +51,4 @@ class Backend(Protocol):
         """End the job, or see that it never starts. In time its phase becomes `ended`."""
 
     def forget(self, uid: str) -> None:
-        """Drop a job that has ended or was refused."""
+        """Drop a job that has ended or was refused. By then the back end has stopped writing to the pod's folder."""

@@ -7,9 +7,11 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 
-from hpk.backends.processes import script_runners, spawn
+from hpk.backends.processes import script_runners, spawn, watch
+from hpk.base.threads import in_thread
 from hpk.model.flags import Flags
 from hpk.model.site import Site
+from hpk.model.variables import JobVariables
 from hpk.slurm.commands import clean_environment
 from hpk.slurm.replies import Reply, Row
 from hpk.slurm.site import this_machine
@@ -19,11 +21,10 @@ _KILL_WAIT = 30  # as Slurm's default
 
 
 class Local:
-    """A scheduler without a queue or limits. A job's id is the process id of its script."""
+    """A `JobQueue` in which nothing waits. A job's id is the process id of its script."""
 
-    def __init__(self, folder: ClusterFolder) -> None:
-        self.on_exit: Callable[[str], None] = lambda uid: None
-        self._folder = folder
+    def __init__(self, folder: ClusterFolder, on_exit: Callable[[str], None]) -> None:
+        self._folder, self._on_exit = folder, on_exit
         self._node = socket.gethostname().partition(".")[0]
         self._cancelled: dict[str, float] = {}
 
@@ -33,15 +34,20 @@ class Local:
     async def submit(self, folder: PodFolder, name: str, flags: Flags) -> Reply:
         argv = ["bash", "-c", 'HPK_JOB_ID=$$ exec bash "$0"', str(folder.script)]
         try:
-            pid = spawn(
-                argv, folder, clean_environment() | {"HPK_NODE": self._node}, lambda _: self.on_exit(folder.uid)
+            child = await in_thread(
+                spawn, argv, folder, clean_environment() | JobVariables(node=self._node).environment()
             )
         except OSError as error:
             return Reply("full", f"cannot start a process: {error.strerror}")
-        return Reply("accepted", str(pid))
+        watch(child, lambda _: self._on_exit(folder.uid))
+        return Reply("accepted", str(child.pid))
+
+    async def ready(self) -> None:
+        """Scripts start independently of each other."""
 
     async def queue(self) -> list[Row]:
-        rows = [Row(str(pid), "RUNNING", uid, nodes=self._node) for pid, uid in script_runners(self._folder).items()]
+        runners = await in_thread(script_runners, self._folder)
+        rows = [Row(str(pid), "RUNNING", uid, nodes=self._node) for pid, uid in runners.items()]
         self._cancelled = {row.id: self._cancelled[row.id] for row in rows if row.id in self._cancelled}
         return rows
 

@@ -6,22 +6,29 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from hpk.base.backoff import longer
 from hpk.base.libc import pidfd_open
 from hpk.state.layout import ClusterFolder, PodFolder
 
 
-def spawn(argv: Sequence[str], folder: PodFolder, env: Mapping[str, str], on_exit: Callable[[int], None]) -> int:
-    """Start it in a session of its own, writing to the pod's output. Returns its id. Raises OSError."""
+def spawn(argv: Sequence[str], folder: PodFolder, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """Start it in a session of its own, writing to the pod's output. Blocks, and raises OSError."""
+    # Popen stops all threads until the program is loaded, so env finds and loads it, perhaps from a mount that hangs.
+    argv = ["/usr/bin/env", *argv]
     with open(os.open(folder.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as output:
-        # Not asyncio's subprocess, which kills its child when the loop closes.
-        child = subprocess.Popen(
+        # asyncio's subprocess would kill its child when the loop closes.
+        return subprocess.Popen(
             argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd="/", env=env, start_new_session=True
         )
+
+
+def watch(child: subprocess.Popen[bytes], on_exit: Callable[[int], None]) -> None:
+    """Call `on_exit` with the child's exit status, on the event loop."""
     loop = asyncio.get_running_loop()
 
     def check(delay: float) -> None:
         if (code := child.poll()) is None:
-            loop.call_later(delay, check, min(delay * 1.5, 5))
+            loop.call_later(delay, check, longer(delay, 0.01, 5, 1.5))
         else:
             on_exit(code)
 
@@ -32,11 +39,10 @@ def spawn(argv: Sequence[str], folder: PodFolder, env: Mapping[str, str], on_exi
 
     try:
         handle = pidfd_open(child.pid)
-    except OSError:  # before Linux 5.3, or out of descriptors
+    except OSError:  # Linux is older than 5.3, or the process has no descriptor left.
         loop.call_soon(check, 0.1)
     else:
         loop.add_reader(handle, exited)
-    return child.pid
 
 
 def script_runners(cluster: ClusterFolder) -> dict[int, str]:

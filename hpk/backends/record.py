@@ -1,15 +1,15 @@
-"""What is kept of a job in its folder."""
+"""What is kept of a job in its folder, and what the job itself leaves there. Every function here blocks."""
 
+import contextlib
 import logging
 import os
 from pathlib import Path
 from typing import Literal
 
 from hpk.base.frozen import frozen
-from hpk.base.records import BadRecordError
-from hpk.model.cause import Cause
+from hpk.base.records import BadRecordError, stored_as
 from hpk.model.job import Job
-from hpk.slurm.allocation import Share
+from hpk.slurm.allocation import Booking
 from hpk.state.files import read_record, write_record
 from hpk.state.layout import PodFolder
 
@@ -18,60 +18,79 @@ log = logging.getLogger(__name__)
 
 @frozen
 class JobRecord:
-    """It is written before each submission, queued and without an id, so that a crash leaves a trace."""
+    """It is first written before the submission, as queued and without an id, so that a crash leaves a trace."""
 
     job: Job
     persist: bool = False
-    ending: Literal["", "cancelled", "refused", "overruled"] = ""  # hpk is ending the job: asked to, or for job.cause
-    saved: bool = False  # if it vanishes now, it was not lost in a crash of slurmctld
+    # Why hpk is ending the job. It was asked to, Slurm can never start the job, or job.cause overrules Slurm's verdict.
+    ending: Literal["", "cancelled", "refused", "overruled"] = ""
+    saved: bool = False  # If the job vanishes now, it was not lost in a crash of slurmctld.
+    replacing: bool = False  # The job can never start, and is being cancelled in favour of a newer request.
     pool: str = ""  # the key of the pool in which it is a step
-    shares: tuple[Share, ...] = ()  # what it has booked there
+    bookings: tuple[Booking, ...] = stored_as("shares", ())
 
     @property
     def alive(self) -> bool:
         return self.job.phase in ("queued", "running")
 
 
-def read_job(folder: PodFolder) -> JobRecord | None:
-    """None if nothing was submitted. A record that cannot be read stands for a submission in doubt."""
+@frozen
+class Traces:
+    holder: str = ""  # the id of the job whose agent holds the pod's lock, if that can be seen yet
+    output: str | None = None  # the end of the job's output; None if there is no such file
+    exited_at: float | None = None  # when the script wrote its exit status, in seconds since the epoch
+
+
+def is_over(job: Job) -> bool:
+    return job.phase in ("ended", "refused")
+
+
+def load_job(folder: PodFolder) -> JobRecord | None:
+    """None if nothing was submitted. A damaged record stands for a submission in doubt. Raises OSError."""
+    damaged = False
     try:
-        record = read_record(folder.job, JobRecord)
-    except (BadRecordError, OSError) as error:
+        if record := read_record(folder.job, JobRecord):
+            return record
+    except BadRecordError as error:
         log.warning("%s", error)
-        return _from_claim(claimant(folder))
-    return record or (_from_claim(claim) if (claim := claimant(folder)) else None)
+        damaged = True
+    holder = read_traces(folder).holder
+    if "." in holder:
+        return JobRecord(Job("running", holder), pool="unknown")
+    return JobRecord(Job("queued")) if holder or damaged else None
 
 
-def _from_claim(claim: str) -> JobRecord:
-    return JobRecord(Job("running", claim), pool="unknown") if "." in claim else JobRecord(Job("queued"))
-
-
-def keep_job(folder: PodFolder, record: JobRecord) -> None:
-    """A failure loses nothing: after a restart, the older record leads to the same conclusion."""
+def read_job(folder: PodFolder) -> JobRecord | None:
+    """As `load_job`, for commands, which cannot try again later. They must assume that the job is alive."""
     try:
-        if record.job.phase == "held":
-            folder.job.unlink(missing_ok=True)
-        else:
-            write_record(folder.job, record)
-    except FileNotFoundError:
-        pass
+        return load_job(folder)
     except OSError as error:
-        log.warning("cannot write %s: %s", folder.job, error.strerror)
+        log.warning("%s", error)
+        return JobRecord(Job("queued"))
 
 
-def unwritable(folder: PodFolder, error: OSError) -> Cause:
-    return Cause("StateFolderError", f"cannot write to {folder.root.parent}: {error.strerror}")
+def store_job(folder: PodFolder, record: JobRecord | None) -> None:
+    if record:
+        write_record(folder.job, record)
+    else:
+        folder.job.unlink(missing_ok=True)
 
 
-def claimant(folder: PodFolder) -> str:
-    """The id of the job whose agent runs the pod, if that can be seen yet."""
-    return tail(folder.lock).strip()
+def read_traces(folder: PodFolder, *, ended: bool = False) -> Traces:
+    """Reads only the lock, unless the job has `ended`. Raises OSError."""
+    holder = (_tail(folder.lock) or "").strip()
+    return Traces(holder, _tail(folder.output), modified_at(folder.exit)) if ended else Traces(holder)
 
 
-def tail(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(os.fstat(file.fileno()).st_size - 16384, 0))
-            return file.read().decode(errors="replace")
-    except OSError:
-        return ""
+def modified_at(path: Path) -> float | None:
+    """None only if the file certainly does not exist. Raises OSError."""
+    with contextlib.suppress(FileNotFoundError):
+        return path.stat().st_mtime
+    return None
+
+
+def _tail(path: Path) -> str | None:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - 16384, 0))
+        return file.read().decode(errors="replace")
+    return None

@@ -1,178 +1,186 @@
-"""The back end for a Slurm cluster: a pod is a step in a pool where one suits it, and else a job of its own."""
+"""The `Backend`. It joins the parts, and sends each pod to a pool where one suits it, or else to a job."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
+from hpk.backends.disk import Reader
 from hpk.backends.interface import Prepare
-from hpk.backends.jobs.batch import Batch, Script
-from hpk.backends.jobs.queue import JobQueue
-from hpk.backends.pools.files import OPT_OUT, PoolFolder, is_pool
-from hpk.backends.pools.pools import Pool, Pools
-from hpk.backends.pools.stepper import Kind, Line, Stepper, could_hold, full, has_time, kind_of
-from hpk.backends.record import read_job
+from hpk.backends.jobs.follow import REFUSED
+from hpk.backends.jobs.queue import JobQueue, SlurmQueue
+from hpk.backends.jobs.submitter import Submitter
+from hpk.backends.jobs.watcher import Watcher
+from hpk.backends.ledger import Entry, Ledger
+from hpk.backends.line import WaitingLine
+from hpk.backends.local import Local
+from hpk.backends.pools.allocation import EnclosingJob
+from hpk.backends.pools.files import is_pool
+from hpk.backends.pools.manager import PoolManager
+from hpk.backends.pools.placer import Placer
+from hpk.backends.pools.pool import PoolSource
+from hpk.backends.pools.steps import Steps
+from hpk.backends.record import JobRecord, load_job
+from hpk.base.errors import HpkError
 from hpk.base.tasks import now
-from hpk.config.settings import Settings
+from hpk.config.cluster import ClusterInfo
 from hpk.core.request.job import JobRequest
 from hpk.model.cause import Cause
 from hpk.model.job import Job
 from hpk.model.site import Site
 from hpk.slurm.client import Slurm
-from hpk.state.layout import ClusterFolder, PodFolder
+from hpk.slurm.replies import Row, Unreachable
+from hpk.state.layout import ClusterFolder
 
-_GROW_AFTER = 2.0  # seconds of waiting for a full pool before another starts
+_CONFIRM_WAIT = 75  # A cancelled job has KillWait, 30 s by default, and then a poll must find it gone.
+_UNREAD = Job("queued", cause=Cause("StateFolderError", "cannot read the record of the pod's job"))
 
 
-class Pooled(Stepper):
-    """A `Backend`. A pod that has once been handed to `Batch` stays there."""
+class Router:
+    """A Slurm cluster has jobs and steps, a local cluster only jobs, and one inside the job `allocation` only steps."""
 
     def __init__(
-        self,
-        folder: ClusterFolder,
-        settings: Settings,
-        slurm: Slurm,
-        queue: JobQueue,
-        scripts: tuple[Script, Script],
-        on_change: Callable[[str], None],
+        self, folder: ClusterFolder, info: ClusterInfo, slurm: Slurm, on_change: Callable[[str], None], allocation: str
     ) -> None:
-        self._job_script, step_script = scripts
-        super().__init__(folder, slurm, step_script, on_change)
-        self._settings = settings.pools
-        self._batch = Batch(folder, settings.slurm, queue, self._batch_script, self._job_changed, self._locate)
-        self._pools = Pools(folder, settings, slurm, self._batch)
-        self._pools.on_change = self._pool_changed
-        self._pools.in_use = lambda pool: bool(self._booked.get(pool.key))
-        self._known = self._pools.all
+        self._folder, self._on_change = folder, on_change
+        # For each pod whose record could not be read yet, the kubelet's calls that must wait for it.
+        self._unread: dict[str, dict[str, Callable[[], None]]] = {}
+        self._records: Reader[str, JobRecord | None] = Reader(lambda uid: load_job(folder.pod(uid)))
+        ledger = self._ledger = Ledger(self._updated, lambda key: None if is_pool(key) else on_change(key))
+        line = self._line = WaitingLine(ledger)
+        queue: JobQueue = (
+            Local(folder, self.poll_soon) if info.backend == "local" else SlurmQueue(slurm, folder, info.id)
+        )
+        self._watcher = Watcher(folder, info.settings.slurm.core_hours, queue, ledger, self._is_unread, self._polled)
+        self._submitter = Submitter(info, queue, ledger, line, self._watcher)
+        self._manager = PoolManager(
+            folder,
+            info.settings,
+            slurm,
+            ledger,
+            line,
+            site=lambda: self.site,
+            poll_soon=self.poll_soon,
+            on_change=self._pool_changed,
+            knows_all_pods=lambda: not self._unread,
+        )
+        self._enclosing = EnclosingJob(allocation, slurm, ledger, line) if allocation else None
+        self._source: PoolSource = self._enclosing or self._manager
+        self._steps = Steps(folder, info, slurm, ledger, self._source.pools)
+        self._placer = Placer(ledger, line, self._source, self._steps)
+        self._has_jobs, self._has_steps = not allocation, info.backend != "local"
 
     @property
     def site(self) -> Site:
-        return self._batch.site
+        return (self._enclosing or self._submitter).site
 
     async def start(self, uids: Collection[str]) -> None:
-        own_jobs = []
-        for uid in uids:
-            record = read_job(self._folder.pod(uid))
-            if record and record.pool:
-                self._adopt(uid, record)
-            elif record:
-                own_jobs.append(uid)
-        self._pools.scan()
-        await self._batch.start(own_jobs)
+        self._unread = {uid: {} for uid in uids}
+        await self._adopt()
+        if self._has_steps:
+            await self._source.start()
+        if self._has_jobs:
+            await self._watcher.start()
+            await self._submitter.start()
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._batch.run())
-            tasks.create_task(self._pools.run())
-            await super().run()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for part in (self._watcher, self._submitter) if self._has_jobs else ():
+                    tasks.create_task(part.run())
+                for stage in (self._source, self._placer, self._steps) if self._has_steps else ():
+                    tasks.create_task(stage.run())
+                while self._unread:
+                    await asyncio.sleep(2)
+                    for uid in await self._adopt():
+                        self._on_change(uid)
+                        self.poll_soon(uid)
+        finally:
+            self._ledger.writer.tasks.cancel()
 
     async def shut_down(self) -> None:
-        for pool in self._known.values():
-            self._pools.close(pool)
-        await self._batch.shut_down()
+        ledger, began = self._ledger, now()
+        for key in [*ledger.entries, *self._unread]:
+            self.cancel(key)
+        self._watcher.hurry()
+        while (
+            self._unread
+            or any(entry.record.alive or entry.starting for entry in ledger.entries.values())
+            or (self._has_jobs and not self._watcher.no_strays_since(began))
+        ):
+            if now() > began + _CONFIRM_WAIT:
+                raise HpkError("Slurm has not confirmed that the cluster's jobs have ended; check with `squeue --me`")
+            await asyncio.sleep(0.02)
+        await ledger.writer.tasks.wait(5)
 
     def ensure(self, uid: str, request: JobRequest, *, persist: bool, prepare: Prepare | None = None) -> None:
-        if uid in self._ledger.entries or (not self._batch.job(uid) and self._may_be_step(request)):
-            super().ensure(uid, request, persist=persist, prepare=prepare)
-        else:
-            self._batch.ensure(uid, request, persist=persist, prepare=prepare)
+        if uid in self._unread:
+            self._unread[uid]["ensure"] = lambda: self.ensure(uid, request, persist=persist, prepare=prepare)
+            return
+        entry = self._ledger.entries.get(uid)
+        entry = entry or self._ledger.add(self._folder.pod(uid), step=self._has_steps and self._source.accepts(request))
+        if entry.request != request and (cause := entry.record.job.cause) and cause.reason == REFUSED:
+            self.poll_soon(uid)  # The poll replaces a job that can never start.
+        self._ledger.ensure(entry, request, persist=persist, prepare=prepare)
 
     def job(self, uid: str) -> Job | None:
-        return super().job(uid) or self._batch.job(uid)
+        entry = self._ledger.entries.get(uid)
+        return entry.announced if entry else _UNREAD if uid in self._unread else None
 
     def poll_soon(self, uid: str) -> None:
-        super().poll_soon(uid)
-        self._batch.poll_soon(uid)
+        if uid in self._ledger.live_jobs:
+            self._watcher.hurry(0.2)
+        elif entry := self._ledger.live_steps.get(uid):
+            self._steps.poll_soon(entry)
 
     def interrupt(self, uid: str) -> None:
-        super().interrupt(uid)
-        self._batch.interrupt(uid)
+        if entry := self._ledger.live_jobs.get(uid):
+            entry.interrupt = True
+            self._watcher.hurry()
+        else:  # Slurm would signal every process of a step, containers too. So the agent's own poll must do.
+            self.poll_soon(uid)
 
     def cancel(self, uid: str) -> None:
-        if uid in self._ledger.entries:
-            super().cancel(uid)
+        if uid in self._unread:
+            self._unread[uid]["cancel"] = lambda: self.cancel(uid)
         else:
-            self._batch.cancel(uid)
+            self._ledger.cancel(self._ledger.entries.get(uid) or self._ledger.add(self._folder.pod(uid)))
 
     def forget(self, uid: str) -> None:
-        super().forget(uid)
-        self._batch.forget(uid)
+        self.poll_soon(uid)  # If the job is alive after all, the next poll cancels it as a stray.
+        self._unread.pop(uid, None)
+        if entry := self._ledger.entries.get(uid):
+            self._ledger.forget(entry)
 
-    def _may_be_step(self, request: JobRequest) -> bool:
-        name = kind_of(request).pool
-        if name in OPT_OUT or request.tasks > 1 or {"mpi-flags", "mpiexec-flags"} & request.annotations.keys():
-            return False
-        offered = self._settings.auto or any(pool.open and pool.allocation for pool in self._known.values())
-        return bool(name) or (offered and not request.own_flags)
+    async def _adopt(self) -> list[str]:
+        """Enter the jobs whose records can be read now, and return their pods' UIDs."""
+        records = await self._records.read({uid: uid for uid in self._unread})
+        adopted = [uid for uid in records if uid in self._unread]
+        for uid in adopted:
+            if record := records[uid]:
+                step = self._has_steps and (bool(record.pool) or not self._has_jobs)
+                self._ledger.add(self._folder.pod(uid), record, step=step)
+            for call in self._unread.pop(uid).values():
+                call()
+        return adopted
 
-    def _candidates(self, kind: Kind) -> list[Pool]:
-        return [
-            pool
-            for pool in self._known.values()
-            if pool.open and kind.pool in ("", pool.name) and could_hold(pool, kind.need)
-            if has_time(pool, kind.grace, kind.deadline)
-        ]
+    def _is_unread(self, key: str) -> bool:
+        return key in self._unread or (self._has_steps and self._manager.is_unread(key))
 
-    def _no_room(self, kind: Kind, line: Line, pools: list[Pool]) -> None:
-        if kind.pool:
-            self._wait_for_named(kind, line, pools)
-            return
-        oldest = next(iter(line.since.values()))
-        if self._automatic_pool_suits(kind) and (not pools or now() > oldest + _GROW_AFTER):
-            self._pools.grow()
-        if not pools and self._pools.growing and self._automatic_pool_suits(kind):
-            self._explain(line, Cause("PoolStarting", "waiting for a pool to start"))
-        elif not pools:
-            self._send_to_batch(line, now())
-        else:
-            self._explain(line, full(pools))
-            # While pods end, room is on its way. A pool full of pods that never end must not hold the others up.
-            if now() >= max(pool.active_at for pool in pools) + self._settings.wait:
-                self._send_to_batch(line, now() - self._settings.wait)
+    def _updated(self, entry: Entry, old: JobRecord) -> None:
+        """Tell each part what a change in the ledger means for it."""
+        record = entry.record
+        self._line.sync(entry)
+        self._manager.job_changed(entry)
+        (self._placer if entry.step else self._submitter).wake()
+        if record.alive and record.ending and not (old.alive and old.ending):
+            self._steps.poll_soon(entry) if entry.step else self._watcher.hurry()
+        if old.alive and record.job.phase == "held":  # If Slurm would not make a step, its pool may have ended.
+            self.poll_soon(old.pool)
 
-    def _wait_for_named(self, kind: Kind, line: Line, pools: list[Pool]) -> None:
-        named = [pool for pool in self._known.values() if pool.name == kind.pool and pool.open]
-        if pools:
-            self._explain(line, full(pools))
-        elif any(pool.allocation for pool in named):
-            self._send_to_batch(line, now())
-        elif named:
-            self._explain(line, Cause("PoolStarting", f"waiting for pool {kind.pool} to start"))
-        else:
-            cure = f"start it with `hpk pool start --name {kind.pool[:40]}`"
-            self._explain(line, Cause("PoolAbsent", f"waiting for pool {kind.pool[:40]}; {cure}"))
+    def _polled(self, rows: Sequence[Row] | Unreachable) -> None:
+        self._submitter.polled(rows)
+        if not isinstance(rows, Unreachable):
+            self._manager.polled(rows)
 
-    def _automatic_pool_suits(self, kind: Kind) -> bool:
-        """They are all alike, so the newest tells. Before the first, only GPUs rule a pod out."""
-        pool = next((pool for pool in reversed(self._known.values()) if pool.automatic and pool.allocation), None)
-        if not pool or not pool.allocation:
-            return not kind.need.gpus or "gpu" in self._settings.auto_flags
-        return could_hold(pool, kind.need) and pool.allocation.renewed(0).has_time(kind.grace, kind.deadline + 60, 0)
-
-    def _send_to_batch(self, line: Line, waiting_since: float) -> None:
-        while line.since and next(iter(line.since.values())) <= waiting_since:
-            entry = self._ledger.entries[next(iter(line.since))]
-            assert entry.request
-            super().forget(entry.key)
-            self._batch.ensure(entry.key, entry.request, persist=entry.record.persist, prepare=entry.prepare)
-
-    def _used(self, pool: Pool) -> None:
-        self._pools.used(pool)
-
-    def _step_refused(self, key: str, message: str) -> None:
-        super()._step_refused(key, message)
-        self._batch.poll_soon(key)
-
-    def _pool_changed(self, pool: Pool) -> None:
-        if pool.over:
-            for uid in list(self._booked.get(pool.key, ())):
-                self._steps.conclude(self._ledger.entries[uid])
-            self._booked.pop(pool.key, None)
-        self._alarm.ring()
-
-    def _job_changed(self, key: str) -> None:
-        (self._pools.job_changed if is_pool(key) else self._on_change)(key)
-
-    def _locate(self, key: str) -> PodFolder:
-        return PoolFolder(self._folder, key) if is_pool(key) else self._folder.pod(key)
-
-    def _batch_script(self, folder: PodFolder, request: JobRequest) -> str:
-        return self._pools.script(folder) if is_pool(folder.uid) else self._job_script(folder, request)
+    def _pool_changed(self) -> None:
+        self._placer.wake()
+        self._steps.wake()

@@ -1,5 +1,6 @@
-"""Renders a pod's batch script. Slurm's flags are not in it: they go on the command line."""
+"""Renders the batch script of a pod or a pool. Slurm's flags are not in it: they go on the command line."""
 
+import errno
 import functools
 import os
 import re
@@ -8,14 +9,15 @@ from pathlib import Path
 
 import jinja2
 
+from hpk.backends.record import JobRecord, store_job
 from hpk.base.errors import HpkError
 from hpk.base.python import PACKAGE, python_command
 from hpk.config.cluster import ClusterInfo
 from hpk.core.request.job import JobRequest
 from hpk.core.request.parallel import is_parallel
 from hpk.model.plan import Plan
-from hpk.state.files import read_record
-from hpk.state.layout import PodFolder
+from hpk.state.files import read_record, write_atomically
+from hpk.state.layout import PodFolder, PoolFolder
 from hpk.tools.paths import Tools
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})", re.ASCII)
@@ -25,6 +27,18 @@ class Shell(str):
     """Text that is already shell code. Every other value is quoted."""
 
 
+def write_job(folder: PodFolder, info: ClusterInfo, request: JobRequest, record: JobRecord) -> bool:
+    """Write all that must be on disk before sbatch or srun runs. Blocks, and raises OSError or HpkError."""
+    if isinstance(folder, PoolFolder):
+        script = f"#!/bin/bash\npool={_quoted(folder.root)} patience={info.settings.pools.idle + 90}\n"
+        script += (PACKAGE / "templates/pool.sh").read_text()
+    else:
+        script = render(folder, info, request, step=bool(record.pool))
+    write_atomically(folder.script, script.encode(), mode=0o700)
+    store_job(folder, record)
+    return True
+
+
 def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: bool) -> str:
     """`step` is for a pod in a pool or an allocation. Raises HpkError if the site's template is faulty."""
     settings, tools = info.settings.runtime, Tools(info.tools)
@@ -32,7 +46,7 @@ def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: b
     parent = "apptainer" if cni else settings.parent
     if parent == "auto":
         parent = "unshare" if step else "apptainer"
-    site_apptainer = settings.apptainer or ("apptainer" if cni else "")  # only a setuid one can join a network
+    site_apptainer = settings.apptainer or ("apptainer" if cni else "")  # Only a setuid one can join a network.
     if site_apptainer:
         environment = Shell('LD_LIBRARY_PATH="$HPK_LIBRARY_PATH"')
     else:
@@ -57,6 +71,8 @@ def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: b
     try:
         return _template(settings.template).render(values)
     except (jinja2.TemplateError, OSError, TypeError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO):
+            raise  # The filesystem is at fault and not the template, so the pod must wait rather than fail.
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise HpkError(f"cannot use runtime.template ({settings.template}{line}): {error}") from error
 
@@ -84,7 +100,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
-        comment_start_string="{##",  # the shell has ${#name}
+        comment_start_string="{##",  # The usual {# occurs in the shell's ${#name}.
     )
     environment.filters["shell"] = Shell
     return environment

@@ -16,8 +16,8 @@ _DEFAULT_MILLICORES = 100  # booked for a pod that requests no CPU
 
 
 @frozen
-class Share:
-    """Part of a node. GPUs are places in the list of those that the job has there."""
+class Booking:
+    """The part of a node that a pod or a whole job has. GPUs are places in the list of those that the job has there."""
 
     node: str
     millicores: int
@@ -36,15 +36,15 @@ class Need:
 
     @classmethod
     def of(cls, request: JobRequest) -> "Need":
-        millicores = request.millicores or _DEFAULT_MILLICORES
-        nodes = min(request.nodes, request.tasks) if request.nodes > 1 or "nodes" in request.flags else 0
-        return cls(millicores, request.pool_memory, request.gpu_count, request.tasks, nodes)
+        asked = request.resources
+        nodes = min(asked.nodes, asked.tasks) if asked.nodes_are_fixed else 0
+        return cls(asked.pool_millicores or _DEFAULT_MILLICORES, asked.pool_memory, asked.gpus, asked.tasks, nodes)
 
 
 @frozen
 class Allocation:
     job_id: str
-    nodes: tuple[Share, ...]
+    nodes: tuple[Booking, ...]
     time_limit: int | None = None
     ends_at: float | None = None  # seconds since the epoch
 
@@ -67,12 +67,12 @@ def read_allocation(job_id: str, text: str, now: float, memory_per_cpu: int) -> 
     text = next(
         (part for part in re.split(r"^(?=JobId=)", text, flags=re.MULTILINE) if part.startswith(f"JobId={job_id} ")), ""
     )
-    nodes: list[Share] = []
+    nodes: list[Booking] = []
     for hosts, cpu_ids, megabytes, gres in _NODES.findall(text):
         cpus = len(expand_hosts(f"[{cpu_ids}]"))
         gpus = sum(int(count or counted) for count, counted in _GPUS.findall(re.sub(r"IDX:[^)]*", "", gres)))
         memory = int(megabytes) << 20 or cpus * memory_per_cpu
-        nodes += (Share(name, 1000 * cpus, memory, tuple(range(gpus))) for name in expand_hosts(hosts))
+        nodes += (Booking(name, 1000 * cpus, memory, tuple(range(gpus))) for name in expand_hosts(hosts))
     times = _TIMES.search(text)
     if not nodes or not times:
         return None
@@ -83,20 +83,22 @@ def read_allocation(job_id: str, text: str, now: float, memory_per_cpu: int) -> 
     return Allocation(job_id, tuple(nodes), limit, limit and now + limit - elapsed)
 
 
-def left_of(nodes: Iterable[Share], booked: Iterable[Share]) -> list[Share]:
+def left_of(nodes: Iterable[Booking], booked: Iterable[Booking]) -> list[Booking]:
     free = {node.node: node for node in nodes}
-    for share in booked:
-        if node := free.get(share.node):
-            gpus = tuple(place for place in node.gpus if place not in share.gpus)
-            free[node.node] = Share(node.node, node.millicores - share.millicores, node.memory - share.memory, gpus)
+    for booking in booked:
+        if node := free.get(booking.node):
+            gpus = tuple(place for place in node.gpus if place not in booking.gpus)
+            free[node.node] = Booking(
+                node.node, node.millicores - booking.millicores, node.memory - booking.memory, gpus
+            )
     return list(free.values())
 
 
-def place(need: Need, free: Iterable[Share], whole: Iterable[Share]) -> tuple[Share, ...]:
-    """The shares to book, or none if there is no room. The emptiest nodes come first."""
+def place(need: Need, free: Iterable[Booking], whole: Iterable[Booking]) -> tuple[Booking, ...]:
+    """What to book, or none if there is no room. The emptiest nodes come first."""
     cpus = {node.node: node.millicores // 1000 for node in whole}
 
-    def room(node: Share) -> int:
+    def room(node: Booking) -> int:
         fit = min(node.millicores // need.millicores, node.memory // need.memory, cpus[node.node])
         return fit if len(node.gpus) >= need.gpus else 0
 
@@ -109,7 +111,7 @@ def place(need: Need, free: Iterable[Share], whole: Iterable[Share]) -> tuple[Sh
         counts[index] = min(room(nodes[index]), left // (index + 1) if need.nodes else left)
         left -= counts[index]
     return tuple(
-        Share(node.node, count * need.millicores, count * need.memory, node.gpus[: need.gpus], count)
+        Booking(node.node, count * need.millicores, count * need.memory, node.gpus[: need.gpus], count)
         for node, count in zip(nodes, counts, strict=True)
         if count
     )

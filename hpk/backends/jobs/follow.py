@@ -1,4 +1,4 @@
-"""Decides what a look at the queue means for one pod's job. No I/O and no clock."""
+"""Decides what a poll of the queue means for one pod's job. No I/O and no clock."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,31 +14,36 @@ REFUSED = "SlurmRefused"
 
 
 @frozen
-class Sight:
-    """What a look found, which began after the last submission had returned."""
+class Snapshot:
+    """What one poll found out about a pod. The poll began after the pod's last submission had returned."""
 
     rows: Sequence[Row]  # all jobs that carry the pod's UID
-    claim: str = ""
+    holder: str = ""  # the job that holds the pod's lock
     output: str = ""  # the end of the job's output, once no row is alive
-    traces: bool = False  # its script has left files
-    settled: bool = True  # a submission in doubt would have shown by now, and slurmctld has saved what it accepted
+    traces: bool = False  # whether its script has left files
+    settled: bool = True  # A submission in doubt would have shown by now, and slurmctld has saved what it accepted.
+    outdated: bool = False  # The pod's request has changed since its job was submitted.
 
 
-def follow(record: JobRecord, sight: Sight) -> tuple[JobRecord, list[str]]:
+def follow(record: JobRecord, snapshot: Snapshot) -> tuple[JobRecord, list[str]]:
     """The new record, and the jobs to cancel."""
-    live = [row for row in sight.rows if not row.over]
+    live = [row for row in snapshot.rows if not row.over]
     if not live:
-        return _without_job(record, sight), []
-    # A twin is left alone until the claim shows, since until then either may be the one that runs the pod.
-    doomed = [row for row in live if sight.claim and row.id != sight.claim]
+        return _without_job(record, snapshot), []
+    # A twin is left alone until the lock shows, since until then either may be the one that runs the pod.
+    doomed = [row for row in live if snapshot.holder and row.id != snapshot.holder]
     if len(doomed) < len(live):
-        row = min(live, key=lambda row: (row.id != sight.claim, row.waiting, row.id != record.job.id))
-        record = _with_job(record, row, claimed=sight.claim == row.id)
-        record = replace(record, saved=record.saved or (row.waiting and sight.settled))
-    return record, [row.id for row in (live if record.ending else doomed) if row.state != "COMPLETING"]
+        row = min(live, key=lambda row: (row.id != snapshot.holder, row.waiting, row.id != record.job.id))
+        record = _with_job(record, row, holds_lock=snapshot.holder == row.id)
+        mended = record.persist and snapshot.outdated and never_starts(row.reason)
+        replacing = record.job.phase == "queued" and (record.replacing or mended)
+        record = replace(record, saved=record.saved or (row.waiting and snapshot.settled), replacing=replacing)
+    return record, [
+        row.id for row in (live if record.ending or record.replacing else doomed) if row.state != "COMPLETING"
+    ]
 
 
-def _with_job(record: JobRecord, row: Row, *, claimed: bool) -> JobRecord:
+def _with_job(record: JobRecord, row: Row, *, holds_lock: bool) -> JobRecord:
     old = record.job
     waits = row.waiting and old.phase != "running"
     job = Job("queued" if waits else "running", row.id, row.state, row.nodes or old.node)
@@ -46,35 +51,37 @@ def _with_job(record: JobRecord, row: Row, *, claimed: bool) -> JobRecord:
         return replace(record, job=replace(job, phase="queued", cause=old.cause) if old.phase == "queued" else old)
     if not row.waiting:
         return replace(record, job=job)
-    if claimed and not waits:
+    if holds_lock and not waits:
         cause = Cause("Preempted", f"Slurm requeued job {row.id}, and a pod runs at most once")
         return replace(record, job=replace(job, cause=cause), ending="overruled")
     if not never_starts(row.reason):
         message = f"Slurm job {row.id} is waiting: {row.reason}"
         return replace(record, job=replace(job, cause=Cause("SlurmPending", message) if row.reason else None))
     cause = Cause(REFUSED, f"Slurm job {row.id} can never start: {with_advice(row.reason)}")
-    # Reasons can be stale, so it takes two looks. A pod that must persist keeps its job: that costs no calls at all.
+    # Reasons can be stale, so it takes two polls. A pod that must persist keeps its job: that costs no calls at all.
     certain = old.cause == cause and waits and not record.persist
     return replace(record, job=replace(job, cause=cause), ending="refused" if certain else "")
 
 
-def _without_job(record: JobRecord, sight: Sight) -> JobRecord:
+def _without_job(record: JobRecord, snapshot: Snapshot) -> JobRecord:
     old = record.job
-    job_id = sight.claim or old.id
+    job_id = snapshot.holder or old.id
+    if record.replacing and not (record.ending or snapshot.holder):
+        return replace(record, job=Job("held", cause=old.cause), saved=False, replacing=False)
     # slurmctld saves its state every few seconds, so its crash can take the newest jobs along before they start.
-    lost = old.phase == "queued" and not (record.saved or record.ending or sight.claim or sight.traces)
-    if job_id and lost and all(row.id != job_id for row in sight.rows):
-        return replace(record, job=Job("held"), saved=True)  # only once, lest a blind squeue cause a flood
-    if not job_id:  # any rows are of jobs that never ran the pod, or ran it before `hpk down`
-        if not sight.settled:
+    lost = old.phase == "queued" and not (record.saved or record.ending or snapshot.holder or snapshot.traces)
+    if job_id and lost and all(row.id != job_id for row in snapshot.rows):
+        return replace(record, job=Job("held"), saved=True)  # Only once, or a faulty squeue would cause a flood.
+    if not job_id:  # Any rows are of jobs that never ran the pod, or ran it before `hpk down`.
+        if not snapshot.settled:
             return record
         if not record.ending:
             return replace(record, job=Job("held", cause=old.cause))
-    row = next((row for row in sight.rows if row.id == job_id), Row(job_id, ""))
+    row = next((row for row in snapshot.rows if row.id == job_id), Row(job_id, ""))
     job = Job("ended", job_id, row.state, row.nodes or old.node)
-    if record.ending == "refused" and not sight.claim:
+    if record.ending == "refused" and not snapshot.holder:
         return replace(record, job=replace(job, phase="refused", cause=old.cause))
-    cause = old.cause if record.ending == "overruled" else verdict(job_id, row.state, sight.output)
+    cause = old.cause if record.ending == "overruled" else verdict(job_id, row.state, snapshot.output)
     if record.ending == "cancelled" and cause and cause.reason == "Cancelled":
         cause = None
     return replace(record, job=replace(job, cause=cause))

@@ -1,5 +1,6 @@
 """Where a cluster's jobs go: Slurm's queue, in which a comment tells them from the user's other jobs."""
 
+import asyncio
 import re
 from collections.abc import Sequence
 from typing import Protocol
@@ -19,6 +20,9 @@ class JobQueue(Protocol):
     async def submit(self, folder: PodFolder, name: str, flags: Flags) -> Reply:
         """Run the folder's script. The folder's name is the job's key."""
 
+    async def ready(self) -> None:
+        """Wait until the queue can take another submission."""
+
     async def queue(self) -> list[Row] | Unreachable:
         """All the user's jobs, with those that ended lately."""
 
@@ -34,6 +38,7 @@ class JobQueue(Protocol):
 class SlurmQueue:
     def __init__(self, slurm: Slurm, folder: ClusterFolder, cluster_id: str) -> None:
         self._slurm = slurm
+        self._one_at_a_time = asyncio.Lock()
         self._tag = f"hpk:{cluster_id}:"
         self._in_comment = re.compile(rf"{re.escape(self._tag)}([\w.-]+)")
         self._in_command = re.compile(rf"\|{re.escape(str(folder.root))}/(?:pods|slurm/pools)/([\w.-]+)/job\.sh\s*$")
@@ -45,9 +50,15 @@ class SlurmQueue:
         ours: Flags = {
             "comment": self._tag + folder.uid,
             "output": output_pattern(str(folder.output)),
-            "open-mode": "append",  # a twin must not wipe the output of the job that runs the pod
+            "open-mode": "append",  # A twin must not wipe the output of the job that runs the pod.
         }
-        return await self._slurm.submit(folder.script, {"job-name": name, "chdir": str(folder.root)} | flags | ours)
+        defaults: Flags = {"job-name": name, "chdir": str(folder.root)}
+        async with self._one_at_a_time:
+            return await self._slurm.submit(folder.script, defaults | flags | ours)
+
+    async def ready(self) -> None:
+        async with self._one_at_a_time:
+            pass
 
     async def queue(self) -> list[Row] | Unreachable:
         return await self._slurm.queue(self._key_in)

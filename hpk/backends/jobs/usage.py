@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import field
-from pathlib import Path
 
 from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError
 from hpk.slurm.replies import Row
-from hpk.state.files import read_record, write_record
+from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
 
 log = logging.getLogger(__name__)
@@ -42,21 +41,19 @@ class Usage:
         return Usage(total, jobs)
 
 
-def read_usage(folder: ClusterFolder) -> Usage:
-    """As of the kubelet's last look at the queue."""
+def load_usage(folder: ClusterFolder) -> Usage:
+    """As of the kubelet's last poll of the queue. Raises OSError."""
     try:
-        return read_record(_path(folder), Usage) or Usage()
-    except (BadRecordError, OSError) as error:
+        return read_record(folder.usage, Usage) or Usage()
+    except BadRecordError as error:
         log.warning("core-hours are counted anew: %s", error)
         return Usage()
 
 
-def keep_usage(folder: ClusterFolder, usage: Usage) -> None:
+def read_usage(folder: ClusterFolder) -> Usage:
+    """As `load_usage`, for commands, which only show the figure."""
     try:
-        write_record(_path(folder), usage)
+        return load_usage(folder)
     except OSError as error:
-        log.warning("cannot write %s: %s", _path(folder), error.strerror)
-
-
-def _path(folder: ClusterFolder) -> Path:
-    return folder.slurm / "usage.json"
+        log.warning("cannot read the core-hours: %s", error)
+        return Usage()

@@ -1,4 +1,4 @@
-"""A pool's folder. `hpk pool` writes wishes into it, from any login node, and the kubelet writes what came of them."""
+"""A pool's folder. `hpk pool` writes a spec into it, from any login node, and the kubelet writes the state."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from hpk.model.flags import Flags
 from hpk.model.job import Job
 from hpk.slurm.allocation import Allocation
 from hpk.state.files import read_record, write_record
-from hpk.state.layout import ClusterFolder, PodFolder
+from hpk.state.layout import ClusterFolder, PoolFolder
 
 NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?")
 OPT_OUT = ("none", "no", "off", "false")
@@ -17,7 +17,7 @@ _KEY = re.compile(rf"pool\.{NAME.pattern}\.[0-9a-f]{{8}}")
 
 
 @frozen
-class PoolWish:
+class PoolSpec:
     name: str
     flags: Flags
     automatic: bool = False
@@ -28,27 +28,12 @@ class PoolState:
     job: Job
     allocation: Allocation | None = None  # once it is ready
 
-    @property
-    def over(self) -> bool:
-        return self.job.phase in ("ended", "refused")
 
-
-class PoolFolder(PodFolder):
-    """Its job is kept as a pod's is."""
-
-    def __init__(self, cluster: ClusterFolder, key: str) -> None:
-        super().__init__(cluster.slurm / "pools" / key)
-        self.name = key.split(".")[1]
-        self.wish = self.root / "wish.json"  # whoever asks for the pool
-        self.stop = self.root / "stop"  # hpk pool
-        self.state = self.root / "state.json"  # kubelet
-        self.used = self.root / "used"  # kubelet; changes while steps start
-
-    def read_state(self) -> PoolState:
-        try:
-            return read_record(self.state, PoolState) or PoolState(Job("held"))
-        except BadRecordError:
-            return PoolState(Job("held"))
+def read_state(folder: PoolFolder) -> PoolState:
+    try:
+        return read_record(folder.state, PoolState) or PoolState(Job("held"))
+    except BadRecordError:
+        return PoolState(Job("held"))
 
 
 def is_pool(key: str) -> bool:
@@ -57,16 +42,18 @@ def is_pool(key: str) -> bool:
 
 def pool_folders(cluster: ClusterFolder) -> list[PoolFolder]:
     try:
-        return [PoolFolder(cluster, key) for key in sorted(os.listdir(cluster.slurm / "pools")) if is_pool(key)]
+        return [PoolFolder(cluster, key) for key in sorted(os.listdir(cluster.pools)) if is_pool(key)]
     except FileNotFoundError:
         return []
 
 
-def ask_for_pool(cluster: ClusterFolder, wish: PoolWish) -> PoolFolder:
-    folder = PoolFolder(cluster, f"pool.{wish.name}.{os.urandom(4).hex()}")
-    folder.root.mkdir(mode=0o700, parents=True)
-    write_record(folder.wish, wish)
-    return folder
+def new_pool_folder(cluster: ClusterFolder, name: str) -> PoolFolder:
+    return PoolFolder(cluster, f"pool.{name}.{os.urandom(4).hex()}")
+
+
+def ask_for_pool(folder: PoolFolder, spec: PoolSpec) -> None:
+    folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_record(folder.spec, spec)
 
 
 def free_name(stem: str, taken: list[str]) -> str:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from hpk.backends.jobs.queue import SlurmQueue
-from hpk.backends.router import Pooled
+from hpk.backends.open import open_backend
+from hpk.backends.pools.files import PoolSpec, ask_for_pool, new_pool_folder, read_state
+from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
-from hpk.core.request.job import JobRequest
+from hpk.core.request.job import JobRequest, Resources
+from hpk.model.flags import parse_flags
 from hpk.model.job import Job
-from hpk.slurm.client import Slurm
 from hpk.state.layout import ClusterFolder
 from tests.unit.clock import simulate
 from tests.unit.slurm.fake import FakeSlurm
@@ -32,9 +33,9 @@ class Bench:
         self.folder = ClusterFolder(root)
         self.folder.pods.mkdir()
         self.slurm = FakeSlurm()
-        self.settings = Settings()
+        self.kind, self.settings = "slurm", Settings()
         self.changes: list[str] = []
-        self._wishes: dict[str, tuple[JobRequest, bool]] = {}
+        self._requests: dict[str, tuple[JobRequest, bool]] = {}
         self._task: asyncio.Task[None] | None = None
 
     async def start(self, **sections: dict[str, Any]) -> None:
@@ -42,16 +43,13 @@ class Bench:
         await self.crash()
         if sections:
             self.settings = Settings.model_validate(sections)
-        scripts = (lambda folder, request: "#!/bin/sh\n",) * 2
-        slurm = Slurm(self.slurm)
-        self.backend = Pooled(
-            self.folder, self.settings, slurm, SlurmQueue(slurm, self.folder, "c1"), scripts, self.changes.append
-        )
+        info = ClusterInfo.model_construct(id="c1", backend=self.kind, settings=self.settings, tools=self.folder.root)
+        self.backend = open_backend(self.folder, info, self.changes.append, self.slurm)
         uids = sorted(path.name for path in self.folder.pods.iterdir())
         await self.backend.start(uids)
         self._task = asyncio.create_task(self.backend.run())
         for uid in uids:
-            request, persist = self._wishes[uid]
+            request, persist = self._requests[uid]
             self.backend.ensure(uid, request, persist=persist)
 
     async def crash(self) -> None:
@@ -60,10 +58,13 @@ class Bench:
             with contextlib.suppress(asyncio.CancelledError):
                 await self._task
 
-    def ensure(self, uid: str, *, persist: bool = False, **fields: Any) -> None:
-        self.folder.pod(uid).root.mkdir(exist_ok=True)
-        self._wishes[uid] = (JobRequest(f"pod-{uid}", **{"time": 600, "pool_memory": 1 << 20} | fields), persist)
-        self.backend.ensure(uid, self._wishes[uid][0], persist=persist)
+    def ensure(self, uid: str, *, persist: bool = False, prepare: Any = None, **fields: Any) -> None:
+        if not prepare:
+            self.folder.pod(uid).root.mkdir(exist_ok=True)
+        sizes = {name: fields.pop(name) for name in list(fields) if name in Resources.__annotations__}
+        request = JobRequest(f"pod-{uid}", time=600, resources=Resources(**{"pool_memory": 1 << 20} | sizes), **fields)
+        self._requests[uid] = request, persist
+        self.backend.ensure(uid, request, persist=persist, prepare=prepare)
 
     async def wait(self, seconds: float) -> None:
         assert self._task
@@ -78,3 +79,15 @@ class Bench:
     def seen(self, uid: str) -> tuple[str, str]:
         job = self.job(uid)
         return job.phase, job.cause.reason if job.cause else ""
+
+
+async def start_pool(bench: Bench, flags: str = "-c1 --mem=4G", name: str = "pool1"):
+    folder = new_pool_folder(bench.folder, name)
+    ask_for_pool(folder, PoolSpec(name, parse_flags(flags)))
+    await bench.wait(1.5)
+    (job,) = bench.slurm.of(folder.uid)
+    job.start()
+    job.claim()
+    await bench.wait(3)
+    assert read_state(folder).allocation
+    return job

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from hpk.backends.jobs import batch
+from hpk.backends import script
 from hpk.backends.jobs.usage import read_usage
 from hpk.base.errors import HpkError
 from hpk.base.tasks import now
@@ -88,7 +88,7 @@ async def test_only_a_new_job_can_have_been_lost_with_slurmctld(bench, age, phas
 
 
 @simulated
-async def test_the_claimant_is_followed_and_its_twin_cancelled(bench):
+async def test_the_lock_holder_is_followed_and_its_twin_cancelled(bench):
     await bench.start()
     bench.ensure("a")
     await bench.wait(1)
@@ -312,7 +312,7 @@ async def test_a_full_disk_holds_the_pod_and_says_so(bench, monkeypatch):
 
     await bench.start()
     with monkeypatch.context() as patch:
-        patch.setattr(batch, "write_atomically", full)
+        patch.setattr(script, "write_atomically", full)
         bench.ensure("a")
         await bench.wait(5)
     assert "Disk quota exceeded" in bench.job("a").cause.message and not bench.slurm.jobs
@@ -366,3 +366,40 @@ async def test_any_mix_of_faults_runs_each_pod_once_and_leaves_no_job(bench, see
     assert not slurm.live() and {bench.job(uid).phase for uid in uids} == {"ended"}
     ran = Counter(job.uid for job in slurm.jobs.values() if job.state == "COMPLETED")
     assert all(ran[uid] == 1 for uid in set(uids) - cancelled)
+
+
+@pytest.mark.parametrize("moment", [0.005, 0.015, 100])
+@pytest.mark.parametrize("persist", [False, True])
+@simulated
+async def test_a_mended_request_is_tried_at_once_even_during_sbatch(bench, moment, persist):
+    await bench.start()
+    bench.ensure("a", flags={"account": "typo"}, persist=persist)
+    await bench.wait(moment)
+    too_late = bench.job("a").phase == "refused"
+    bench.ensure("a", flags={"account": "good"}, persist=persist)
+    await bench.wait(0.2)
+    assert too_late == (moment == 100 and not persist)
+    assert [job.flags["account"] for job in bench.slurm.live()] == ([] if too_late else ["good"])
+
+
+@pytest.mark.parametrize("crash_after", [None, 0.1, 0.23, 0.5, 1.3])
+@simulated
+async def test_a_mended_request_replaces_a_job_that_can_never_start(bench, crash_after):
+    await bench.start()
+    bench.ensure("a", flags={"partition": "debug"}, persist=True)
+    await bench.wait(0.1)
+    bench.slurm.of("a")[0].reason = "PartitionTimeLimit"
+    await bench.wait(100)
+    bench.ensure("a", flags={"partition": "main"}, persist=True)
+    if crash_after:
+        await bench.wait(crash_after)
+        await bench.start()
+    await bench.wait(15)
+    (job,) = bench.slurm.live()
+    assert (job.flags["partition"], job.id, len(bench.slurm.jobs)) == ("main", bench.job("a").id, 2)
+    job.reason = "PartitionTimeLimit"
+    await bench.start()
+    for _ in range(30):
+        await bench.wait(10)
+        bench.slurm.live()[0].reason = "PartitionTimeLimit"
+    assert bench.seen("a") == ("queued", "SlurmRefused") and len(bench.slurm.jobs) <= 3

@@ -1,51 +1,15 @@
 """Pods as steps, on the fake Slurm."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk.backends.pools import steps
-from hpk.backends.pools.files import PoolWish, ask_for_pool
-from hpk.model.flags import parse_flags
-from hpk.slurm.allocation import Need, Share, left_of, place
-from tests.unit.backends.bench import Bench, simulated
-
-
-@dataclass
-class Srun:
-    argv: list[str]
-    env: dict[str, str]
-    exit: Any
-
-
-@pytest.fixture
-def sruns(monkeypatch) -> dict[str, Srun]:
-    started = {}
-
-    def spawn(argv, folder, env, on_exit):
-        started[folder.uid] = Srun(argv, env, on_exit)
-        return 0
-
-    monkeypatch.setattr(steps, "spawn", spawn)
-    return started
-
-
-async def start_pool(bench: Bench, flags: str = "-c1 --mem=4G", name: str = "pool1"):
-    folder = ask_for_pool(bench.folder, PoolWish(name, parse_flags(flags)))
-    await bench.wait(1.5)
-    (job,) = bench.slurm.of(folder.uid)
-    job.start()
-    job.claim()
-    await bench.wait(3)
-    assert folder.read_state().allocation
-    return job
+from hpk.slurm.allocation import Booking, Need, left_of, place
+from tests.unit.backends.bench import simulated, start_pool
 
 
 @pytest.mark.parametrize(
-    ("fields", "fit"), [({"millicores": 100}, 10), ({}, 10), ({"pool_memory": 1 << 30}, 4), ({"gpu_count": 1}, 2)]
+    ("fields", "fit"), [({"pool_millicores": 100}, 10), ({}, 10), ({"pool_memory": 1 << 30}, 4), ({"gpus": 1}, 2)]
 )
 @simulated
 async def test_a_pool_is_filled_and_never_overbooked(bench, sruns, fields, fit):
@@ -61,7 +25,7 @@ async def test_a_pool_is_filled_and_never_overbooked(bench, sruns, fields, fit):
     bench.folder.pod("p1").exit.write_text("0\n")
     await bench.wait(3)
     assert bench.seen("p1") == ("ended", "") and len(sruns) == fit + 1 and len(bench.slurm.jobs) == 1
-    if "gpu_count" in fields:
+    if "gpus" in fields:
         assert [srun.env["HPK_STEP_GPUS"] for srun in sruns.values()] == ["0", "1", "1"]
 
 
@@ -74,7 +38,7 @@ async def test_which_pods_go_to_a_pool(bench, sruns):
     bench.ensure("absent", annotations={"pool": "other"})
     bench.ensure("flags", own_flags={"qos": "x"})
     bench.ensure("out", annotations={"pool": "none"})
-    bench.ensure("large", millicores=1001)
+    bench.ensure("large", pool_millicores=1001)
     bench.ensure("ranks", tasks=2)
     await bench.wait(1)
     assert set(sruns) == {"plain", "named"} and "--job-name=pod-plain" in sruns["plain"].argv
@@ -87,7 +51,7 @@ async def test_pods_leave_the_line_of_a_pool_in_which_nothing_ends(bench, sruns)
     await bench.start()
     await start_pool(bench)
     for number in range(6):
-        bench.ensure(f"p{number}", millicores=1000)
+        bench.ensure(f"p{number}", pool_millicores=1000)
     for number in range(3):
         await bench.wait(20)
         sruns[f"p{number}"].exit(0)
@@ -141,7 +105,7 @@ async def test_a_step_that_slurm_would_not_make_runs_elsewhere(bench, sruns):
 async def test_a_thousand_short_pods_cost_a_handful_of_jobs(bench, sruns):
     await bench.start(pools={"auto": True, "auto_max": 3, "idle": 20})
     for number in range(1000):
-        bench.ensure(f"p{number}", millicores=500)
+        bench.ensure(f"p{number}", pool_millicores=500)
     for _ in range(120):
         await bench.wait(1)
         for job in bench.slurm.live():
@@ -168,7 +132,7 @@ _needs = st.builds(
 
 @given(st.lists(_needs, max_size=8))
 def test_placement_gives_what_is_needed_and_no_more_than_there_is(needs):
-    nodes = [Share("a", 8000, 30, (0, 1, 2)), Share("b", 2000, 10), Share("c", 4000, 9, (0,))]
+    nodes = [Booking("a", 8000, 30, (0, 1, 2)), Booking("b", 2000, 10), Booking("c", 4000, 9, (0,))]
     booked = []
     for need in needs:
         if shares := place(need, left_of(nodes, booked), nodes):

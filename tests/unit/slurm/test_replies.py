@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpk.slurm.allocation import Share, read_allocation
+from hpk.slurm.allocation import Booking, read_allocation
 from hpk.slurm.client import output_pattern
 from hpk.slurm.commands import Result, clean_environment, run
 from hpk.slurm.replies import Row, read_history, read_queue, read_submission
@@ -110,9 +110,9 @@ def test_an_allocation():
     )
     found = read_allocation("5", text, 1000, 7)
     assert found.nodes == (
-        Share("n1", 3000, 512 << 20, (0, 1)),
-        Share("n2", 3000, 512 << 20, (0, 1)),
-        Share("n3", 1000, 7),
+        Booking("n1", 3000, 512 << 20, (0, 1)),
+        Booking("n2", 3000, 512 << 20, (0, 1)),
+        Booking("n3", 1000, 7),
     )
     assert (found.ends_at, found.warning_at(30)) == (1298, 1263)
     assert found.has_time(30, 0, 1100) and not found.has_time(30, 0, 1200) and not found.has_time(30, 300, 1000)

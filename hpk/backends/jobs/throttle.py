@@ -1,0 +1,76 @@
+"""Decides which waiting job may be submitted next. No I/O and no clock."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal
+
+from hpk.backends.line import JobKind, Lane, WaitingLine
+from hpk.backends.pacing import Bucket
+from hpk.base.backoff import longer
+from hpk.model.cause import Cause
+
+Scope = Literal["all", "limit", "request"]  # every job, those under one submit limit, or those with the same flags
+
+_DELAYS = {"all": (3.0, 60.0), "limit": (3.0, 60.0), "request": (10.0, 300.0)}  # the first and the longest
+
+
+@dataclass
+class _Gate:
+    cause: Cause
+    delay: float
+    until: float
+
+
+class Throttle:
+    """One refusal closes a gate on all jobs that would meet the same refusal, and only one of them tries again."""
+
+    def __init__(self, line: WaitingLine, per_minute: int) -> None:
+        self._line = line
+        self._bucket = Bucket(60 / per_minute, max(per_minute // 30, 1))
+        self._paced = Cause("SubmissionPaced", f"waiting for its turn: slurm.submits_per_minute is {per_minute}")
+        self._gates: dict[Hashable, _Gate] = {}
+
+    def next(self, now: float) -> Lane[JobKind] | float:
+        """The lane whose first entry is to be submitted now, or else the time at which to ask again."""
+        soonest = math.inf
+        for lane in (lane for lane in self._line.jobs.values() if lane.first()):
+            gates = (self._gates[name] for name in _gate_names(lane.kind).values() if name in self._gates)
+            gate = max(gates, key=lambda gate: gate.until, default=None)
+            if gate and gate.until > now:
+                self._line.explain(lane, gate.cause)
+                soonest = min(soonest, gate.until)
+            elif self._bucket.ready_at > now:
+                if self._bucket.ready_at > now + 1:
+                    self.hold(self._paced)
+                return self._bucket.ready_at
+            else:
+                self._bucket.take(now)
+                self._line.jobs.move_to_end(lane.kind)
+                return lane
+        return soonest
+
+    def hold(self, cause: Cause) -> None:
+        for lane in self._line.jobs.values():
+            self._line.explain(lane, cause)
+
+    def accepted(self, kind: JobKind) -> None:
+        for name in _gate_names(kind).values():
+            self._gates.pop(name, None)
+
+    def block(self, kind: JobKind, scope: Scope, cause: Cause, now: float) -> None:
+        name = _gate_names(kind)[scope]
+        self._gates = {name: gate for name, gate in self._gates.items() if gate.until > now - 600}
+        delay = longer(self._gates[name].delay if name in self._gates else 0, *_DELAYS[scope])
+        self._gates[name] = _Gate(cause, delay, now + delay)
+
+    def reopen(self, reason: str) -> None:
+        """Of the jobs that are held back for this reason, let one try at once."""
+        for gate in self._gates.values():
+            if gate.cause.reason == reason:
+                gate.until = min(gate.until, gate.until - gate.delay + 1)
+
+
+def _gate_names(kind: JobKind) -> dict[Scope, Hashable]:
+    limit = tuple(map(dict(kind.flags).get, ("account", "partition", "qos")))
+    return {"all": "all", "limit": limit, "request": kind}

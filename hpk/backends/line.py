@@ -1,0 +1,99 @@
+"""The one waiting line. Held entries stand in lanes, each for those that would get the same answer."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+from hpk.backends.ledger import Entry, Ledger
+from hpk.base.frozen import frozen
+from hpk.base.tasks import now
+from hpk.core.request.job import JobRequest
+from hpk.model.cause import Cause
+from hpk.model.job import Job
+from hpk.slurm.allocation import Need
+
+K = TypeVar("K")
+
+
+@frozen
+class JobKind:
+    """What decides whether Slurm takes a job, and what follows if it does not."""
+
+    flags: tuple[tuple[str, str | None], ...]
+    time: int | None
+    persist: bool
+
+
+@frozen
+class StepKind:
+    """What decides in which pools a pod can run."""
+
+    need: Need
+    pool: str  # the name of the one that it asks for
+    grace: int
+    deadline: int
+
+    @classmethod
+    def of(cls, request: JobRequest) -> "StepKind":
+        return cls(Need.of(request), request.annotations.get("pool", "").lower(), request.grace, request.deadline or 0)
+
+
+@dataclass
+class Lane(Generic[K]):
+    kind: K
+    entries: OrderedDict[str, Entry] = field(default_factory=OrderedDict)
+    cause: Cause | None = None
+
+    def waiting(self) -> Iterator[Entry]:
+        """The oldest first. One that is being started is passed over, but keeps its place in case that fails."""
+        return (entry for entry in self.entries.values() if not entry.starting)
+
+    def first(self) -> Entry | None:
+        return next(self.waiting(), None)
+
+
+class WaitingLine:
+    def __init__(self, ledger: Ledger) -> None:
+        self.jobs: OrderedDict[JobKind, Lane[JobKind]] = OrderedDict()
+        self.steps: dict[StepKind, Lane[StepKind]] = {}
+        self._ledger = ledger
+        self._lane_of: dict[Entry, Lane[Any]] = {}
+
+    def sync(self, entry: Entry) -> None:
+        """Put the entry into the lane that its request calls for, or take it out if it no longer waits."""
+        kind, lane = _kind(entry), self._lane_of.get(entry)
+        if kind == (lane and lane.kind):
+            return
+        if lane:
+            del self._lane_of[entry], lane.entries[entry.key]
+            if not lane.entries:
+                del self._lanes(lane.kind)[lane.kind]
+        if kind:
+            lane = self._lane_of[entry] = self._lanes(kind).setdefault(kind, Lane(kind))
+            lane.entries[entry.key], entry.waiting_since = entry, now()
+            if lane.cause and not entry.starting:
+                self._hold(entry, lane.cause)
+
+    def explain(self, lane: Lane[Any], cause: Cause) -> None:
+        """Say why the lane waits. The cause stays until there is another.
+
+        Otherwise a queue at its limit would rewrite the status of thousands of pods for each job that ends.
+        """
+        if lane.cause != cause:
+            lane.cause = cause
+            for entry in list(lane.waiting()):
+                self._hold(entry, cause)
+
+    def _lanes(self, kind: JobKind | StepKind) -> dict[Any, Lane[Any]]:
+        return self.jobs if isinstance(kind, JobKind) else self.steps
+
+    def _hold(self, entry: Entry, cause: Cause) -> None:
+        self._ledger.update(entry, replace(entry.record, job=Job("held", cause=cause)))
+
+
+def _kind(entry: Entry) -> JobKind | StepKind | None:
+    request, record = entry.request, entry.record
+    if not request or record.job.phase != "held" or entry.postponed or entry.forgotten:
+        return None
+    return StepKind.of(request) if entry.step else JobKind(tuple(request.flags.items()), request.time, record.persist)
