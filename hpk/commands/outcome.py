@@ -49,7 +49,7 @@ def exit_status(pod: Json) -> int:
     return next((code for code in codes if code and 0 < code < 256), 1)
 
 
-class Outcome:
+class RunFollower:
     """Calls `warn` when something fails or is stuck, and `on_pod` at each change of a pod."""
 
     def __init__(

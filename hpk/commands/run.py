@@ -143,7 +143,7 @@ class _Run:
 
     async def carry_out(self, info: ClusterInfo, logs: PodLogs) -> int:
         # These are slow to import, so that is done while the API server starts.
-        from hpk.commands.outcome import Outcome, can_end
+        from hpk.commands.outcome import RunFollower, can_end
         from hpk.controlplane.ready import Readiness
         from hpk.kube.api import Api
 
@@ -174,7 +174,7 @@ class _Run:
             awaited = list(filter(can_end, applied))
             if not awaited:
                 warn("the manifests hold no Job and no pod that can end (restartPolicy); running until cancelled")
-            return await Outcome(api, awaited, warn, logs.observe).wait(ready.check_components)
+            return await RunFollower(api, awaited, warn, logs.observe).wait(ready.check_components)
 
 
 async def _execute(program: Sequence[str], environment: dict[str, str]) -> int:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from hpk.config.settings import Settings
 
 
-class Ports(BaseModel, frozen=True):
+class ClusterPorts(BaseModel, frozen=True):
     apiserver: int
     kubelet: int
     link: int
@@ -27,7 +27,7 @@ class ClusterInfo(BaseModel, frozen=True):
     started: float = 0  # tells this start from earlier ones
     host: str  # where the control plane runs
     address: str  # that host's, as compute nodes see it
-    ports: Ports
+    ports: ClusterPorts
     backend: Literal["slurm", "local", "allocation"]  # the last runs pods as steps of the job that it is in
     joined: bool = False  # the Node is part of someone else's cluster
     node_endpoint: tuple[str, int] | None = None  # where that cluster reaches the kubelet, if not on this host

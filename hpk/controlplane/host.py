@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from hpk.base.errors import HpkError
-from hpk.config.cluster import Ports
+from hpk.config.cluster import ClusterPorts
 
 PORTS = range(20000, 30000)  # below NodePorts, and below the ports that the kernel hands to outgoing connections
 SIOCGIFADDR = 0x8915
@@ -33,16 +33,16 @@ def addresses(preferred: str = "") -> tuple[str, ...]:
     return tuple(sorted(usable, key=rank)) or ("127.0.0.1",)
 
 
-def free_ports(previous: Ports | None) -> Ports:
+def free_ports(previous: ClusterPorts | None) -> ClusterPorts:
     """The last start's ports where they are free, since running pods and copies of the kubeconfig know them."""
     chosen: dict[str, int] = {}
-    for name in Ports.model_fields:
+    for name in ClusterPorts.model_fields:
         candidates = ([getattr(previous, name)] if previous else []) + random.sample(PORTS, 200)
         port = next((port for port in candidates if port not in chosen.values() and _is_free(port)), None)
         if port is None:
             raise HpkError(f"found no free port from {PORTS[0]} to {PORTS[-1]} on {socket.gethostname()}")
         chosen[name] = port
-    return Ports(**chosen)
+    return ClusterPorts(**chosen)
 
 
 def socket_folder(previous: Path | None) -> Path:

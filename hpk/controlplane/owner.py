@@ -35,7 +35,7 @@ Stop = Literal["", "drain", "keep"]  # end the jobs, or leave them running
 
 
 @frozen
-class Process:
+class ComponentState:
     pid: int = 0  # 0 while it does not run
     restarts: int = 0
 
@@ -49,7 +49,7 @@ class Owner:
     since: float
     job: str = ""  # the Slurm job of `hpk up --as-job`
     api: tuple[str, int] | None = None
-    components: dict[str, Process] = field(default_factory=dict)
+    components: dict[str, ComponentState] = field(default_factory=dict)
     stopping: bool = False
     ended: Stop = ""
     reason: str = ""  # why it ended, if nobody asked it to

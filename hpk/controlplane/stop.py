@@ -12,7 +12,7 @@ from hpk.controlplane import components, job
 from hpk.controlplane.folder import read_info
 from hpk.controlplane.owner import Lease, Stop, StopRequest, is_local, newest_lease
 from hpk.controlplane.start import leased, remove_sockets
-from hpk.controlplane.supervisor import Child, run_to_end
+from hpk.controlplane.supervisor import Supervised, run_to_end
 from hpk.state.layout import ClusterFolder
 
 
@@ -64,7 +64,7 @@ def _drain_alone(folder: ClusterFolder) -> None:
     with leased(folder, StopRequest()) as (lease, _):
         if info := read_info(folder):
             remove_sockets(info)
-            child = Child(components.drain(folder), folder.log("kubelet"), Path("/"))
+            child = Supervised(components.drain(folder), folder.log("kubelet"), Path("/"))
             with lease.beating():
                 if not run_to_end(child):
                     raise HpkError("could not end all of the cluster's jobs; see `hpk logs kubelet`, and try again")

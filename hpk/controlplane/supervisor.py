@@ -22,7 +22,7 @@ from pathlib import Path
 from hpk.base.backoff import Backoff
 from hpk.base.frozen import frozen
 from hpk.base.libc import prctl
-from hpk.controlplane.owner import BEAT, PAUSE_AFTER, Lease, Process, Stop, StopRequest, this_process
+from hpk.controlplane.owner import BEAT, PAUSE_AFTER, ComponentState, Lease, Stop, StopRequest, this_process
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
 from hpk.state.volumes import remove_cluster
@@ -58,7 +58,7 @@ class SupervisorConfig:
     parent: int = 0  # the process that a temporary cluster belongs to; if that is killed, the cluster removes itself
 
 
-class Child:
+class Supervised:
     """The process of one component."""
 
     def __init__(self, component: Component, log_file: Path, folder: Path) -> None:
@@ -224,7 +224,7 @@ class Supervisor:
 
     def _publish(self) -> None:
         components = {
-            child.component.name: Process(child.process.pid if child.process else 0, child.restarts)
+            child.component.name: ComponentState(child.process.pid if child.process else 0, child.restarts)
             for child in self._children
         }
         if components != self._owner.components or not self._recorded:
@@ -266,11 +266,11 @@ class Supervisor:
         for child in self._children:
             child.signal(number)
 
-    def _child(self, component: Component) -> Child:
-        return Child(component, self._lease.cluster.log(component.name), Path(self._config.sockets))
+    def _child(self, component: Component) -> Supervised:
+        return Supervised(component, self._lease.cluster.log(component.name), Path(self._config.sockets))
 
 
-def run_to_end(child: Child) -> bool:
+def run_to_end(child: Supervised) -> bool:
     """True if it succeeds within its grace."""
     try:
         return child.start().wait(child.component.grace) == 0

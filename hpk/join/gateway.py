@@ -25,7 +25,7 @@ log = logging.getLogger("gateway")
 REQUEST_SECONDS = 30
 
 
-class Gateway:
+class SiteEnd:
     def __init__(self, folder: ClusterFolder) -> None:
         self._folder, self._joined = folder, Joined(folder)
         self._info = ClusterInfo.model_validate_json(folder.info.read_bytes())
@@ -120,4 +120,4 @@ def owner_of(local: tuple[str, int], remote: tuple[str, int]) -> int | None:
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    asyncio.run(Gateway(ClusterFolder(Path(sys.argv[1]))).run())
+    asyncio.run(SiteEnd(ClusterFolder(Path(sys.argv[1]))).run())

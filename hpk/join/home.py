@@ -47,15 +47,15 @@ def public_keys(text: str) -> str:
 Word = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^([A-Za-z0-9_:][A-Za-z0-9_.:@-]*)?$")]
 
 
-class Login(BaseModel, frozen=True):
+class SshLogin(BaseModel, frozen=True):
     host: Word
     port: int = 22
     user: Word = ""
     hostKey: Annotated[str, AfterValidator(public_keys)]
 
 
-class Values(Login, frozen=True):
-    jump: Login | None = None
+class Values(SshLogin, frozen=True):
+    jump: SshLogin | None = None
     command: str
     nodeName: str
     homeServices: bool
@@ -85,7 +85,7 @@ def ssh_command(values: Values, key: Path, folder: Path) -> list[str]:
     return ["ssh", "-F", str(folder / "config"), "-T", "site"]
 
 
-class Tunnel:
+class HomeEnd:
     def __init__(self, api: Api, values: Values) -> None:
         self._api, self._values = api, values
         self._mux: Mux | None = None
@@ -194,7 +194,7 @@ async def main(action: str) -> None:
     values = Values.model_validate_json(os.environ["VALUES"])
     READY.unlink(missing_ok=True)
     async with Api(own_kubeconfig()) as api:
-        await (leave(api, values) if action == "leave" else asyncio.gather(Tunnel(api, values).run(), show_life()))
+        await (leave(api, values) if action == "leave" else asyncio.gather(HomeEnd(api, values).run(), show_life()))
 
 
 if __name__ == "__main__":

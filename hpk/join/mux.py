@@ -26,7 +26,7 @@ SILENCE_SECONDS = 60  # each end sends a note more often than this
 Dial = Callable[[str], Awaitable[Stream]]
 
 
-class Kind(enum.IntEnum):
+class FrameKind(enum.IntEnum):
     NOTE = 0  # JSON, for no lane
     OPEN = 1  # the target's name
     OPENED = 2
@@ -38,7 +38,7 @@ class Kind(enum.IntEnum):
 class Lane:
     """One connection."""
 
-    def __init__(self, send: Callable[[Kind, bytes], None], release: Callable[[], object]) -> None:
+    def __init__(self, send: Callable[[FrameKind, bytes], None], release: Callable[[], object]) -> None:
         self._send, self._release = send, release
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._unread = 0
@@ -47,23 +47,23 @@ class Lane:
         self.settled = asyncio.Event()  # it was opened, or refused
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
-    def receive(self, kind: Kind, data: bytes) -> None:
-        if kind is Kind.DATA:
+    def receive(self, kind: FrameKind, data: bytes) -> None:
+        if kind is FrameKind.DATA:
             self._unread += len(data)
             if self._unread > WINDOW:
                 raise ValueError("the other end overran its window")
             self._inbox.put_nowait(data)
-        elif kind is Kind.CREDIT:
+        elif kind is FrameKind.CREDIT:
             self._credit += int.from_bytes(data)
             self._credited.ring()
-        elif kind is Kind.RESET and not self.broken.done():
+        elif kind is FrameKind.RESET and not self.broken.done():
             self.broken.set_result(data.decode(errors="replace"))
         self.settled.set()
 
     def close(self, reason: str = "") -> None:
         """With a reason, the other end drops what it has not yet passed on."""
         if reason and not self.broken.done():
-            self._send(Kind.RESET, reason.encode())
+            self._send(FrameKind.RESET, reason.encode())
         self._release()
 
     async def carry(self, stream: Stream) -> None:
@@ -87,13 +87,13 @@ class Lane:
 
         async def send(data: bytes) -> None:
             self._credit -= len(data)
-            self._send(Kind.DATA, data)
+            self._send(FrameKind.DATA, data)
 
         async def deliver(data: bytes) -> None:
             await write_to(writer)(data)
             if data:
                 self._unread -= len(data)
-                self._send(Kind.CREDIT, len(data).to_bytes(4))
+                self._send(FrameKind.CREDIT, len(data).to_bytes(4))
             elif not writer.can_write_eof():  # TLS can show the end only by closing
                 writer.close()
 
@@ -119,7 +119,7 @@ class Mux:
                     if length > CHUNK:
                         raise ValueError(f"a frame claims {length} bytes")
                     data = await self._reader.readexactly(length)
-                self._receive(Kind(kind), number, data)
+                self._receive(FrameKind(kind), number, data)
         except asyncio.IncompleteReadError:
             raise ConnectionError("the other end closed the tunnel") from None
         except TimeoutError:
@@ -133,10 +133,10 @@ class Mux:
         if not self._writer.is_closing():
             self._writer.transport.abort()
         for lane in list(self._lanes.values()):
-            lane.receive(Kind.RESET, b"the tunnel is down")
+            lane.receive(FrameKind.RESET, b"the tunnel is down")
 
     def note(self, message: Json) -> None:
-        self._send(Kind.NOTE, 0, json.dumps(message).encode())
+        self._send(FrameKind.NOTE, 0, json.dumps(message).encode())
 
     async def open(self, target: str) -> Lane:
         """Raises ConnectionError with the other end's reason."""
@@ -144,7 +144,7 @@ class Mux:
             raise ConnectionError("the tunnel is down" if self._writer.is_closing() else "the tunnel is full")
         number = next(self._numbers)
         lane = self._add(number)
-        self._send(Kind.OPEN, number, target.encode()[:1000])
+        self._send(FrameKind.OPEN, number, target.encode()[:1000])
         try:
             await lane.settled.wait()
             if lane.broken.done():
@@ -164,18 +164,18 @@ class Mux:
         self._lanes[number] = lane
         return lane
 
-    def _send(self, kind: Kind, number: int, data: bytes) -> None:
+    def _send(self, kind: FrameKind, number: int, data: bytes) -> None:
         if not self._writer.is_closing():
             self._writer.write(HEADER.pack(kind, number, len(data)) + data)
 
-    def _receive(self, kind: Kind, number: int, data: bytes) -> None:
-        if kind is Kind.NOTE:
+    def _receive(self, kind: FrameKind, number: int, data: bytes) -> None:
+        if kind is FrameKind.NOTE:
             self._on_note(json.loads(data))
-        elif kind is not Kind.OPEN:
+        elif kind is not FrameKind.OPEN:
             if lane := self._lanes.get(number):  # frames may cross the end of their lane
                 lane.receive(kind, data)
         elif len(self._lanes) >= MAX_LANES:
-            self._send(Kind.RESET, number, b"the tunnel is full")
+            self._send(FrameKind.RESET, number, b"the tunnel is full")
         else:
             self._tasks.spawn(self._accept(number, self._add(number), data.decode()))
 
@@ -186,5 +186,5 @@ class Mux:
         except OSError as error:
             lane.close(f"cannot reach {target}: {str(error) or 'timed out'}")
             return
-        self._send(Kind.OPENED, number, b"")
+        self._send(FrameKind.OPENED, number, b"")
         await lane.carry(stream)

@@ -23,7 +23,7 @@ PAUSE = 0.5
 TIMEOUT = 60
 
 
-class Channel:
+class CondaChannel:
     """A conda channel: a URL, perhaps with a user and password in it, or a folder."""
 
     def __init__(self, location: str) -> None:

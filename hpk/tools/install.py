@@ -14,7 +14,7 @@ from pathlib import Path
 
 from hpk.base.errors import HpkError
 from hpk.base.python import module_command
-from hpk.tools.download import Channel
+from hpk.tools.download import CondaChannel
 from hpk.tools.lock import Package, read_lock
 from hpk.tools.paths import USER_PROGRAMS, Tools
 
@@ -78,7 +78,7 @@ def _assemble(packages: Sequence[Package], downloads: Path, draft: Path, prefix:
     for stale in downloads.glob("draft-*"):
         if stale != draft.parent:
             shutil.rmtree(stale, ignore_errors=True)
-    channel = Channel(os.environ.get("HPK_CHANNEL", "").strip() or _rattler("channel"))
+    channel = CondaChannel(os.environ.get("HPK_CHANNEL", "").strip() or _rattler("channel"))
     pool = ThreadPoolExecutor(DOWNLOADS_AT_ONCE)
     try:
         archives = [pool.submit(channel.fetch, package, downloads) for package in packages]

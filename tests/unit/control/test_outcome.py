@@ -8,7 +8,7 @@ import pytest
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
 from hpk.commands import outcome
-from hpk.commands.outcome import Outcome
+from hpk.commands.outcome import RunFollower
 
 META = {"name": "a", "uid": "1"}
 
@@ -38,7 +38,7 @@ async def test_what_is_stuck(monkeypatch: pytest.MonkeyPatch, history: list[Json
     monkeypatch.setattr(outcome, "STUCK_SECONDS", -1)
     api = AsyncMock()
     api.request.return_value = {"items": [{"message": "no such account"}]}
-    follower = Outcome(api, history[:1], lambda _: None, lambda _: None)
+    follower = RunFollower(api, history[:1], lambda _: None, lambda _: None)
     for item in history:
         (follower._pod_changed if "phase" in item["status"] else follower._job_changed)(None, item)
     if complaint:

@@ -10,7 +10,7 @@ import pytest
 
 from hpk.base.records import Json
 from hpk.base.streams import Stream
-from hpk.join.mux import CHUNK, HEADER, WINDOW, Kind, Mux
+from hpk.join.mux import CHUNK, HEADER, WINDOW, FrameKind, Mux
 
 
 async def pair() -> tuple[Stream, Stream]:
@@ -91,7 +91,12 @@ async def test_a_break_ends_every_connection(tunnel: Tunnel) -> None:
 
 @pytest.mark.parametrize(
     "junk",
-    [b"You have new mail.\n", HEADER.pack(9, 0, 0), HEADER.pack(Kind.DATA, 1, CHUNK + 1), HEADER.pack(0, 0, 1) + b"{"],
+    [
+        b"You have new mail.\n",
+        HEADER.pack(9, 0, 0),
+        HEADER.pack(FrameKind.DATA, 1, CHUNK + 1),
+        HEADER.pack(0, 0, 1) + b"{",
+    ],
 )
 async def test_junk_ends_the_tunnel(junk: bytes) -> None:
     ours, (_, writer) = await pair()
