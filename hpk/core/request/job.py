@@ -210,7 +210,7 @@ def _gpu_count(flags: Flags) -> int:
 
 def _task_cpus(flags: Flags, gpus: Fraction) -> int:
     if in_list := re.search(r"\bcpu[:=](\d{1,9})", flags.get("tres-per-task") or ""):
-        return int(in_list[1])
+        return max(int(in_list[1]), 1)
     return _count(flags, "cpus-per-task") or max(int(_count(flags, "cpus-per-gpu") * gpus), 1)
 
 

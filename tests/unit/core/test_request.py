@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from hpk.config.settings import Settings
@@ -177,3 +179,19 @@ def test_a_sites_template_keeps_its_names():
     job = request({OURS + "flags": "-N2 -n4 --mem=1G"}, containers=[container({"cpu": "250m"}, {"amd.com/gpu": "1"})])
     assert (job.tasks, job.nodes, job.gpus, job.gpu_count) == (4, 2, {"amd.com/gpu": 1}, 1)
     assert (job.millicores, job.pool_memory) == (250, 512 << 20)
+
+
+def test_any_flags_are_refused_or_give_usable_limits():
+    chance, accepted = random.Random(1), 0
+    names = ["mem", "mem-per-cpu", "mem-per-gpu", "cpus-per-task", "cpus-per-gpu", "ntasks", "nodes", "gpus", "gres"]
+    names += ["gpus-per-task", "ntasks-per-node", "ntasks-per-gpu", "tres-per-task"]
+    values = ["0", "1", "2", "3", "7", "4g", "1.5T", "2-4", "gpu:2", "cpu=0", "x", "²", ""]
+    for _ in range(2000):
+        text = " ".join(f"--{name}={chance.choice(values)}" for name in chance.sample(names, 3))
+        try:
+            limits = request({OURS + "flags": text}).default_limits()
+        except RefusedError:
+            continue
+        accepted += 1
+        assert limits["cpu"] >= 1 and limits["memory"] > 0, text
+    assert accepted > 200
