@@ -48,7 +48,7 @@ class PodDependencies:
     runtime: Runtime
     network: PodNetwork
     reporter: Reporter
-    running: Running
+    running: dict[str, tuple[RunningContainer, Console]]  # the containers that run now, by name
     changed: Callable[[], None]
     spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
@@ -118,7 +118,7 @@ class ContainerRunner:
         pod, last = self._pod, self.observed.run
         assert spec.image
         run = Run(last.attempt + 1 if last else spec.first_attempt, spec.image_name, spec.image.id, time.time())
-        target = pod.running(spec.target)
+        target = pod.running.get(spec.target)
         try:
             if spec.target and not target:
                 raise NotReadyError("CreateContainerError", f"its target, container {spec.target}, is not running")

@@ -7,7 +7,7 @@ import types
 import pytest
 
 from hpk.agent import container as runner_module
-from hpk.agent.container import ContainerRunner, PodDependencies, Running
+from hpk.agent.container import ContainerRunner, PodDependencies
 from hpk.agent.probes import prober
 from hpk.agent.runtime.interface import NotReadyError, StartError
 from hpk.base.tasks import TaskSet, now
@@ -78,7 +78,7 @@ class Rig:
     def __init__(self, folder):
         self.runtime, self.events, self.tasks, self.spawned = FakeRuntime(), [], TaskSet(), []
         network = types.SimpleNamespace(pod_ip="10.0.0.2", host_ip="10.9.9.9", env={})
-        self.pod = PodDependencies(folder, self.runtime, network, self, Running(), lambda: None, self.spawn)
+        self.pod = PodDependencies(folder, self.runtime, network, self, {}, lambda: None, self.spawn)
 
     def spawn(self, work):
         self.spawned.append(self.tasks.spawn(work))

@@ -1,7 +1,7 @@
 """Runs srun and mpiexec for the agent. The batch script starts it outside the parent, where the uid is the real one.
 
-Each connection brings a command and its three streams, then signal numbers, and is answered with the exit code.
-It ends when its standard input does.
+Each connection brings a command, the job's library path and three streams, and then signal numbers. It is answered
+with the exit code. The launcher ends when its standard input does.
 """
 
 import contextlib
@@ -13,8 +13,6 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-
-from hpk.model.variables import job_variables
 
 SOCKET = "launcher"
 MAX_REQUEST = 1 << 17
@@ -31,11 +29,10 @@ def _serve(connection: socket.socket) -> None:
         request, streams, _, _ = socket.recv_fds(connection, MAX_REQUEST, 3)
         if not request:
             return
-        env = os.environ | {"LD_LIBRARY_PATH": job_variables().library_path}  # the prologue's value
+        argv, library_path = json.loads(request)
+        env = os.environ | {"LD_LIBRARY_PATH": library_path}
         try:
-            process = subprocess.Popen(
-                json.loads(request), stdin=streams[0], stdout=streams[1], stderr=streams[2], env=env
-            )
+            process = subprocess.Popen(argv, stdin=streams[0], stdout=streams[1], stderr=streams[2], env=env)
         except OSError as error:
             connection.send(json.dumps({"error": str(error)}).encode())
             return

@@ -49,7 +49,7 @@ class LauncherClient:
             async with asyncio.timeout(_START_SECONDS):
                 while connection.connect_ex(self._address):  # The launcher may still be starting.
                     await asyncio.sleep(0.02)
-                socket.send_fds(connection, [json.dumps(argv).encode()], streams)
+                socket.send_fds(connection, [json.dumps([argv, job_variables().library_path]).encode()], streams)
                 answer = json.loads(await asyncio.get_running_loop().sock_recv(connection, launcher.MAX_REQUEST))
         except (OSError, ValueError) as error:
             answer = {"error": f"the batch script's launcher does not answer ({error!r})"}
