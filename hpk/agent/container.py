@@ -30,16 +30,6 @@ NOT_READY_RETRY = 3
 MESSAGE_LENGTH = 4096
 
 
-class Running(dict[str, tuple[RunningContainer, Console]]):
-    """The containers that are running now, by name."""
-
-    def __call__(self, name: str) -> tuple[RunningContainer, Console] | None:
-        return self.get(name)
-
-    def names(self) -> list[str]:
-        return list(self)
-
-
 @frozen
 class PodDependencies:
     """What the runners of one pod share. They call `changed` to make the pod decide again."""
@@ -51,9 +41,6 @@ class PodDependencies:
     running: dict[str, tuple[RunningContainer, Console]]  # the containers that run now, by name
     changed: Callable[[], None]
     spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
-
-
-Surroundings = PodDependencies  # until pod.py has changed
 
 
 class ContainerRunner:

@@ -6,7 +6,6 @@ that neither a slow nor a full disk holds up the agent.
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -17,8 +16,6 @@ from hpk.core.codecs.logs import LogEntry
 from hpk.model.plan import Container, Plan
 from hpk.state.layout import PodFolder
 from hpk.state.logs import LogFiles, LogReader, LogWriter
-
-log = logging.getLogger(__name__)
 
 Viewer = Callable[[bytes, bytes], Awaitable[None]]  # gets logs.STDOUT or logs.STDERR, and the data
 
@@ -78,7 +75,7 @@ class Console:
         plan: Plan,
         container: Container,
         attempt: int,
-        warn: Callable[[str], None] = log.warning,
+        warn: Callable[[str], None],
     ) -> None:
         """`warn` is called with the reason each time that writing the log begins to fail."""
         self.container = container

@@ -10,7 +10,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from hpk.agent.container import NOT_READY_RETRY, ContainerRunner, PodDependencies, Running
+from hpk.agent.container import NOT_READY_RETRY, ContainerRunner, PodDependencies
 from hpk.agent.reporter import Reporter
 from hpk.agent.runtime.interface import NotReadyError
 from hpk.agent.runtime.node.memory import memory_kills
@@ -104,9 +104,7 @@ class Pod:
             plan = dataclasses.replace(plan, hostname=os.uname().nodename)
         network = await open_network(plan, self._folder, self._scratch, link.send)
         runtime = await open_runtime(plan, self._folder, self._scratch, network)
-        self._deps = PodDependencies(
-            self._folder, runtime, network, self._reporter, Running(), self._changed, self._spawn
-        )
+        self._deps = PodDependencies(self._folder, runtime, network, self._reporter, {}, self._changed, self._spawn)
         streams = Streams(self._deps.running, network, link)
         self._uplink.listen(network.receive)
         self._uplink.listen(streams.receive)

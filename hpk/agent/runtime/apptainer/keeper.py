@@ -87,22 +87,19 @@ class Keeper:
         def listen() -> None:
             with open(control, "rb", closefd=False, buffering=0) as lines:
                 for line in lines:
-                    self.send(int(line))
-            self.send(signal.SIGKILL)
+                    self.stop_with(int(line))
+            self.stop_with(signal.SIGKILL)
 
         threading.Thread(target=listen, daemon=True).start()
 
-    def send(self, number: int) -> None:
+    def stop_with(self, number: int) -> None:
         self.asked_to_stop = True
         if self._pid:
-            self._signal(number)
+            self.signal(number)
         else:
             self._early.append(number)
 
-    def kill(self) -> None:
-        self._signal(signal.SIGKILL)
-
-    def _signal(self, number: int) -> None:
+    def signal(self, number: int) -> None:
         with contextlib.suppress(OSError):
             if self._pid and not self._ended:
                 os.kill(self._pid, number)
@@ -119,7 +116,7 @@ class Keeper:
             print(f"hpk: cannot run {argv[0]} on {os.uname().nodename}: {error.strerror}", file=sys.stderr)
             return START_ERROR, 0
         for number in self._early:
-            self._signal(number)
+            self.signal(number)
         while (ended := os.wait3(0))[0] != self._pid:
             pass
         self._ended = True

@@ -53,14 +53,14 @@ class Crun:
         self._calls = itertools.count(1)
 
     async def run(self, name: str, bundle: Path, configuration: Json, *, stdin: bool) -> tuple[int, Child]:
-        (bundle / "config.json").write_text(_dumps(configuration))
+        (bundle / "config.json").write_text(json.dumps(configuration, ensure_ascii=False))
         # A keyring for each container would soon pass the user's quota of 200 keys.
         words = ["run", "--no-new-keyring", f"--bundle={bundle}"]
         return await self._detach(words, name, stdin=stdin, tty=configuration["process"]["terminal"])
 
     async def exec(self, name: str, process: Json, *, stdin: bool) -> Child:
         path = self._folder / f"{next(self._calls)}.json"
-        path.write_text(_dumps(process))
+        path.write_text(json.dumps(process, ensure_ascii=False))
         try:
             return (await self._detach(["exec", f"--process={path}"], name, stdin=stdin, tty=process["terminal"]))[1]
         finally:
@@ -101,10 +101,6 @@ class Crun:
             pid_file.unlink(missing_ok=True)
             console_path.unlink(missing_ok=True)
         return pid, await Child(stdio, ended, signaller(pid)).connect()
-
-
-def _dumps(document: Json) -> str:
-    return json.dumps(document, ensure_ascii=False)
 
 
 def _abandon(task: "asyncio.Task[tuple[int, Child]]") -> None:

@@ -36,7 +36,6 @@ class Bundle:
     """The files and mounts of one run."""
 
     def __init__(self, folder: Path, root: Root, state: Path) -> None:
-        self.name = folder.name
         self.folder = folder
         self.root = root
         self.mounts: list[Path] = []
@@ -137,11 +136,11 @@ class CrunRuntime:
         configuration = oci_configuration(
             container, user, env, root=root, binds=binds, hostname=hostname, namespaces=namespaces
         )
-        pid, child = await self._crun.run(bundle.name, bundle.folder, configuration, stdin=container.stdin)
+        pid, child = await self._crun.run(bundle.folder.name, bundle.folder, configuration, stdin=container.stdin)
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
             process = oci_process(container, user, argv, TERMINAL | env if tty else env, tty=tty)
-            return await self._crun.exec(bundle.name, process, stdin=stdin)
+            return await self._crun.exec(bundle.folder.name, process, stdin=stdin)
 
         async def remove() -> None:
             # This is put off so that a pod that has just finished reports first, and leaves it to the batch script.

@@ -117,14 +117,14 @@ def _run(ranks: Ranks, keeper: Keeper, failure: Path) -> int:
 
     def kill() -> None:
         killed.append(True)
-        keeper.kill()
+        keeper.signal(signal.SIGKILL)
 
     with scratch_folder(base_on_this_node(ranks.scratch_base), ranks.label) as folder:
         launch = _for_this_rank(ranks, folder)  # This may join namespaces, so it precedes all threads.
         if ranks.signals_on_stdin:
             keeper.obey(0)
         else:
-            signal.signal(signal.SIGTERM, lambda number, _: keeper.send(number))
+            signal.signal(signal.SIGTERM, lambda number, _: keeper.stop_with(number))
         if ranks.memory_limit:
             Watchdog().watch(meter, kill)
         code, peak = keeper.run(launch, stdin=False)
