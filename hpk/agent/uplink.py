@@ -3,13 +3,13 @@
 import asyncio
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from hpk.base import records
 from hpk.base.errors import HpkError
 from hpk.base.tasks import Alarm, now
 from hpk.base.threads import in_thread
-from hpk.link.client import LinkClient
+from hpk.link.channel import Channel
+from hpk.link.client import LinkClient, Serve
 from hpk.model.messages import Connected, Disconnected, Message, PlanMessage
 from hpk.model.plan import Plan
 from hpk.state.layout import PodFolder
@@ -29,7 +29,7 @@ class Uplink:
         self._alarm = Alarm()
         self._listeners: list[Callable[[Message], None]] = []
         self._early: dict[object, Message] = {}
-        self._server: asyncio.Future[Callable[..., Any]] = asyncio.get_running_loop().create_future()
+        self._server: asyncio.Future[Serve] = asyncio.get_running_loop().create_future()
 
     def listen(self, listener: Callable[[Message], None]) -> None:
         """Pass on the messages that are not plans, beginning with the newest of each subject that came before."""
@@ -37,7 +37,7 @@ class Uplink:
         for message in self._early.values():
             listener(message)
 
-    def serve_with(self, server: Callable[..., Any]) -> None:
+    def serve_with(self, server: Serve) -> None:
         self._server.set_result(server)
 
     def poll_soon(self) -> None:
@@ -46,9 +46,9 @@ class Uplink:
     async def run(self) -> None:
         await asyncio.gather(self.link.run(), self._poll())
 
-    async def _serve(self, *arguments: Any) -> None:
+    async def _serve(self, request: Message | None, channel: Channel) -> None:
         server = await asyncio.shield(self._server)
-        await server(*arguments)
+        await server(request, channel)
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, PlanMessage):

@@ -24,14 +24,12 @@ FIRST_DELAY, LAST_DELAY = 0.1, 5.0
 FLUSH_SECONDS = 2
 STREAM_FLUSH_SECONDS = 10
 
+Serve = Callable[[Message | None, Channel], Awaitable[None]]
+
 
 class LinkClient:
     def __init__(
-        self,
-        folder: ClusterFolder,
-        uid: str,
-        on_message: Callable[[Message], None],
-        on_stream: Callable[[Message | None, Channel], Awaitable[None]],
+        self, folder: ClusterFolder, uid: str, on_message: Callable[[Message], None], on_stream: Serve
     ) -> None:
         """`on_message` also hears Connected and Disconnected.
 

@@ -61,12 +61,12 @@ class LogsWanted(Message):
 
 @frozen
 class LogsWritten(Message):
-    pass
+    """The agent has written to a log since the kubelet last asked."""
 
 
 @frozen
 class UsageWanted(Message):
-    pass
+    """The kubelet asks for one UsageMessage."""
 
 
 @frozen

@@ -12,8 +12,7 @@ from hpk.base.streams import Write, copy
 from hpk.core.codecs import channels, spdy
 from hpk.core.codecs.channels import ProtocolError
 from hpk.kubelet.dependencies import Dependencies, KnownPod
-from hpk.kubelet.server.lookup import find_pod, wait_for_link
-from hpk.kubelet.server.upgrade import Spdy, SpdyUpgrade, WebSocket, is_websocket
+from hpk.kubelet.server.request import Spdy, SpdyUpgrade, WebSocket, find_pod, is_websocket, wait_for_link
 from hpk.link.channel import CHUNK, LinkError
 from hpk.model.messages import ConnectRequest
 

@@ -15,7 +15,7 @@ from hpk.base.threads import in_thread
 from hpk.config.pods import PodSettings
 from hpk.core.codecs.logs import LogEntry, View, notice
 from hpk.kubelet.dependencies import Dependencies, KnownPod
-from hpk.kubelet.server.lookup import find_pod
+from hpk.kubelet.server.request import find_pod
 from hpk.model.messages import Connected, Disconnected, LogsWanted, LogsWritten, Message, ReportMessage
 from hpk.model.report import ContainerReport, Run
 from hpk.state.logs import LogFiles, LogReader, find_tail

@@ -17,7 +17,7 @@ from hpk.base.records import Json
 from hpk.base.times import timestamp
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
-from hpk.kubelet.server.lookup import failure
+from hpk.kubelet.server.request import failure
 from hpk.kubelet.server.usage import LEAST_WINDOW, Reading, UsageMeter, Used
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,7 @@ from aiohttp import web
 from hpk.core.codecs import channels, spdy
 from hpk.core.codecs.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT, ProtocolError
 from hpk.kubelet.dependencies import Dependencies, KnownPod
-from hpk.kubelet.server.lookup import find_pod, wait_for_link
-from hpk.kubelet.server.upgrade import Spdy, SpdyUpgrade, WebSocket, is_websocket
+from hpk.kubelet.server.request import Spdy, SpdyUpgrade, WebSocket, find_pod, is_websocket, wait_for_link
 from hpk.link.channel import CHUNK, Channel, Kind, LinkError, message_in
 from hpk.model.messages import CommandRequest, Exited, Failed, Leave, Resize
 

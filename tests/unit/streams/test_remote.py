@@ -13,7 +13,7 @@ import pytest
 
 from hpk.core.codecs import channels, spdy
 from hpk.core.codecs.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT
-from hpk.kubelet.server import lookup
+from hpk.kubelet.server import request as handlers
 from tests.unit.streams.rig import HostProcess, Rig, until
 
 EXEC, ATTACH, FORWARD = "/exec/ns/p/main", "/attach/ns/p/main", "/portForward/ns/p"
@@ -172,7 +172,7 @@ async def test_what_cannot_work_says_why(rig: Rig, monkeypatch: pytest.MonkeyPat
         await rig.websocket(shell("true"), "v9.channel.k8s.io")
     async with rig.websocket(f"{EXEC}?output=1&command=/no/such/program") as socket:
         assert "No such file" in json.loads((await collect(socket))[STATUS])["message"]
-    monkeypatch.setattr(lookup, "REDIAL_SECONDS", 0)
+    monkeypatch.setattr(handlers, "REDIAL_SECONDS", 0)
     rig.agent.cancel()
     await until(lambda: not rig.links.connected("uid"))
     for path in (shell("true"), FORWARD):

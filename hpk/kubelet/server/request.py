@@ -1,24 +1,62 @@
-"""Turns a request into a WebSocket or a SPDY connection."""
+"""What the handlers share: finding the pod and agent that a request names, and upgrading it to WebSocket or SPDY.
+
+Errors are worded as a real kubelet's, because clients match on them.
+"""
 
 import asyncio
 import contextlib
+import json
 from collections import deque
 from collections.abc import AsyncIterator, Collection
 from typing import Protocol
 
 from aiohttp import WSMsgType, web
 
+from hpk.base.tasks import now
 from hpk.core.codecs import channels, spdy
 from hpk.core.codecs.channels import ProtocolError
-from hpk.kubelet.server.lookup import failure
+from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.link.channel import Wire
+from hpk.link.client import LAST_DELAY
 
+REDIAL_SECONDS = LAST_DELAY + 2  # After a restart of the kubelet, an agent that can reach it is back by then.
 MAX_WEBSOCKET_MESSAGE = 32 << 20  # as on a real kubelet; Python clients send a whole file in one
 # The client hangs up first. If the kubelet did, the client's next ping would reset the connection, and with it
 # the output that a slow client has yet to read.
 LINGER_SECONDS = 600
 
 _VERSION_HEADER = "X-Stream-Protocol-Version"
+
+
+def failure(kind: type[web.HTTPError], reason: str, message: str) -> web.HTTPError:
+    """An error as a Status object. Go clients read a refused upgrade as YAML, and so lose text with a colon."""
+    status = {"kind": "Status", "apiVersion": "v1", "status": "Failure", "reason": reason, "message": message}
+    return kind(text=json.dumps({**status, "code": kind.status_code}), content_type="application/json")
+
+
+def find_pod(deps: Dependencies, request: web.Request) -> KnownPod:
+    name = request.match_info["pod"]
+    known = deps.find(request.match_info["namespace"], name)
+    if known is None:
+        raise web.HTTPNotFound(text=f'pod "{name}" does not exist')
+    return known
+
+
+async def wait_for_link(deps: Dependencies, known: KnownPod, purpose: str) -> None:
+    name = known.pod["metadata"]["name"]
+    deadline = now() + REDIAL_SECONDS
+    while not deps.links.connected(known.folder.uid):
+        if known.over or known.report is None:
+            raise web.HTTPBadRequest(text=f'pod "{name}" is not running')
+        if now() > deadline:
+            raise failure(
+                web.HTTPServiceUnavailable,
+                "ServiceUnavailable",
+                f'{purpose} needs a link from pod "{name}" to the kubelet, and there is none: '
+                f"node {known.report.node} cannot reach {deps.info.address} port {deps.info.ports.link}. "
+                "Status and logs still arrive through the state folder. `hpk doctor` tests the way back",
+            )
+        await asyncio.sleep(0.1)
 
 
 def is_websocket(request: web.Request) -> bool:
