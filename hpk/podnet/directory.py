@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from hpk.base import records
 from hpk.base.threads import in_thread
@@ -29,12 +28,12 @@ class UnknownError(Exception):
         self.key = key
 
 
-@dataclass
 class _Slot:
-    entry: DirectoryEntry | None = None
-    expires: float = 0
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-    fetching: asyncio.Task[None] | None = None
+    def __init__(self) -> None:  # A dataclass would add half a millisecond to every agent's start.
+        self.entry: DirectoryEntry | None = None
+        self.expires = 0.0
+        self.changed = asyncio.Event()
+        self.fetching: asyncio.Task[None] | None = None
 
 
 class Directory:
