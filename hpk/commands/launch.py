@@ -8,7 +8,7 @@ from hpk.commands.home import Home
 from hpk.commands.progress import detail, step
 from hpk.config.settings import Settings
 from hpk.controlplane.start import StartOptions
-from hpk.podnet.choice import choose
+from hpk.podnet.modes.choice import choose
 from hpk.slurm.client import PROGRAMS
 from hpk.tools.paths import Tools
 

@@ -6,7 +6,7 @@ from hpk.commands.env import variables
 from hpk.commands.home import Home
 from hpk.commands.progress import note
 from hpk.model.network import DOMAIN
-from hpk.podnet.shell import run_inside
+from hpk.podnet.modes.shell import run_inside
 from hpk.tools.paths import Tools
 
 

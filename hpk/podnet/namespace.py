@@ -9,12 +9,6 @@ from typing import Self, TypeVar
 from hpk.base import libc
 
 T = TypeVar("T")
-CLONE_NEWNS = libc.CLONE_NEWNS
-
-
-def call(function: str, *arguments: object) -> None:
-    """Make a system call that Python 3.11 has no function for."""
-    libc.checked(getattr(libc.LIBC, function)(*arguments))
 
 
 class Namespace:

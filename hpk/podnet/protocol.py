@@ -6,8 +6,6 @@ entry is also the file network/KEY of the state folder. An agent asks only for w
 not grow with the cluster.
 """
 
-from hpk.model.network import DirectoryEntry
-
 SHELL = "shell-"  # The link id of `hpk shell` begins with this. That of a further node of a job is UID.INDEX.
 
 # These keys are not IP addresses.
@@ -15,6 +13,3 @@ HOSTS = "hosts"  # every name, for pods that have no cluster DNS
 MEMBER_NAMES = "shares"  # the names of the member addresses of parallel jobs
 NODE_PORTS = "node-ports"  # one Service that has every NodePort
 NODES = "nodes"  # the address of each node that has run a pod, under the name "nodes"
-
-Entry = DirectoryEntry
-SHARES = MEMBER_NAMES

@@ -80,7 +80,6 @@ class ClusterFolder:
         self.logs = root / "logs"
         self.leases = root / "owners"
         self.control_job = root / "control-job.json"  # the chain of jobs of `hpk up --as-job`
-        self.control_script = root / "control-job.sh"
         # The provisioner writes these.
         self.volumes = root / "volumes"  # unless volumes.folder names another place
         self.provisioned = root / "provisioned"  # for each volume, a link to its folder

@@ -20,7 +20,7 @@ from hpk.controlplane import host
 from hpk.controlplane.folder import create
 from hpk.controlplane.survey import ProbeResult, filesystem_type
 from hpk.model.flags import Flags
-from hpk.podnet import choice
+from hpk.podnet.modes import choice
 from hpk.slurm.client import interactive_client
 from hpk.state.files import write_atomically
 

@@ -17,7 +17,7 @@ from hpk.model.messages import Disconnected, EntryWanted, MemberJoin, MemberWelc
 from hpk.model.network import API_NAME, AgentContact, DirectoryEntry, NetworkPlan
 from hpk.model.policy import PodIdentity, identity_of, policy_for
 from hpk.model.report import Report
-from hpk.podnet.choice import Finding, remember
+from hpk.podnet.modes.choice import Finding, remember
 from hpk.podnet.protocol import HOSTS, MEMBER_NAMES, NODES, SHELL
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from hpk.base.frozen import frozen
 from hpk.base.streams import Stream
 from hpk.model.network import DOMAIN
 from hpk.podnet.directory import Directory
-from hpk.podnet.protocol import SHARES
+from hpk.podnet.protocol import MEMBER_NAMES
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class Resolver:
                 log.warning("no answer from the cluster's DNS server: %s", str(error) or "timed out")
             answer = reply(parsed, code=SERVER_FAILURE)
         if code_of(answer):
-            name, members = parsed.name.removesuffix(f".{DOMAIN}"), (await self._directory.lookup(SHARES)).names
+            name, members = parsed.name.removesuffix(f".{DOMAIN}"), (await self._directory.lookup(MEMBER_NAMES)).names
             if addresses := members.get(name) or members.get(f"{name}.svc"):
                 answer = reply(parsed, addresses)
         return shorten(answer, parsed) if datagram else answer

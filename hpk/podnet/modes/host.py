@@ -8,9 +8,10 @@ from pathlib import Path
 from hpk.model.messages import Message
 from hpk.model.network import DirectoryEntry
 from hpk.model.plan import Plan
-from hpk.podnet import names, node
+from hpk.podnet import node
 from hpk.podnet.directory import Directory, Send
 from hpk.podnet.interface import T
+from hpk.podnet.modes import names
 from hpk.podnet.protocol import HOSTS
 from hpk.state.layout import ClusterFolder, PodFolder
 

@@ -11,10 +11,11 @@ from hpk.base import records
 from hpk.base.errors import HpkError
 from hpk.model.network import AgentContact
 from hpk.model.plan import Plan
-from hpk.podnet import names, node
+from hpk.podnet import node
 from hpk.podnet.device import Device
 from hpk.podnet.directory import Send
 from hpk.podnet.interface import T
+from hpk.podnet.modes import names
 from hpk.podnet.modes.host import CommonNetwork
 from hpk.podnet.router import Router
 from hpk.state.layout import ClusterFolder

@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 
 from hpk.base.addresses import is_ip
+from hpk.model.network import DirectoryEntry
 from hpk.model.plan import Plan
 from hpk.podnet.directory import Directory
 from hpk.podnet.gateway.gateway import Gateway
@@ -14,7 +15,6 @@ from hpk.podnet.overlay.forwarder import DevicePort, Forwarder, Port
 from hpk.podnet.overlay.packets import NAMES
 from hpk.podnet.overlay.tracker import GATEWAY, HOME_PORT, OUTSIDE, POD, Way
 from hpk.podnet.overlay.tunnels import Tunnel
-from hpk.podnet.protocol import Entry
 from hpk.podnet.router import Router
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
@@ -52,7 +52,7 @@ class Wiring:
     def _adopt(self, tunnel: Tunnel) -> None:
         self._forwarder.post(lambda: self._forwarder.attach(tunnel.peer, tunnel))
 
-    def _on_entry(self, key: str, entry: Entry) -> None:
+    def _on_entry(self, key: str, entry: DirectoryEntry) -> None:
         """Decide again on a Service's datagram flows that were refused, or whose endpoint has left the Service."""
 
         def stale(way: Way) -> bool:

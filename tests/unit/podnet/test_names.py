@@ -12,8 +12,8 @@ from hpk.base.records import Json
 from hpk.kubelet.network.planning import dns_of
 from hpk.model.network import NODE_DNS, NetworkPlan
 from hpk.model.plan import Plan
-from hpk.podnet import names
 from hpk.podnet.gateway import dns
+from hpk.podnet.modes import names
 
 NODE = "#\nnameserver 127.0.0.53\nnameserver 192.0.2.53 # spare\ndomain old\nsearch site.test. .\noptions edns0\n"
 CLUSTER = "search ns.svc.cluster.local svc.cluster.local cluster.local site.test"

@@ -18,7 +18,7 @@ from hpk.model.cause import RefusedError
 from hpk.model.messages import Disconnected, EntryMessage, EntryWanted
 from hpk.model.network import AgentContact, DirectoryEntry, NetworkPlan, Peer
 from hpk.model.policy import PodIdentity
-from hpk.podnet.choice import Finding, choose, remember
+from hpk.podnet.modes.choice import Finding, choose, remember
 from hpk.podnet.protocol import MEMBER_NAMES
 from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder

@@ -33,7 +33,7 @@ from hpk.base.tasks import TaskSet
 from hpk.model.network import API_NAME
 from hpk.model.plan import Container, Image, Mount, Parallel, Plan, Volume
 from hpk.podnet.interface import PodNetwork
-from hpk.podnet.names import node_file
+from hpk.podnet.modes.names import node_file
 from hpk.podnet.node import read_contact
 from hpk.state.files import write_atomically, write_record
 from hpk.state.layout import PodFolder

@@ -18,8 +18,8 @@ from hpk.base.libc import CLONE_NEWNS, LIBC, checked, unshare
 from hpk.base.records import Json
 from hpk.base.threads import in_thread
 from hpk.model.plan import Plan
-from hpk.podnet import names
 from hpk.podnet.interface import PodNetwork
+from hpk.podnet.modes import names
 from hpk.podnet.modes.member import Member
 from hpk.podnet.namespace import Namespace
 from hpk.podnet.protocol import SHELL
