@@ -4,9 +4,6 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from hpk.commands.progress import note as note
-from hpk.commands.progress import step as step
-
 
 def say(text: str = "") -> None:
     click.echo(text)
