@@ -7,9 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from hpk.base.units import format_duration, format_size
-from hpk.config.base import DURATION, SIZE
-from hpk.config.keys import all_fields, choices
-from hpk.config.settings import Settings
+from hpk.config.document import all_fields, choices
+from hpk.config.settings import DURATION, SIZE, Settings
 
 INTRODUCTION = """\
 # Settings

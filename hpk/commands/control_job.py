@@ -18,7 +18,7 @@ from hpk.commands.launch import start_options
 from hpk.config.settings import Settings
 from hpk.controlplane import job
 from hpk.controlplane.folder import previous_info
-from hpk.controlplane.owner import OwnedError, StopRequest, newest_lease
+from hpk.controlplane.lease import OwnedError, StopRequest, newest_lease
 from hpk.controlplane.start import start
 from hpk.controlplane.stop import stop_lease
 from hpk.slurm.client import Slurm

@@ -12,7 +12,7 @@ from hpk.config.cluster import ClusterInfo
 from hpk.config.document import Change, parse_assignment, parse_settings, rewrite
 from hpk.config.settings import Settings
 from hpk.controlplane.folder import read_info
-from hpk.controlplane.owner import live_owner
+from hpk.controlplane.lease import live_owner
 from hpk.state.files import write_atomically
 from hpk.state.layout import ClusterFolder
 

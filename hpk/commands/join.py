@@ -29,7 +29,7 @@ from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane import components
 from hpk.controlplane.folder import previous_info
-from hpk.controlplane.owner import is_local, live_owner, newest_lease
+from hpk.controlplane.lease import is_local, live_owner, newest_lease
 from hpk.controlplane.ready import Readiness
 from hpk.controlplane.start import lifetime_request, start
 from hpk.controlplane.stop import stop

@@ -24,7 +24,7 @@ from hpk.commands.progress import note, relay, step, warn
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import PodSettings
 from hpk.controlplane import sweeper, temporary
-from hpk.controlplane.owner import StopRequest
+from hpk.controlplane.lease import StopRequest
 from hpk.controlplane.start import start
 from hpk.core.codecs.logs import STDERR
 from hpk.state.layout import ClusterFolder

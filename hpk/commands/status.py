@@ -15,7 +15,7 @@ from hpk.commands.workloads import why
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.folder import lack_of_room
 from hpk.controlplane.job import read_chain
-from hpk.controlplane.owner import StopRequest, newest_lease
+from hpk.controlplane.lease import StopRequest, newest_lease
 from hpk.core.request.annotations import JOB_ID
 from hpk.kube.api import Api, path_of
 from hpk.state.layout import ClusterFolder

@@ -19,7 +19,7 @@ from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane import job
 from hpk.controlplane.folder import check_format, create, previous_info
-from hpk.controlplane.owner import Lease, OwnedError, is_local, newest_lease
+from hpk.controlplane.lease import Lease, OwnedError, is_local, newest_lease
 from hpk.controlplane.start import StartOptions, check_change, lifetime_request, start
 from hpk.controlplane.stop import stop
 from hpk.state.layout import ClusterFolder, PodFolder

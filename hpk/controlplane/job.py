@@ -14,7 +14,7 @@ from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError
 from hpk.config.settings import Settings
 from hpk.controlplane.folder import cluster_id
-from hpk.controlplane.owner import newest_lease
+from hpk.controlplane.lease import newest_lease
 from hpk.core.request.job import default_flags, max_time
 from hpk.model.flags import Flags, merge_flags, read_words
 from hpk.slurm.client import Slurm, interactive_client

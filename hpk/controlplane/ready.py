@@ -9,7 +9,7 @@ from pathlib import Path
 from hpk.base.errors import HpkError
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.folder import lack_of_room
-from hpk.controlplane.owner import is_local, newest_lease
+from hpk.controlplane.lease import is_local, newest_lease
 from hpk.kube.api import Api, ApiError, path_of
 from hpk.state.layout import ClusterFolder
 

@@ -17,7 +17,7 @@ from hpk.config.cluster import ClusterInfo, NetworkChoice
 from hpk.config.settings import Settings
 from hpk.controlplane import components, credentials, host
 from hpk.controlplane.folder import cluster_id, create, previous_info, settle_etcd
-from hpk.controlplane.owner import Lease, Stop, StopRequest, newest_lease, take
+from hpk.controlplane.lease import Lease, Stop, StopRequest, newest_lease, take
 from hpk.controlplane.supervisor import Component, SupervisorConfig
 from hpk.slurm.commands import clean_environment
 from hpk.state.files import write_atomically, write_record

@@ -10,7 +10,7 @@ from pathlib import Path
 from hpk.base.errors import HpkError
 from hpk.controlplane import components, job
 from hpk.controlplane.folder import read_info
-from hpk.controlplane.owner import Lease, Stop, StopRequest, is_local, newest_lease
+from hpk.controlplane.lease import Lease, Stop, StopRequest, is_local, newest_lease
 from hpk.controlplane.start import leased, remove_sockets
 from hpk.controlplane.supervisor import Supervised, run_to_end
 from hpk.state.layout import ClusterFolder

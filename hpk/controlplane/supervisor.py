@@ -22,7 +22,7 @@ from pathlib import Path
 from hpk.base.backoff import Backoff
 from hpk.base.frozen import frozen
 from hpk.base.libc import prctl
-from hpk.controlplane.owner import BEAT, PAUSE_AFTER, ComponentState, Lease, Stop, StopRequest, this_process
+from hpk.controlplane.lease import BEAT, PAUSE_AFTER, ComponentState, Lease, Stop, StopRequest, this_process
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
 from hpk.state.volumes import remove_cluster

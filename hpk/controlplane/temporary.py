@@ -11,7 +11,7 @@ from hpk.backends.record import read_job
 from hpk.base.errors import HpkError
 from hpk.controlplane.folder import previous_info
 from hpk.controlplane.job import has_ended
-from hpk.controlplane.owner import CLOCK_SKEW, Lease, is_local, newest_lease
+from hpk.controlplane.lease import CLOCK_SKEW, Lease, is_local, newest_lease
 from hpk.controlplane.start import remove_sockets
 from hpk.controlplane.stop import request_stop, stop
 from hpk.state.layout import ClusterFolder, PodFolder

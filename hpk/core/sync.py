@@ -14,7 +14,7 @@ from typing import Literal
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.base.times import seconds_of
-from hpk.config.pods import PodSettings
+from hpk.config.settings import PodSettings
 from hpk.core.request.job import JobRequest
 from hpk.core.status.outcome import Evidence, Outcome, outcome_of
 from hpk.core.status.pod import FINAL_PHASES, StatusFacts, has_run, pod_status

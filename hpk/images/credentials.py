@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
-from hpk.config.images import registry_name
+from hpk.config.settings import registry_name
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import IO, Protocol
 from pydantic import Field, RootModel
 
 from hpk.base.frozen import frozen
-from hpk.config.images import ImageSettings
+from hpk.config.settings import ImageSettings
 from hpk.images import describe, names, oci, sif, unpack
 from hpk.images.builder import Builder
 from hpk.images.catalog import Catalog, StoredImage

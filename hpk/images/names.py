@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from hpk.base.frozen import frozen
-from hpk.config.images import registry_name
+from hpk.config.settings import registry_name
 from hpk.images.errors import InvalidNameError
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")

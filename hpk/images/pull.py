@@ -8,7 +8,7 @@ import aiohttp
 from yarl import URL
 
 from hpk.base.threads import in_thread
-from hpk.config.images import ImageSettings
+from hpk.config.settings import ImageSettings
 from hpk.images import credentials, describe, oci, unpack
 from hpk.images.builder import Builder
 from hpk.images.catalog import Catalog

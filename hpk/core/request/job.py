@@ -11,8 +11,7 @@ from operator import attrgetter
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.base.units import format_duration, parse_size, parse_time
-from hpk.config.settings import Settings
-from hpk.config.slurm import SlurmSettings
+from hpk.config.settings import Settings, SlurmSettings
 from hpk.core.podspec import resources as needs
 from hpk.core.request.annotations import read_annotations
 from hpk.model.cause import Cause, RefusedError

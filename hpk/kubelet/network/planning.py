@@ -2,7 +2,7 @@
 
 from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
-from hpk.config.network import NetworkSettings, parse_ports
+from hpk.config.settings import NetworkSettings, parse_ports
 from hpk.model.cause import RefusedError
 from hpk.model.network import Dns, NetworkPlan
 from hpk.model.policy import Party, Policy, Rule

@@ -12,7 +12,7 @@ from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.base.tasks import TaskSet
 from hpk.base.threads import in_thread
-from hpk.config.pods import PodSettings
+from hpk.config.settings import PodSettings
 from hpk.core.codecs.logs import LogEntry, View, notice
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.request import find_pod

@@ -10,8 +10,7 @@ import pytest
 from hpk.backends import script
 from hpk.base.errors import HpkError
 from hpk.config.cluster import ClusterInfo
-from hpk.config.runtime import RuntimeSettings
-from hpk.config.settings import Settings
+from hpk.config.settings import RuntimeSettings, Settings
 from hpk.core.request.job import JobRequest
 from hpk.state.layout import PodFolder
 from tests.harness.waiting import eventually

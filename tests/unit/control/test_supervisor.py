@@ -15,9 +15,9 @@ import pytest
 
 from hpk.base.errors import HpkError
 from hpk.base.python import module_command
-from hpk.controlplane import owner
+from hpk.controlplane import lease as owner
 from hpk.controlplane.folder import create, settle_etcd
-from hpk.controlplane.owner import Lease, OwnedError, StopRequest, take
+from hpk.controlplane.lease import Lease, OwnedError, StopRequest, take
 from hpk.controlplane.supervisor import Component, SupervisorConfig
 from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder

@@ -3,7 +3,7 @@
 import dataclasses
 
 from hpk.controlplane import temporary
-from hpk.controlplane.owner import StopRequest, take, this_process
+from hpk.controlplane.lease import StopRequest, take, this_process
 from hpk.state.layout import ClusterFolder
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk.config.pods import PodSettings
+from hpk.config.settings import PodSettings
 from hpk.core import sync
 from hpk.core.request.job import JobRequest
 from hpk.core.status.outcome import Outcome

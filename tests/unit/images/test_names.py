@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from hpk.config.images import ImageSettings
+from hpk.config.settings import ImageSettings
 from hpk.images.errors import InvalidNameError
 from hpk.images.names import parse, sif_path
 

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from hpk.base.records import Json, from_json, to_json
-from hpk.config.network import NetworkSettings
+from hpk.config.settings import NetworkSettings
 from hpk.kubelet.network.planning import _egress_rules
 from hpk.model.policy import PodIdentity, Policy, policy_for
 from hpk.model.selectors import selects

@@ -9,7 +9,7 @@ from hpk.commands import control_job
 from hpk.commands.home import Home
 from hpk.controlplane import job
 from hpk.controlplane.folder import create
-from hpk.controlplane.owner import StopRequest, newest_lease, take
+from hpk.controlplane.lease import StopRequest, newest_lease, take
 from hpk.slurm.client import Slurm
 from hpk.slurm.commands import Result
 from hpk.state.files import write_record
