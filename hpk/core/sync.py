@@ -234,7 +234,7 @@ def _plan(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
     if not facts.pod or facts.stop or facts.finished or facts.shutdown_grace is not None:
         return
     planned = facts.planned
-    if facts.job is None and (has_run(facts.pod) or facts.folder.locked):
+    if facts.job is None and (has_run(facts.pod) or (facts.folder.locked and not facts.folder.unreachable)):
         yield Outcome(LOST)
     if not facts.ensured and planned.make_plan and (planned.ready or facts.job):
         yield Do.ENSURE_JOB
@@ -280,7 +280,7 @@ def _deliver_stop(facts: PodFacts, settings: PodSettings, now: float) -> _Result
 
 def _conclude(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
     folder = facts.folder
-    if folder.unreachable and not (facts.finished or facts.stop):
+    if folder.unreachable and facts.job and facts.job.phase == "ended" and not (facts.finished or facts.stop):
         return  # The missing report may be there, so its absence is no evidence.
     evidence = Evidence(
         facts.job,

@@ -47,6 +47,7 @@ def read_news(folder: PodFolder, *, job_ended: bool) -> tuple[Report | None, Fol
     try:
         folder.lock.stat()
     except OSError as error:
+        errors.append(error)
         locked = not isinstance(error, FileNotFoundError)
     if job_ended:
         try:

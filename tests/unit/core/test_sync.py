@@ -23,6 +23,7 @@ REPORT, LAST_REPORT = Report(1, "1", "n1", 0), Report(2, "1", "n1", 0, finished=
 DELETED = pod(metadata={"deletionTimestamp": "now", "deletionGracePeriodSeconds": 30})
 RUNNING = {"job": Job("running", "1"), "report": REPORT, "plan": PLAN}
 STOPPING = {"pod": DELETED, "stop": Stop(30), "cancel_at": NOW + 50}
+UNREACHABLE = FolderSnapshot(locked=True, unreachable=True)
 OVER = {"job": Job("ended", "1"), "report": LAST_REPORT, "outcome": Outcome()}
 
 
@@ -44,6 +45,12 @@ def decide(facts, now=NOW):
         ({"planned": READY}, Do.ENSURE_JOB),
         ({"planned": Planned(READY.request, READY.make_plan)}, Sleep(math.inf)),
         ({"planned": READY, "folder": FolderSnapshot(locked=True)}, Outcome(sync.LOST)),
+        ({"planned": READY, "folder": UNREACHABLE}, Do.ENSURE_JOB),
+        (
+            {"job": Job("refused", "1", cause=Cause("SlurmRefused")), "folder": UNREACHABLE},
+            Outcome(Cause("SlurmRefused")),
+        ),
+        ({"job": Job("ended", "1", cause=Cause("Cancelled")), "folder": UNREACHABLE}, Sleep(NOW + sync.POLL_ENDED)),
         ({"planned": READY, "shutdown_grace": 5}, Sleep(math.inf)),
         ({"job": Job("held"), "published": False}, Sleep(NOW + sync.QUIET_STARTING)),
         ({"job": Job("queued", "1"), "published": False}, Do.PUBLISH),
