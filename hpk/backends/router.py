@@ -1,21 +1,20 @@
 """The `Backend`. It joins the parts, and sends each pod to a pool where one suits it, or else to a job."""
 
 import asyncio
+import os
 from collections.abc import Callable, Collection, Sequence
 
 from hpk.backends.disk import Reader
 from hpk.backends.interface import Prepare
 from hpk.backends.jobs.follow import REFUSED
-from hpk.backends.jobs.queue import JobQueue, SlurmQueue
+from hpk.backends.jobs.queue import JobQueue, LocalQueue, SlurmQueue
 from hpk.backends.jobs.submitter import Submitter
 from hpk.backends.jobs.watcher import Watcher
 from hpk.backends.ledger import Entry, Ledger
 from hpk.backends.line import WaitingLine
-from hpk.backends.local import Local
 from hpk.backends.pools.allocation import EnclosingJob
 from hpk.backends.pools.files import is_pool
 from hpk.backends.pools.manager import PoolManager
-from hpk.backends.pools.placer import Placer
 from hpk.backends.pools.pool import PoolSource
 from hpk.backends.pools.steps import Steps
 from hpk.backends.record import JobRecord, load_job
@@ -27,6 +26,8 @@ from hpk.model.cause import Cause
 from hpk.model.job import Job
 from hpk.model.site import Site
 from hpk.slurm.client import Slurm
+from hpk.slurm.commands import Runner
+from hpk.slurm.commands import run as run_command
 from hpk.slurm.replies import Row, Unreachable
 from hpk.state.layout import ClusterFolder
 
@@ -35,11 +36,12 @@ _UNREAD = Job("queued", cause=Cause("StateFolderError", "cannot read the record 
 
 
 class Router:
-    """A Slurm cluster has jobs and steps, a local cluster only jobs, and one inside the job `allocation` only steps."""
+    """A Slurm cluster has jobs and steps, a local cluster only jobs, and one that runs inside a job only steps."""
 
     def __init__(
-        self, folder: ClusterFolder, info: ClusterInfo, slurm: Slurm, on_change: Callable[[str], None], allocation: str
+        self, folder: ClusterFolder, info: ClusterInfo, on_change: Callable[[str], None], run: Runner = run_command
     ) -> None:
+        slurm, allocation = Slurm(run), _enclosing_job_id() if info.backend == "allocation" else ""
         self._folder, self._on_change = folder, on_change
         # For each pod whose record could not be read yet, the kubelet's calls that must wait for it.
         self._unread: dict[str, dict[str, Callable[[], None]]] = {}
@@ -47,7 +49,7 @@ class Router:
         ledger = self._ledger = Ledger(self._updated, lambda key: None if is_pool(key) else on_change(key))
         line = self._line = WaitingLine(ledger)
         queue: JobQueue = (
-            Local(folder, self.poll_soon) if info.backend == "local" else SlurmQueue(slurm, folder, info.id)
+            LocalQueue(folder, self.poll_soon) if info.backend == "local" else SlurmQueue(slurm, folder, info.id)
         )
         self._watcher = Watcher(folder, info.settings.slurm.core_hours, queue, ledger, self._is_unread, self._polled)
         self._submitter = Submitter(info, queue, ledger, line, self._watcher)
@@ -64,8 +66,7 @@ class Router:
         )
         self._enclosing = EnclosingJob(allocation, slurm, ledger, line) if allocation else None
         self._source: PoolSource = self._enclosing or self._manager
-        self._steps = Steps(folder, info, slurm, ledger, self._source.pools)
-        self._placer = Placer(ledger, line, self._source, self._steps)
+        self._steps = Steps(folder, info, slurm, ledger, line, self._source)
         self._has_jobs, self._has_steps = not allocation, info.backend != "local"
 
     @property
@@ -86,7 +87,7 @@ class Router:
             async with asyncio.TaskGroup() as tasks:
                 for part in (self._watcher, self._submitter) if self._has_jobs else ():
                     tasks.create_task(part.run())
-                for stage in (self._source, self._placer, self._steps) if self._has_steps else ():
+                for stage in (self._source, self._steps) if self._has_steps else ():
                     tasks.create_task(stage.run())
                 while self._unread:
                     await asyncio.sleep(2)
@@ -170,7 +171,7 @@ class Router:
         record = entry.record
         self._line.sync(entry)
         self._manager.job_changed(entry)
-        (self._placer if entry.step else self._submitter).wake()
+        self._steps.line_changed() if entry.step else self._submitter.wake()
         if record.alive and record.ending and not (old.alive and old.ending):
             self._steps.poll_soon(entry) if entry.step else self._watcher.hurry()
         if old.alive and record.job.phase == "held":  # If Slurm would not make a step, its pool may have ended.
@@ -182,5 +183,11 @@ class Router:
             self._manager.polled(rows)
 
     def _pool_changed(self) -> None:
-        self._placer.wake()
+        self._steps.line_changed()
         self._steps.wake()
+
+
+def _enclosing_job_id() -> str:
+    if job_id := os.environ.get("HPK_ALLOCATION") or os.environ.get("SLURM_JOB_ID"):
+        return job_id
+    raise HpkError("this cluster runs inside a Slurm job, but SLURM_JOB_ID is not set")

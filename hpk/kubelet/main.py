@@ -15,7 +15,7 @@ from pathlib import Path
 
 from prometheus_client import REGISTRY
 
-from hpk.backends.open import open_backend
+from hpk.backends.router import Router
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.config.cluster import ClusterInfo
@@ -103,7 +103,7 @@ async def _run(folder: ClusterFolder, work: Callable[[_Kubelet], Awaitable[None]
     async with Api(folder.service_kubeconfig) as api:
         try:
             async with asyncio.TaskGroup() as tasks:
-                backend = open_backend(folder, info, lambda uid: workers.wake(uid))
+                backend = Router(folder, info, lambda uid: workers.wake(uid))
                 pods = Informer(api, path_of("pods"), fields=f"spec.nodeName={info.settings.node.name}")
                 events = Events(api, info.settings.node.name)
                 deps = Dependencies(folder, info, api, links, backend, events, tasks, pods)

@@ -1,15 +1,27 @@
-"""Where a cluster's jobs go: Slurm's queue, in which a comment tells them from the user's other jobs."""
+"""Where a cluster's jobs go: to Slurm's queue, or for `hpk up --local` to plain processes."""
 
 import asyncio
+import contextlib
+import os
 import re
-from collections.abc import Sequence
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from hpk.backends.processes import script_runners, spawn, watch
+from hpk.base.threads import in_thread
 from hpk.model.flags import Flags
 from hpk.model.site import Site
+from hpk.model.variables import JobVariables
 from hpk.slurm.client import Slurm, output_pattern
+from hpk.slurm.commands import clean_environment
 from hpk.slurm.replies import Reply, Row, Unreachable
+from hpk.slurm.site import this_machine
 from hpk.state.layout import ClusterFolder, PodFolder
+
+_KILL_WAIT = 30  # as Slurm's default
 
 
 class JobQueue(Protocol):
@@ -36,6 +48,8 @@ class JobQueue(Protocol):
 
 
 class SlurmQueue:
+    """A comment tells the cluster's jobs from the user's other jobs."""
+
     def __init__(self, slurm: Slurm, folder: ClusterFolder, cluster_id: str) -> None:
         self._slurm = slurm
         self._one_at_a_time = asyncio.Lock()
@@ -76,3 +90,52 @@ class SlurmQueue:
         """Some sites overwrite the comment. Then the script's path tells."""
         match = self._in_comment.search(text) or ("hpk:" not in text and self._in_command.search(text))
         return match[1] if match else ""
+
+
+class LocalQueue:
+    """A `JobQueue` in which nothing waits. A job's id is the process id of its script."""
+
+    def __init__(self, folder: ClusterFolder, on_exit: Callable[[str], None]) -> None:
+        self._folder, self._on_exit = folder, on_exit
+        self._node = socket.gethostname().partition(".")[0]
+        self._cancelled: dict[str, float] = {}
+
+    async def site(self) -> Site:
+        return this_machine()
+
+    async def submit(self, folder: PodFolder, name: str, flags: Flags) -> Reply:
+        argv = ["bash", "-c", 'HPK_JOB_ID=$$ exec bash "$0"', str(folder.script)]
+        try:
+            child = await in_thread(
+                spawn, argv, folder, clean_environment() | JobVariables(node=self._node).environment()
+            )
+        except OSError as error:
+            return Reply("full", f"cannot start a process: {error.strerror}")
+        watch(child, lambda _: self._on_exit(folder.uid))
+        return Reply("accepted", str(child.pid))
+
+    async def ready(self) -> None:
+        """Scripts start independently of each other."""
+
+    async def queue(self) -> list[Row]:
+        runners = await in_thread(script_runners, self._folder)
+        rows = [Row(str(pid), "RUNNING", uid, nodes=self._node) for pid, uid in runners.items()]
+        self._cancelled = {row.id: self._cancelled[row.id] for row in rows if row.id in self._cancelled}
+        return rows
+
+    async def history(self, ids: Sequence[str]) -> list[Row]:
+        return []
+
+    async def cancel(self, ids: Sequence[str]) -> None:
+        now = time.monotonic()
+        for job in ids:
+            with contextlib.suppress(ProcessLookupError):
+                if now - self._cancelled.setdefault(job, now) < _KILL_WAIT:
+                    os.kill(int(job), signal.SIGTERM)
+                else:
+                    os.killpg(int(job), signal.SIGKILL)
+
+    async def interrupt(self, ids: Sequence[str]) -> None:
+        for job in ids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(job), signal.SIGUSR1)

@@ -2,5 +2,5 @@
 
 A `PoolSource` (pool.py) supplies the allocations and decides about pods that find no room. There are two: manager.py
 has the pools of a Slurm cluster, and allocation.py the one job that a cluster runs inside. Another kind of pool is
-another source. placer.py books room for waiting pods, and steps.py starts and follows them. Read placer.py next.
+another source. Read steps.py next, which books room for waiting pods, starts them and follows them.
 """

@@ -1,20 +1,21 @@
-"""Runs pods as named steps of an allocation, and follows them."""
+"""Books room in a pool for each pod that waits for one, starts it there as a named step, and follows the step."""
 
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import re
 import signal
 import subprocess
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
 from hpk.backends.disk import Reader
 from hpk.backends.ledger import Entry, Ledger
+from hpk.backends.line import Lane, StepKind, WaitingLine
 from hpk.backends.pacing import Polling
-from hpk.backends.pools.pool import Pool
+from hpk.backends.pools.pool import Pool, PoolSource
 from hpk.backends.processes import script_runners, spawn, watch
 from hpk.backends.record import Traces, modified_at, read_traces
 from hpk.backends.script import write_job
@@ -30,7 +31,7 @@ from hpk.model.cause import Cause
 from hpk.model.job import Job
 from hpk.model.report import TERMINATED, Report
 from hpk.model.variables import JobVariables
-from hpk.slurm.allocation import Allocation, Booking
+from hpk.slurm.allocation import Allocation, Booking, Need, left_of, place
 from hpk.slurm.client import Slurm
 from hpk.slurm.commands import clean_environment
 from hpk.slurm.verdicts import verdict
@@ -64,9 +65,16 @@ class Steps:
     """
 
     def __init__(
-        self, folder: ClusterFolder, info: ClusterInfo, slurm: Slurm, ledger: Ledger, pools: Mapping[str, Pool]
+        self,
+        folder: ClusterFolder,
+        info: ClusterInfo,
+        slurm: Slurm,
+        ledger: Ledger,
+        line: WaitingLine,
+        source: PoolSource,
     ) -> None:
-        self._folder, self._info, self._slurm, self._ledger, self._pools = folder, info, slurm, ledger, pools
+        self._folder, self._info, self._slurm, self._ledger, self._pools = folder, info, slurm, ledger, source.pools
+        self._line, self._source, self._line_alarm = line, source, Alarm()
         self._children: dict[str, int] = {}
         self._stages: dict[str, _Stage] = {}  # A step that is not listed here is an orphan.
         self._terminated: dict[str, float] = {}
@@ -76,6 +84,7 @@ class Steps:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_files())
+            tasks.create_task(self._serve_line(tasks))
             while True:
                 await self._cancel([entry for entry in self._ledger.live_steps.values() if entry.record.ending])
                 orphans = [entry for entry in self._ledger.live_steps.values() if self._stage(entry) == "orphan"]
@@ -86,13 +95,42 @@ class Steps:
     def wake(self) -> None:
         self._files_alarm.ring()
 
+    def line_changed(self) -> None:
+        self._line_alarm.ring()
+
     def poll_soon(self, entry: Entry) -> None:
         if entry.key not in self._children or entry.record.ending:
             self._polling.hurry(now())
             self._slurm_alarm.ring()
         self.wake()
 
-    async def launch(self, entry: Entry, request: JobRequest, pool: Pool) -> None:
+    async def _serve_line(self, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            for lane in list(self._line.steps.values()):
+                await self._serve(lane, tasks)
+            await self._line_alarm.wait(now() + 1 if self._line.steps else math.inf)
+
+    async def _serve(self, lane: Lane[StepKind], tasks: asyncio.TaskGroup) -> None:
+        while (entry := lane.first()) and entry.request:
+            candidates = self._source.candidates(lane.kind)
+            for pool in candidates:
+                if pool.paused_until < now() and (bookings := self._place(lane.kind.need, pool)):
+                    self._ledger.begin(entry, replace(entry.record, pool=pool.key, bookings=bookings))
+                    self._source.used(pool)
+                    tasks.create_task(self._launch(entry, entry.request, pool))
+                    break
+            else:
+                self._source.no_room(lane, candidates)
+                return
+            await asyncio.sleep(0)
+
+    def _place(self, need: Need, pool: Pool) -> tuple[Booking, ...]:
+        assert pool.allocation
+        steps = self._ledger.booked.get(pool.key, {}).values()
+        booked = (booking for step in steps for booking in step.record.bookings)
+        return place(need, left_of(pool.allocation.nodes, booked), pool.allocation.nodes)
+
+    async def _launch(self, entry: Entry, request: JobRequest, pool: Pool) -> None:
         """Start the step of an entry that has begun with its bookings."""
         folder, allocation, bookings = entry.folder, pool.allocation, entry.record.bookings
         assert allocation

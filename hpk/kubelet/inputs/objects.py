@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from hpk.base.records import Json
 from hpk.core.podspec.sources import Reference
@@ -14,18 +13,12 @@ from hpk.kubelet.inputs import triggers
 _Key = tuple[str, str, str]  # resource, namespace, name
 
 
-@dataclass
-class _Watch:
-    informer: Informer
-    task: asyncio.Task[None]
-
-
 class Objects:
     """It has one watch for each resource. In a joined cluster it has one for each object, to see no other Secret."""
 
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
-        self._watches: dict[_Key, _Watch] = {}
+        self._watches: dict[_Key, tuple[Informer, asyncio.Task[None]]] = {}
         self._users: dict[_Key, set[str]] = {}
         self._used: dict[str, set[_Key]] = {}
 
@@ -50,16 +43,17 @@ class Objects:
             self._users[key].discard(uid)
             if not self._users[key]:
                 del self._users[key]
-                if watch := self._watches.pop(key, None):
-                    watch.task.cancel()
+                if key in self._watches:
+                    _, task = self._watches.pop(key)
+                    task.cancel()
 
     def _informer(self, key: _Key) -> Informer:
         resource, namespace, name = scope = key if self._deps.info.joined else (key[0], "", "")
         if scope not in self._watches:
             informer = Informer(self._deps.api, path_of(resource, namespace), fields=name and f"metadata.name={name}")
             informer.listen(lambda old, new: self._changed(resource, new or old or {}))
-            self._watches[scope] = _Watch(informer, self._deps.spawn(informer.run()))
-        return self._watches[scope].informer
+            self._watches[scope] = informer, self._deps.spawn(informer.run())
+        return self._watches[scope][0]
 
     def _changed(self, resource: str, item: Json) -> None:
         key = resource, item["metadata"]["namespace"], item["metadata"]["name"]

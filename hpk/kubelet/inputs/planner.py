@@ -1,15 +1,12 @@
 """Gathers what a pod's plan and its job's request are made from, and has hpk.core make them."""
 
-import dataclasses
-import functools
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hpk.base.backoff import Backoff
 from hpk.base.records import Json
-from hpk.config.cluster import ClusterInfo
 from hpk.core.podspec.pod import can_begin, plan_pod, with_gpus
 from hpk.core.podspec.sources import BlockedError, Sources, claim_name, main_container, mounted_volumes, references
 from hpk.core.podspec.support import check_supported, support_warnings
@@ -94,9 +91,16 @@ class Planner:
         parallel = settled.parallel if settled else parallel_for(pod, request)
         network = self._network_plan(pod, parallel, settled)
         warnings = (*request.warnings, *support_warnings(pod, joined=info.joined))
+
+        def make_plan() -> Plan:
+            plan, logs = plan_pod(pod, sources, previous), info.settings.pods
+            plan = replace(plan, network=network, parallel=parallel, tools=str(info.tools))
+            plan = replace(plan, log_size=logs.log_size, log_files=logs.log_files)
+            gpus = 0 if request.resources.gpu_limits else request.resources.gpus
+            return with_gpus(plan, main_container(pod), gpus) if gpus else plan
+
         try:
             sources = await self._sources(pod, gathered, previous, request, network)
-            make_plan = functools.partial(_make_plan, pod, sources, previous, request, network, parallel, info)
             plan = make_plan()
         except (BlockedError, ApiError) as error:
             retry_at = time.time() + gathered.backoff.next()
@@ -178,25 +182,3 @@ class Planner:
             services[about["name"]] = new
         else:
             del services[about["name"]]
-
-
-def _make_plan(
-    pod: Json,
-    sources: Sources,
-    previous: Plan | None,
-    request: JobRequest,
-    network: NetworkPlan,
-    parallel: Parallel | None,
-    info: ClusterInfo,
-) -> Plan:
-    logs = info.settings.pods
-    plan = dataclasses.replace(
-        plan_pod(pod, sources, previous),
-        network=network,
-        parallel=parallel,
-        log_size=logs.log_size,
-        log_files=logs.log_files,
-        tools=str(info.tools),
-    )
-    gpus = 0 if request.resources.gpu_limits else request.resources.gpus
-    return with_gpus(plan, main_container(pod), gpus) if gpus else plan

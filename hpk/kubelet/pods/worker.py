@@ -6,7 +6,6 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from hpk.base.backoff import Backoff
 from hpk.base.records import Json
@@ -20,6 +19,7 @@ from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.events import PodEvents
 from hpk.kubelet.inputs import triggers
+from hpk.kubelet.inputs.planner import Planner
 from hpk.kubelet.pods import files
 from hpk.model.cause import Cause
 from hpk.model.job import Job
@@ -35,20 +35,10 @@ _CALL_THE_API = (Do.PLAN, Do.PUBLISH, Do.DELETE_POD)
 _ORDINARY_WAITS = ("SlurmPending", "JobCap", "SubmissionPaced", "PoolFull", "PoolStarting")
 
 
-class Planning(Protocol):
-    """What a worker needs of hpk.kubelet.inputs.planner."""
-
-    async def plan(self, pod: Json, previous: Plan | None, *, submitted: bool) -> Planned: ...
-
-    def observe(self, uid: str, report: Report) -> None: ...
-
-    def release(self, uid: str) -> None: ...
-
-
 class Worker:
     """Methods that bring news only note it. `sync` acts on it, and is never called twice at once."""
 
-    def __init__(self, deps: Dependencies, planner: Planning, folder: PodFolder, wake: Callable[[str], None]) -> None:
+    def __init__(self, deps: Dependencies, planner: Planner, folder: PodFolder, wake: Callable[[str], None]) -> None:
         self.folder, self.facts = folder, PodFacts()
         self._deps, self._planner, self._uid, self._wake = deps, planner, folder.uid, wake
         self._events = PodEvents(deps.events)

@@ -13,7 +13,8 @@ from hpk.base.tasks import Alarm
 from hpk.base.threads import in_thread
 from hpk.kube.api import ApiError
 from hpk.kubelet.dependencies import Dependencies
-from hpk.kubelet.pods.worker import Planning, Worker
+from hpk.kubelet.inputs.planner import Planner
+from hpk.kubelet.pods.worker import Worker
 from hpk.model.messages import Connected, Disconnected, Message, ReportMessage
 from hpk.model.plan import Plan
 from hpk.state.files import remove_tree
@@ -34,7 +35,7 @@ class _Slot:
 
 
 class Workers:
-    def __init__(self, deps: Dependencies, planner: Planning) -> None:
+    def __init__(self, deps: Dependencies, planner: Planner) -> None:
         self._deps, self._planner = deps, planner
         self._slots: dict[str, _Slot] = {}
         self._turns = {new: asyncio.Semaphore(AT_ONCE) for new in (True, False)}

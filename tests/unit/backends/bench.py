@@ -7,8 +7,8 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from hpk.backends.open import open_backend
 from hpk.backends.pools.files import PoolSpec, ask_for_pool, new_pool_folder, read_state
+from hpk.backends.router import Router
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.core.request.job import JobRequest, Resources
@@ -44,7 +44,7 @@ class Bench:
         if sections:
             self.settings = Settings.model_validate(sections)
         info = ClusterInfo.model_construct(id="c1", backend=self.kind, settings=self.settings, tools=self.folder.root)
-        self.backend = open_backend(self.folder, info, self.changes.append, self.slurm)
+        self.backend = Router(self.folder, info, self.changes.append, self.slurm)
         uids = sorted(path.name for path in self.folder.pods.iterdir())
         await self.backend.start(uids)
         self._task = asyncio.create_task(self.backend.run())

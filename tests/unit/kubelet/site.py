@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from random import Random
 
-from hpk.backends.open import open_backend
+from hpk.backends.router import Router
 from hpk.base.records import loads
 from hpk.config.cluster import ClusterInfo
 from hpk.kube.informer import Informer
@@ -87,7 +87,7 @@ class Site:
             | dict.fromkeys(("tools", "images", "volumes", "sockets"), "/nowhere")
         )
         async with asyncio.TaskGroup() as tasks:
-            backend = open_backend(self.folder, info, lambda uid: workers.wake(uid), run=self.slurm)
+            backend = Router(self.folder, info, lambda uid: workers.wake(uid), run=self.slurm)
             events, pods = Events(self.api, "node"), Informer(self.api, "/api/v1/pods")
             deps = Dependencies(self.folder, info, self.api, self.links, backend, events, tasks, pods)
             self.network = Network()
