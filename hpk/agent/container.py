@@ -15,8 +15,8 @@ from typing import Any
 
 from hpk.agent.output import Console
 from hpk.agent.probes.prober import Prober, run_handler, run_hook
-from hpk.agent.reporter import Reporter
 from hpk.agent.runtime.interface import NotReadyError, RunningContainer, Runtime, StartError
+from hpk.agent.uplink import Reporter
 from hpk.base.frozen import frozen
 from hpk.core.lifecycle.actions import Observed, next_backoff
 from hpk.model.cause import Cause

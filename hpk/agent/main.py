@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from hpk.agent.pod import Pod
-from hpk.agent.reporter import Reporter
 from hpk.agent.runtime.node.scratch import relay_signals
-from hpk.agent.uplink import Uplink
+from hpk.agent.uplink import Reporter, Uplink
 from hpk.base.errors import HpkError
 from hpk.model.cause import Cause
 from hpk.model.plan import Plan

@@ -1,8 +1,8 @@
 """Runs a pod from its first container to its last, by carrying out what hpk.core.lifecycle decides."""
 
 import asyncio
-import contextlib
 import dataclasses
+import math
 import os
 import time
 import traceback
@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from hpk.agent.container import NOT_READY_RETRY, ContainerRunner, PodDependencies
-from hpk.agent.reporter import Reporter
 from hpk.agent.runtime.interface import NotReadyError
 from hpk.agent.runtime.node.memory import memory_kills
 from hpk.agent.runtime.select import open_runtime
 from hpk.agent.streams import Streams
-from hpk.agent.uplink import Uplink
+from hpk.agent.uplink import Reporter, Uplink
 from hpk.base.errors import HpkError
-from hpk.base.tasks import TaskSet
+from hpk.base.tasks import Alarm, TaskSet
 from hpk.core.lifecycle.actions import Actions, must_end_first, next_actions, restarts_regardless
 from hpk.model.cause import Cause
 from hpk.model.messages import Connected
@@ -44,7 +43,7 @@ class Pod:
         self._kills_before = memory_kills()
         self._tasks = TaskSet()
         self._crash: BaseException | None = None
-        self._wake = asyncio.Event()
+        self._alarm = Alarm()
         uplink.on_plan = self._changed
         uplink.listen(lambda message: reporter.resend() if isinstance(message, Connected) else None)
         reporter.describe = self._describe
@@ -75,10 +74,7 @@ class Pod:
             deps = await self._set_up()
             while not (self._stopping and all(runner.idle.is_set() for runner in self._runners.values())):
                 wake_at = await self._step(deps)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(None if wake_at is None else wake_at - time.time()):
-                        await self._wake.wait()
-                self._wake.clear()
+                await self._alarm.wait(asyncio.get_running_loop().time() + wake_at - time.time())
                 if self._crash:
                     raise self._crash
         except (HpkError, NotReadyError, OSError) as error:
@@ -114,7 +110,7 @@ class Pod:
         self._spawn(self._watch_storage(self._deps))
         return self._deps
 
-    async def _step(self, deps: PodDependencies) -> float | None:
+    async def _step(self, deps: PodDependencies) -> float:
         """Do what is due, and say when the next step is due if nothing happens."""
         plan = self._plan
         if plan is not self._prepared:
@@ -122,7 +118,7 @@ class Pod:
         now = time.time()
         deadline = None if plan.active_deadline is None else self._reporter.started_at + plan.active_deadline
         if self._stopping:
-            return None
+            return math.inf
         self._actions = next_actions(plan, {name: runner.observed for name, runner in self._runners.items()}, now)
         self._reporter.changed()
         if self._actions.complete:
@@ -132,7 +128,7 @@ class Pod:
         elif self._mounted:
             self._carry_out(plan)
         retry = None if plan is self._prepared else now + NOT_READY_RETRY
-        return min(filter(None, (self._actions.wake_at, deadline, retry)), default=None)
+        return min(filter(None, (self._actions.wake_at, deadline, retry)), default=math.inf)
 
     async def _adopt(self, plan: Plan, deps: PodDependencies) -> None:
         for container in plan.containers:
@@ -194,7 +190,7 @@ class Pod:
         return fields
 
     def _changed(self) -> None:
-        self._wake.set()
+        self._alarm.ring()
         self._reporter.changed()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -205,4 +201,4 @@ class Pod:
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and task.exception():
             self._crash = task.exception()
-            self._wake.set()
+            self._alarm.ring()

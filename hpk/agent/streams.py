@@ -36,8 +36,7 @@ class Streams:
                 console.logbook.on_write = lambda: self._link.send(messages.LogsWritten())
         elif isinstance(message, messages.UsageWanted):
             usage = {name: container.usage() for name, (container, _) in self._containers.items()}
-            figures = {name: (used.cpu_seconds, used.memory_bytes) for name, used in usage.items()}
-            self._link.send(messages.UsageMessage(time.monotonic(), figures))
+            self._link.send(messages.UsageMessage(time.monotonic(), usage))
 
     async def serve(self, request: Message | None, channel: Channel) -> None:
         if isinstance(request, CommandRequest):

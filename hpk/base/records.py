@@ -28,7 +28,7 @@ def stored_as(key: str, default: T) -> T:
 
 
 def to_json(record: Any) -> Json:
-    return cast(Json, _plain(record))
+    return cast(Json, json.loads(dumps(record)))
 
 
 def from_json(kind: type[T], data: Any) -> T:
@@ -39,7 +39,7 @@ def from_json(kind: type[T], data: Any) -> T:
 
 
 def dumps(record: Any) -> bytes:
-    return json.dumps(_plain(record), separators=(",", ":")).encode()
+    return json.dumps(record, separators=(",", ":"), default=_object_of).encode()
 
 
 def loads(kind: type[T], text: bytes) -> T:
@@ -50,14 +50,9 @@ def loads(kind: type[T], text: bytes) -> T:
     return from_json(kind, data)
 
 
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return {key: _plain(getattr(value, field.name)) for key, field in _fields(value.__class__).items()}
+def _object_of(record: Any) -> Json:
+    """json calls this for each record that it meets, and walks all else itself, which is much the faster way."""
+    return {key: getattr(record, field.name) for key, field in _fields(record.__class__).items()}
 
 
 @functools.cache

@@ -11,12 +11,15 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from hpk.base.tasks import now
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 MOST_THREADS = 64  # once this many calls hang, the others wait too
+PATIENCE = 0.5  # seconds after which callers stop waiting for a Refreshed, and use the value that it has
 _STALL = 0.02  # seconds for which the queue may stand still before another thread starts
 _IDLE = 30  # seconds without work after which a thread ends
 
@@ -30,6 +33,50 @@ async def in_thread(function: Callable[P, T], *arguments: P.args, **named: P.kwa
     if not result.done():
         _POOL.watch(loop)
     return await result
+
+
+async def on_own_thread(work: Callable[[], T]) -> T:
+    """Run `work` on a thread that ends with it, so that it may change namespaces, or block for good."""
+    result: Future[T] = Future()
+    threading.Thread(target=fulfil, args=(result, work), daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    """Make the call unless the future is cancelled, and leave its result or its error there for another thread."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:  # noqa: BLE001 - raised again in the caller
+            future.set_exception(error)
+
+
+class Refreshed(Generic[T]):
+    """Keeps a value that comes from files, such as a certificate, usable while their filesystem is away."""
+
+    def __init__(self, read: Callable[[], T]) -> None:
+        self._read = read
+        self._value: T | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._deadline = 0.0
+
+    async def get(self) -> T:
+        """Read the value again in a thread, and return the last good one if that fails or stalls.
+
+        The first read belongs to start-up: it runs on the loop, and its error is raised.
+        """
+        if self._value is None:
+            self._value = self._read()
+            return self._value
+        if self._reading is None or self._reading.done():
+            self._reading, self._deadline = asyncio.create_task(self._refresh()), now() + PATIENCE
+        if (left := self._deadline - now()) > 0:
+            await asyncio.wait([self._reading], timeout=left)
+        return self._value
+
+    async def _refresh(self) -> None:
+        with contextlib.suppress(OSError):
+            self._value = await in_thread(self._read)
 
 
 class _Pool(Executor):
@@ -75,11 +122,7 @@ class _Pool(Executor):
 
     def _run(self, future: Future[Any], call: Callable[[], Any]) -> None:
         self._begun += 1
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(call())
-            except BaseException as error:  # noqa: BLE001 - raised again in the caller
-                future.set_exception(error)
+        fulfil(future, call)
 
 
 _POOL = _Pool()

@@ -10,7 +10,7 @@ import aiohttp
 
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
-from hpk.base.refreshed import Refreshed
+from hpk.base.threads import Refreshed
 from hpk.kube.kubeconfig import load_credentials
 
 MERGE = "application/merge-patch+json"

@@ -4,7 +4,7 @@ import socket
 import ssl
 from pathlib import Path
 
-from hpk.base.refreshed import Refreshed
+from hpk.base.threads import Refreshed
 from hpk.state.layout import ClusterFolder
 
 SERVER_NAME = "hpk-link"

@@ -4,10 +4,8 @@ A message is one JSON object. Agents of an older release keep running across an 
 may change. A field with a default can be added, and so can a message, because both ends ignore what they do not know.
 """
 
-import dataclasses
-import functools
 import json
-from typing import Any, Literal
+from typing import Literal
 
 from hpk.base import records
 from hpk.base.frozen import frozen
@@ -190,8 +188,7 @@ def encode(message: Message) -> bytes:
         fields = {"kind": "connect", **fields}
     elif name := _TYPES.get(type(message)):
         fields = {"type": name, **fields}
-    # One entry may go to a thousand agents, and json walks it much faster than records.to_json would.
-    return json.dumps(fields, separators=(",", ":"), default=_fields_of).encode()
+    return records.dumps(fields)
 
 
 def decode(payload: bytes) -> Message | None:
@@ -215,12 +212,3 @@ def _kind_of(data: records.Json) -> type[Message] | None:
     if "kind" in data:
         return _BY_KIND.get(data["kind"])
     return next((kind for field, kind in _BY_FIELD.items() if field in data), None) if data else Accepted
-
-
-def _fields_of(record: Any) -> records.Json:
-    return {key: getattr(record, name) for key, name in _keys(record.__class__)}
-
-
-@functools.cache
-def _keys(kind: Any) -> list[tuple[str, str]]:
-    return [(field.metadata.get("key", field.name), field.name) for field in dataclasses.fields(kind)]

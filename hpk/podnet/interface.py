@@ -3,34 +3,44 @@
 import socket
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from hpk.model.messages import Message
 from hpk.model.plan import Plan
+from hpk.podnet import node
+from hpk.podnet.directory import Directory, Send
+from hpk.state.layout import ClusterFolder
 
 T = TypeVar("T")
 
 
-class PodNetwork(Protocol):
-    pod_ip: str
-    host_ip: str
-    contact: str  # goes into the report, for the kubelet to pass to other pods
-    warnings: tuple[str, ...]  # what the pod has to do without on this node; each becomes an Event
-    namespace: str | None  # a path for containers to join, or None to stay in the agent's own
-    hosts: Path  # for /etc/hosts; rewritten in place
-    resolv_conf: Path
-    env: dict[str, str]  # new values for those of these variables that a container has
+class PodNetwork:
+    """Each mode extends this, which is a pod with no namespace of its own and nothing to filter."""
+
+    def __init__(self, plan: Plan, folder: ClusterFolder, scratch: Path, send: Send, pod_ip: str, host_ip: str) -> None:
+        self.pod_ip, self.host_ip = pod_ip, host_ip
+        self.contact = ""  # goes into the report, for the kubelet to pass to other pods
+        self.warnings: tuple[str, ...] = ()  # what the pod has to do without on this node; each becomes an Event
+        self.namespace: str | None = None  # a path for containers to join, or None to stay in the agent's own
+        self.hosts, self.resolv_conf = scratch / "hosts", scratch / "resolv.conf"  # for /etc; rewritten in place
+        self.env: dict[str, str] = {}  # new values for those of these variables that a container has
+        self._plan = plan
+        self._directory = Directory(folder, send)
 
     def update(self, plan: Plan) -> None:
-        """Take a newer plan."""
+        """Take a newer plan. Only the overlay uses anything that can change."""
 
     def receive(self, message: Message) -> None:
         """Take a message from the link. Those that do not concern the directory are ignored."""
+        self._directory.receive(message)
 
     async def connect(self, host: str, port: int) -> socket.socket:
         """Open a non-blocking TCP connection from inside the pod, for a probe or a port-forward. Raises OSError."""
+        return await node.connect(host, port)
 
     def spawn(self, start: Callable[[], T]) -> T:
         """Call `start`, which forks a container's runtime, on a thread that carries the fast path's filter, if any."""
+        return start()
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """End what the mode has started."""

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from typing import Protocol
 
-from hpk.base.frozen import frozen
 from hpk.model.cause import Cause
 from hpk.model.plan import Container, Plan
 
@@ -19,12 +18,6 @@ class NotReadyError(Exception):
 
 class StartError(Exception):
     """The command could not be executed. For a container, this counts as a run that exited with 128."""
-
-
-@frozen
-class Usage:
-    cpu_seconds: float
-    memory_bytes: int
 
 
 class Process(Protocol):
@@ -53,7 +46,8 @@ class RunningContainer(Process, Protocol):
     async def exec(self, argv: Sequence[str], *, stdin: bool = False, tty: bool = False) -> Process:
         """Start a command with the container's user, variables, folder and namespaces. Raises StartError."""
 
-    def usage(self) -> Usage: ...
+    def usage(self) -> tuple[float, int]:
+        """Return the CPU seconds and the bytes of memory."""
 
     def termination_message(self) -> str: ...
 

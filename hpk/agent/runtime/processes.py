@@ -13,9 +13,9 @@ import struct
 import termios
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from hpk.agent.runtime.node import procfs
+from hpk.base.frozen import frozen
 from hpk.base.libc import LIBC, memfd_create
 
 Argv = Sequence[str | Path]
@@ -72,7 +72,8 @@ class HelperError(Exception):
     """A helper program failed. The message is what it printed."""
 
 
-class Exit(NamedTuple):
+@frozen
+class Exit:
     code: int  # or 128 plus the signal
     peak_memory: int = 0  # the largest resident size of the process, or of one that it waited for
     out_of_memory: bool = False

@@ -6,13 +6,14 @@ import os
 import signal
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from hpk.agent.runtime.interface import Process, StartError, Usage
+from hpk.agent.runtime.interface import Process, StartError
 from hpk.agent.runtime.node.memory import KILLED, Meter, Watchdog
 from hpk.agent.runtime.node.paths import disk_usage
 from hpk.agent.runtime.processes import Child, Exit
 from hpk.agent.runtime.volumes import PodVolumes, size_text
+from hpk.base.frozen import frozen
 from hpk.base.threads import in_thread
 from hpk.model.plan import Container, Plan
 
@@ -25,7 +26,8 @@ class Exec(Protocol):
     async def __call__(self, argv: Sequence[str], *, stdin: bool, tty: bool) -> Process: ...
 
 
-class Parts(NamedTuple):
+@frozen
+class Parts:
     """What a runtime supplies for one run."""
 
     child: Child
@@ -51,6 +53,7 @@ class StartedContainer:
         self.resize, self.signal = child.resize, child.signal
         self._watchdog = watchdog
         self._meter = Meter(parts.list_pids, container.memory_limit, _file_allowance(container) + parts.overhead)
+        self.usage = self._meter.usage
         self._message: str | None = None
         self._code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         if container.memory_limit:
@@ -69,9 +72,6 @@ class StartedContainer:
             self.signal(number)
             return await Child.succeeded()
         return await self.parts.exec(argv, stdin=stdin, tty=tty)
-
-    def usage(self) -> Usage:
-        return Usage(*self._meter.usage())
 
     def termination_message(self) -> str:
         if self._message is not None:

@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from hpk.agent.runtime.interface import NotReadyError
 from hpk.agent.runtime.node.paths import Bind, in_root
+from hpk.base.frozen import frozen
 from hpk.base.machine import DEFAULT_PATH
 from hpk.model.plan import Container, Security
 
@@ -18,7 +18,8 @@ _SWITCHERS = ("gosu", "su-exec", "setpriv")
 _HOST = "/dev/.hpk"  # where switch_user.sh finds the node's own unshare
 
 
-class User(NamedTuple):
+@frozen
+class User:
     uid: int
     gid: int
     home: str

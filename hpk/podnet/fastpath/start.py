@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from hpk.base.errors import HpkError
+from hpk.base.threads import fulfil
 from hpk.podnet.fastpath import kernel
 from hpk.podnet.namespace import Namespace
 from hpk.podnet.node import interface_address
@@ -49,7 +50,7 @@ class FastPath:
         self._interface = _interface_of(host_ip)
         self._listener = _listen(host_ip, self._interface)
         self.port: int = self._listener.getsockname()[1]
-        self._work: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         # One thread starts all containers, so that they inherit one filter. As their parent, it must outlive them.
         threading.Thread(target=self._run_work, name="spawner", daemon=True).start()
         try:
@@ -65,7 +66,7 @@ class FastPath:
     def spawn(self, start: Callable[[], T]) -> T:
         """Call `start` on the thread that has the filter, so that the processes that it starts have it too."""
         outcome: Future[T] = Future()
-        self._work.put((start, outcome))
+        self._work.put((outcome, start))
         return outcome.result()
 
     def close(self) -> None:
@@ -77,11 +78,7 @@ class FastPath:
 
     def _run_work(self) -> None:
         while work := self._work.get():
-            start, outcome = work
-            try:
-                outcome.set_result(start())
-            except Exception as error:  # noqa: BLE001 - raised again on the calling thread
-                outcome.set_exception(error)
+            fulfil(*work)
 
     def _dispatch(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # A signal would cut a hand-over short.

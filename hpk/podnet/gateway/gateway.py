@@ -11,7 +11,7 @@ from hpk.base import streams
 from hpk.base.errors import HpkError
 from hpk.base.streams import Stream
 from hpk.base.tasks import TaskSet
-from hpk.link.tls import SERVER_NAME, TlsIdentity, keep_alive
+from hpk.link.tls import SERVER_NAME, keep_alive, link_identity
 from hpk.model.network import NetworkPlan
 from hpk.podnet import node
 from hpk.podnet.device import open_device
@@ -35,10 +35,7 @@ class Upstream:
 
     def __init__(self, folder: ClusterFolder) -> None:
         self._folder = folder
-        name = "link-agent"
-        self._identity = TlsIdentity(
-            folder.certificate(name), folder.key(name), folder.certificate("link-ca"), server=False
-        )
+        self._identity = link_identity(folder, server=False)
         self._address = ""  # the one that worked last
 
     async def api(self) -> Stream:

@@ -60,6 +60,10 @@ def cluster_hosts_text(names: Mapping[str, tuple[str, ...]], namespace: str) -> 
     return "".join(lines)
 
 
+def write_resolv_conf(path: Path, plan: Plan, *, cluster_dns: bool) -> None:
+    rewrite(path, resolv_text(plan, node_file("resolv.conf"), cluster_dns=cluster_dns))
+
+
 def resolv_text(plan: Plan, node: str, *, cluster_dns: bool) -> str:
     """`node` is the node's file."""
     network = plan.network

@@ -14,9 +14,8 @@ from hpk.model.plan import Plan
 from hpk.podnet import node
 from hpk.podnet.device import Device
 from hpk.podnet.directory import Send
-from hpk.podnet.interface import T
+from hpk.podnet.interface import PodNetwork, T
 from hpk.podnet.modes import names
-from hpk.podnet.modes.host import CommonNetwork
 from hpk.podnet.router import Router
 from hpk.state.layout import ClusterFolder
 
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from hpk.podnet.modes.wiring import Wiring
 
 
-class ForwardedNetwork(CommonNetwork):
+class ForwardedNetwork(PodNetwork):
     """A device whose frames the agent forwards, and cluster DNS. CNI mode uses this too, for Services.
 
     Many pods never send a packet, so the forwarder is imported and started only with the first one.
@@ -40,7 +39,7 @@ class ForwardedNetwork(CommonNetwork):
         self._wiring: Wiring | None = None
         self._watched: list[int] = []
         self._wake_on(fd)
-        self._write_resolv_conf(cluster_dns=True)
+        names.write_resolv_conf(self.resolv_conf, plan, cluster_dns=True)
         names.rewrite(self.hosts, names.hosts_text(plan, self.pod_ip))
 
     async def close(self) -> None:

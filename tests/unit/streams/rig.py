@@ -14,7 +14,7 @@ from typing import Any
 import aiohttp
 
 from hpk.agent.output import Console
-from hpk.agent.runtime.interface import StartError, Usage
+from hpk.agent.runtime.interface import StartError
 from hpk.agent.streams import Streams
 from hpk.base.records import Json
 from hpk.config.settings import Settings
@@ -67,7 +67,7 @@ class HostProcess:
         self.process, self.stdout, self.stderr = process, process.stdout, process.stderr
         self.children: list[HostProcess] = []
         self.sizes: list[tuple[int, int]] = []
-        self.used = Usage(0, 0)
+        self.used = 0, 0
 
     @staticmethod
     async def start(argv: Sequence[str], stdin: bool) -> "HostProcess":
@@ -106,7 +106,7 @@ class HostProcess:
         code = self.process.returncode
         return code if code >= 0 else 128 - code
 
-    def usage(self) -> Usage:
+    def usage(self) -> tuple[float, int]:
         return self.used
 
     async def destroy(self) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from hpk.agent.runtime.interface import Usage
 from hpk.kubelet.server import auth, usage
 from tests.unit.streams.rig import Rig
 
@@ -67,8 +66,8 @@ async def test_junk_requests_leave_no_trace_in_the_log(rig: Rig, caplog: pytest.
 async def test_usage_comes_from_the_agent(rig: Rig, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(usage, "LEAST_WINDOW", 0.05)
     process = await rig.container("exec sleep 600")
-    samples = iter([Usage(1, 0), Usage(3, 5 << 20)])
-    monkeypatch.setattr(process, "usage", lambda: next(samples, Usage(3, 5 << 20)))
+    samples = iter([(1, 0), (3, 5 << 20)])
+    monkeypatch.setattr(process, "usage", lambda: next(samples, (3, 5 << 20)))
     (pod,) = json.loads((await rig.get(f"{METRICS}/namespaces/ns/pods"))[1])["items"]
     used = pod["containers"][0]["usage"]
     assert used["memory"] == "5120Ki"

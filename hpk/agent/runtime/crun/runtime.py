@@ -21,6 +21,7 @@ from hpk.agent.runtime.users import TERMINAL, adapt_to_one_user, environment, fi
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base import libc
 from hpk.base.tasks import TaskSet
+from hpk.base.threads import on_own_thread
 from hpk.model.plan import Container, Plan
 from hpk.podnet.interface import PodNetwork
 from hpk.state.files import remove_tree
@@ -201,19 +202,19 @@ class Sandbox:
 
         try:
             if not os.path.ismount(target):
-                await linux.on_own_thread(work)
+                await on_own_thread(work)
         except OSError:  # The kernel refuses if part of the node's /sys is hidden. crun then binds the node's.
             return []
         return [Bind(str(target), "/sys", read_only=True)]
 
     async def set_sysctls(self) -> None:
         if not self._sysctls_set:
-            await linux.on_own_thread(self._write_sysctls)
+            await on_own_thread(self._write_sysctls)
             self._sysctls_set = True
 
     async def shared_processes(self) -> str:
         """Return the PID namespace for shareProcessNamespace, which the first call makes."""
-        self._pause = self._pause or asyncio.create_task(linux.on_own_thread(_start_pause))
+        self._pause = self._pause or asyncio.create_task(on_own_thread(_start_pause))
         return f"/proc/{(await asyncio.shield(self._pause)).pid}/ns/pid"
 
     def _write_sysctls(self) -> None:
@@ -255,6 +256,6 @@ async def mount_proc(namespace: str, target: Path) -> None:
 
     target.mkdir()
     try:
-        await linux.on_own_thread(work)
+        await on_own_thread(work)
     except subprocess.SubprocessError as error:
         raise OSError(f"cannot mount /proc for {namespace}") from error

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from hpk.agent.runtime.interface import NotReadyError, Process, StartError
-from hpk.agent.runtime.node import linux
 from hpk.agent.runtime.node.paths import in_root
 from hpk.base.frozen import frozen
 from hpk.base.tasks import TaskSet
+from hpk.base.threads import on_own_thread
 
 MOUNT_PATH = "/.hpk"
 _WITH_VALUE = {
@@ -97,4 +97,4 @@ async def _write(fifo: Path, source: asyncio.StreamReader) -> None:
                 file.write(data)
                 file.flush()
 
-    await linux.on_own_thread(copy)  # Opening a FIFO waits for its reader.
+    await on_own_thread(copy)  # Opening a FIFO waits for its reader.

@@ -14,6 +14,7 @@ from hpk.agent.runtime.node.scratch import base_on_this_node, scratch_folder
 from hpk.base import streams
 from hpk.base.errors import HpkError
 from hpk.base.tasks import TaskSet
+from hpk.base.threads import on_own_thread
 from hpk.model.plan import Plan
 from hpk.podnet.interface import PodNetwork
 from hpk.podnet.modes.member import open_member
@@ -67,7 +68,7 @@ class MemberServer:
             with contextlib.suppress(OSError), contextlib.closing(writer):
                 await streams.join((reader, writer), await asyncio.open_connection(_LOOPBACK, port))
 
-        return await asyncio.start_server(relay, sock=await linux.on_own_thread(listen), backlog=1024)
+        return await asyncio.start_server(relay, sock=await on_own_thread(listen), backlog=1024)
 
 
 async def _hold(folder: PodFolder, scratch: Path, name: str, index: int) -> None:
@@ -76,7 +77,7 @@ async def _hold(folder: PodFolder, scratch: Path, name: str, index: int) -> None
         raise HpkError(f"{folder.plan} is missing")
     async with open_member(plan, folder, scratch, index) as network:
         _server = MemberServer(name, network)
-        await linux.on_own_thread(sys.stdin.read)
+        await on_own_thread(sys.stdin.read)
 
 
 def main() -> str | None:

@@ -2,14 +2,9 @@
 
 import ctypes
 import os
-import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from hpk.base.libc import LIBC, checked, prctl
-
-T = TypeVar("T")
 
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC = 0x1, 0x2, 0x4, 0x8, 0x1000, 0x4000
 _MS_REMOUNT = 0x20
@@ -47,21 +42,3 @@ def enter(namespace: str) -> None:
 
 def adopt_orphans() -> None:
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-async def on_own_thread(work: Callable[[], T]) -> T:
-    """Run `work` on a thread that ends with it, so that it may change namespaces, or block for good."""
-    import asyncio  # It is imported late, since ranks and keepers do without it.
-    import concurrent.futures
-
-    result: concurrent.futures.Future[T] = concurrent.futures.Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:  # noqa: BLE001 - raised again in the caller
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
