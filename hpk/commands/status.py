@@ -13,12 +13,14 @@ from hpk.base.errors import HpkError
 from hpk.base.records import Json
 from hpk.commands.workloads import why
 from hpk.config.cluster import ClusterInfo
+from hpk.controlplane.diagnosis import diagnose
 from hpk.controlplane.folder import lack_of_room
 from hpk.controlplane.job import read_chain
-from hpk.controlplane.lease import StopRequest, newest_lease
+from hpk.controlplane.lease import ComponentState, StopRequest, newest_lease
 from hpk.core.request.annotations import JOB_ID
 from hpk.kube.api import Api, path_of
 from hpk.state.layout import ClusterFolder
+from hpk.state.notices import read_notices
 from hpk.state.volumes import Volumes
 
 COUNTING_SECONDS = 2  # for each folder; a volume can hold millions of files
@@ -30,10 +32,10 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
     owner = lease.owner() if lease else None
     components = {}
     if owner and alive:
-        components = {name: vars(process) for name, process in owner.components.items()}
-        components["supervisor"] = {"pid": owner.pid, "restarts": 0}
+        components = owner.components | {"supervisor": ComponentState(owner.pid)}
     ended = owner.ended if owner else ""
-    down = [name for name in ("etcd", "apiserver") if name in components and not components[name]["pid"]]
+    faults = {name: fault for name, state in components.items() if (fault := _fault(folder, name, state))}
+    down = [name for name in ("etcd", "apiserver") if name in components and not _works(components[name])]
     pods, problem = asyncio.run(_pods(folder, info)) if alive and not down else ([], "")
     return {
         "running": alive,
@@ -48,9 +50,15 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
         "deadline": ((lease and alive and lease.stop_request()) or StopRequest()).deadline or None,
         "network": info.network.model_dump(),
         "components": {
-            name: {"pid": entry["pid"] or None, "running": bool(entry["pid"]), "restarts": entry["restarts"]}
-            for name, entry in components.items()
+            name: {
+                "pid": each.pid or None,
+                "running": bool(each.pid),
+                "healthy": _works(each),
+                "restarts": each.restarts,
+            }
+            for name, each in components.items()
         },
+        "notices": [*faults.values(), *read_notices(folder).values()],
         "pods": pods,
         "crash_looping": [f"{pod['namespace']}/{pod['name']}" for pod in pods if pod["crash_looping"]],
         "core_hours": {"used": round(read_usage(folder).core_hours, 4), "cap": info.settings.slurm.core_hours},
@@ -63,6 +71,16 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
             "free_bytes": shutil.disk_usage(folder.root).free,
         },
     }
+
+
+def _works(state: ComponentState) -> bool:
+    return bool(state.pid) and state.responding
+
+
+def _fault(folder: ClusterFolder, name: str, state: ComponentState) -> str:
+    if state.pid and not state.responding:
+        return f"{name} is not responding. The supervisor restarts it if that lasts."
+    return f"{name} has failed: {' '.join(diagnose(folder, name).split())}" if state.restarts and not state.pid else ""
 
 
 async def _pods(folder: ClusterFolder, info: ClusterInfo) -> tuple[list[Json], str]:

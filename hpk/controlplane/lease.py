@@ -38,6 +38,7 @@ Stop = Literal["", "drain", "keep"]  # end the jobs, or leave them running
 class ComponentState:
     pid: int = 0  # 0 while it does not run
     restarts: int = 0
+    responding: bool = True
 
 
 @frozen

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from hpk.base.errors import HpkError
 from hpk.config.cluster import ClusterInfo
+from hpk.controlplane.diagnosis import diagnose
 from hpk.controlplane.folder import lack_of_room
+from hpk.controlplane.health import endpoints, knock
 from hpk.controlplane.lease import is_local, newest_lease
 from hpk.kube.api import Api, ApiError, path_of
 from hpk.state.layout import ClusterFolder
@@ -41,7 +43,7 @@ class Readiness:
         await self.wait("kubelet", self._node_ready)
 
     async def dns(self) -> None:
-        await self.wait("coredns", lambda: self._listens(self._info.ports.dns))
+        await self.wait("coredns", lambda: self._answers("coredns"))
 
     async def wait(self, component: str, check: Callable[[], Awaitable[bool]]) -> None:
         while True:
@@ -62,11 +64,24 @@ class Readiness:
         return lease is not None and lease["spec"].get("holderIdentity") == str(self._info.started)
 
     async def _node_ready(self) -> bool:
-        if not await self._listens(self._info.ports.kubelet):
+        if not (await self._listens(self._info.ports.kubelet) and await self._answers("kubelet")):
             return False
         node = await self._api.get(path_of("nodes", name=self._info.settings.node.name)) or {}
         conditions = node.get("status", {}).get("conditions", ())
         return any(entry["type"] == "Ready" and entry["status"] == "True" for entry in conditions)
+
+    async def _answers(self, component: str) -> bool:
+        """A hung process still listens, and its Node stays Ready. Another host must go by what the supervisor says."""
+        lease = newest_lease(self._folder)
+        owner = lease.owner() if lease else None
+        if owner and not is_local(owner):
+            return component in owner.components and owner.components[component].responding
+        try:
+            with knock(endpoints(self._folder)[component]) as probe:
+                await asyncio.wait_for(asyncio.get_running_loop().sock_recv(probe, 1), 2)
+        except OSError:
+            return False
+        return True
 
     async def _listens(self, port: int) -> bool:
         lease = newest_lease(self._folder)
@@ -90,8 +105,8 @@ class Readiness:
                 raise self._failure(name, "keeps failing")
 
     def _failure(self, component: str, what: str) -> HpkError:
-        last = "".join(f"\n  {line[:300]}" for line in last_lines(self._folder.log(component), 5))
-        return HpkError(lack_of_room(self._folder) or f"{component} {what}. The end of `hpk logs {component}`:{last}")
+        details = diagnose(self._folder, component).replace("\n", "\n  ")
+        return HpkError(lack_of_room(self._folder) or f"{component} {what}:\n  {details}")
 
 
 def last_lines(path: Path, count: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Keeps the components running: `python -m hpk.controlplane.supervisor CLUSTER_DIR LEASE_NUMBER`.
+"""Keeps the components running and answering: `python -m hpk.controlplane.supervisor CLUSTER_DIR LEASE_NUMBER`.
 
 It uses only the standard library, to stay small. SIGUSR1 makes it read its stop request now, and SIGTERM stops it and
 leaves the jobs running. It outlives an upgrade of hpk, so the command lines in its configuration must go on working.
@@ -7,11 +7,13 @@ leaves the jobs running. It outlives an upgrade of hpk, so the command lines in 
 import contextlib
 import dataclasses
 import errno
+import fcntl
 import logging
 import os
 import shutil
 import signal
 import socket
+import stat
 import subprocess
 import sys
 import threading
@@ -22,6 +24,8 @@ from pathlib import Path
 from hpk.base.backoff import Backoff
 from hpk.base.frozen import frozen
 from hpk.base.libc import prctl
+from hpk.controlplane.diagnosis import SUPERVISOR
+from hpk.controlplane.health import Endpoint, Health, endpoints
 from hpk.controlplane.lease import BEAT, PAUSE_AFTER, ComponentState, Lease, Stop, StopRequest, this_process
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder
@@ -61,8 +65,10 @@ class SupervisorConfig:
 class Supervised:
     """The process of one component."""
 
-    def __init__(self, component: Component, log_file: Path, folder: Path) -> None:
+    def __init__(self, component: Component, log_file: Path, folder: Path, endpoint: Endpoint | None = None) -> None:
         self.component = component
+        self.health = Health(0, None)
+        self._endpoint = endpoint
         self.log = log_file
         self.process: subprocess.Popen[bytes] | None = None
         self.restarts = 0
@@ -74,14 +80,15 @@ class Supervised:
         """Start it if its time has come. True if it runs."""
         now = time.monotonic()
         if self.process and self.process.poll() is not None:
-            log.warning("%s ended with status %d", self.component.name, self.process.returncode)
+            code = self.process.returncode
+            self._note(f"ended with status {code}" if code >= 0 else f"was ended by signal {_signal_name(-code)}")
             self._back_off(now)
         if not self.process and now >= self._due and _listens(self.component.after):
             self._started = now
             try:
                 self.start()
             except OSError as error:
-                log.error("cannot start %s: %s", self.component.name, error)
+                self._note(f"could not be started: {error}")
                 self._back_off(now)
         return self.process is not None
 
@@ -107,8 +114,21 @@ class Supervised:
                 env={**(os.environ if self.component.inherit else {}), **self.component.env},
                 preexec_fn=tie_to_parent,
             )
+        self.health.close()
+        self.health = Health(self.process.pid, self._endpoint)
         log.info("started %s as process %d", self.component.name, self.process.pid)
         return self.process
+
+    def check(self, elapsed: float) -> None:
+        if self.process and (fault := self.health.check(elapsed)):
+            self.restart(fault)
+
+    def restart(self, why: str) -> None:
+        if self.process:
+            self._note(f"{why}, and is restarted")
+            self.signal(signal.SIGKILL)  # Each component bears that, and one that hangs would not heed less.
+            self.health.close()
+            self.health = Health(0, None)
 
     def signal(self, number: int) -> None:
         if process := self.process:
@@ -125,11 +145,21 @@ class Supervised:
             self.process.wait()
         self.process = None
 
+    def _note(self, what: str) -> None:
+        """It goes into the component's own log too, where it marks the end of a run."""
+        log.warning("%s %s", self.component.name, what)
+        with contextlib.suppress(OSError), self.log.open("a") as file:
+            print(f"{SUPERVISOR}{self.component.name} {what}", file=file)
+
     def _back_off(self, now: float) -> None:
         if now - self._started > 10:
             self._backoff.reset()
         self.process, self._due = None, now + self._backoff.next()
         self.restarts += 1
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), str(number))
 
 
 def rotate(path: Path) -> None:
@@ -152,6 +182,10 @@ def _listens(address: str) -> bool:
 class Supervisor:
     def __init__(self, lease: Lease, config: SupervisorConfig) -> None:
         self._lease, self._config = lease, config
+        self._endpoints = endpoints(lease.cluster) if lease.cluster.info.exists() else {}
+        if config.parent:  # This etcd's data lies beside its socket, so it must never be restarted for a lost socket.
+            self._endpoints.pop("etcd", None)
+        self._held = -1  # a descriptor of the folder of sockets
         self._children = [self._child(component) for component in config.components]
         self._owner = dataclasses.replace(this_process(), job=config.job, api=config.api)
         self._recorded = False
@@ -167,7 +201,7 @@ class Supervisor:
         self._stop(*self._serve())
 
     def _serve(self) -> tuple[Stop, str]:
-        rotated = time.monotonic()
+        rotated = checked = time.monotonic()
         while True:
             with contextlib.suppress(OSError):
                 self._request = self._lease.stop_request() or self._request
@@ -179,6 +213,13 @@ class Supervisor:
                 return "drain", "its `hpk run` was killed"
             if time.time() >= self._renew_at:
                 self._renew()
+            if problem := self._keep_sockets_folder():
+                return "drain" if self._config.parent else "keep", problem
+            # Time in which this process did not run, or in which it froze the components, is not their fault.
+            elapsed, checked = min(time.monotonic() - checked, BEAT), time.monotonic()
+            if checked - self._beaten < PAUSE_AFTER:
+                for child in self._children:
+                    child.check(elapsed)
             waiting = [child for child in self._children if not child.tend()]
             self._publish()
             if time.monotonic() - rotated > 60:
@@ -207,6 +248,30 @@ class Supervisor:
         if self._orphaned():
             remove_cluster(self._lease.cluster)
 
+    def _keep_sockets_folder(self) -> str:
+        """Sites clean /tmp. Make the folder again if it is gone, and say what is wrong if that cannot be done."""
+        path = self._config.sockets
+        try:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(path, 0o700)
+            found = os.lstat(path)
+            if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
+                return f"someone else has taken its folder {path}"
+            if self._held >= 0 and os.path.samestat(found, os.fstat(self._held)):
+                return ""
+            former, self._held = self._held, os.open(path, os.O_RDONLY)
+        except OSError as error:  # /tmp may be full for a moment.
+            log.warning("cannot make %s again: %s", path, error)
+            return ""
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._held, fcntl.LOCK_SH | fcntl.LOCK_NB)  # systemd-tmpfiles leaves a locked folder alone.
+        if former >= 0:
+            os.close(former)
+            for child in self._children:
+                if isinstance(self._endpoints.get(child.component.name), str):
+                    child.restart(f"has lost the folder {path}")
+        return ""
+
     def _orphaned(self) -> bool:
         return self._config.parent not in (0, os.getppid())
 
@@ -224,7 +289,9 @@ class Supervisor:
 
     def _publish(self) -> None:
         components = {
-            child.component.name: ComponentState(child.process.pid if child.process else 0, child.restarts)
+            child.component.name: ComponentState(
+                child.process.pid if child.process else 0, child.restarts, child.health.responding
+            )
             for child in self._children
         }
         if components != self._owner.components or not self._recorded:
@@ -267,7 +334,8 @@ class Supervisor:
             child.signal(number)
 
     def _child(self, component: Component) -> Supervised:
-        return Supervised(component, self._lease.cluster.log(component.name), Path(self._config.sockets))
+        log_file, sockets = self._lease.cluster.log(component.name), Path(self._config.sockets)
+        return Supervised(component, log_file, sockets, self._endpoints.get(component.name))
 
 
 def run_to_end(child: Supervised) -> bool:

@@ -69,6 +69,7 @@ class ClusterFolder:
         # The control plane writes these.
         self.format = root / "format"  # holds FORMAT
         self.id = root / "id"
+        self.origin = root / "origin.json"  # where this folder was last used, which tells a copy from the original
         self.info = root / "cluster.json"  # a hpk.config.cluster.ClusterInfo
         self.contact = root / "contact.json"  # a Contact
         self.reachable = root / "reachable"  # the address at which `hpk doctor` reached this host from a node
@@ -76,6 +77,7 @@ class ClusterFolder:
         self.service_kubeconfig = root / "service.kubeconfig"  # the kubelet's and the controllers'
         self.pki = root / "pki"
         self.etcd = root / "etcd"
+        self.backups = root / "backups"  # snapshots of etcd
         self.conf = root / "conf"  # the components' configuration files
         self.logs = root / "logs"
         self.leases = root / "owners"
@@ -91,6 +93,8 @@ class ClusterFolder:
         self.slurm = root / "slurm"
         self.pools = self.slurm / "pools"
         self.usage = self.slurm / "usage.json"  # the core-hours used
+        # Any process may leave a notice here for `hpk status`, in a file named for its topic.
+        self.notices = root / "notices"
         # Commands write these.
         self.exposed = self.network / "exposed.json"  # hpk expose
         self.invitation = root / "invitation.json"  # hpk join
