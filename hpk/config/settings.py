@@ -67,7 +67,52 @@ Word = Annotated[str, BeforeValidator(lambda value: "" if value is None else str
 Flags = Annotated[str, BeforeValidator(_checked_flags)]
 Minutes = Annotated[int, Field(gt=0), DURATION, _in_unit("m"), PlainSerializer(lambda seconds: f"{seconds}s")]
 Megabytes = Annotated[int, Field(gt=0), SIZE, _in_unit("M"), PlainSerializer(lambda size: f"{size}B")]
-_GPU_FORM = BeforeValidator(lambda value: str(value).strip().lstrip("-").lower())
+_FORM = BeforeValidator(lambda value: str(value).strip().lstrip("-").lower().replace("_", "-"))
+
+
+def _one_word(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"{text!r:.80} holds a control character")
+    return text
+
+
+def _cluster_name(text: str) -> str:
+    if text.lower() == "all" or not re.fullmatch(r"(?:\w[-\w.]*)?", text, re.ASCII):
+        raise ValueError(f"{text!r:.80} is not the name of one cluster")
+    return text
+
+
+def _rest_url(text: str) -> str:
+    if not text:
+        return text
+    url = urlsplit(text if "://" in text else f"https://{text}")
+    if url.username is not None:
+        raise ValueError("the URL cannot hold a password: use slurm.rest_token_file or slurm.rest_token_command")
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.query or " " in text:
+        raise ValueError(f"{text!r:.80} is not a URL such as https://slurm.example.org:6820")
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}"
+
+
+def _labels(labels: dict[str, str]) -> dict[str, str]:
+    """The API server would refuse a Node with such a label, and no pod can have one."""
+    for key, value in labels.items():
+        if not re.fullmatch(rf"(?:(?=.{{,253}}/){_HOST}/)?{_LABEL}", key) or not re.fullmatch(f"(?:{_LABEL})?", value):
+            raise ValueError(f"{f'{key}={value}'!r:.80} is not a label; write it like example.org/site=north-1")
+    return labels
+
+
+class RouteRule(Section):
+    """A pod that meets all the conditions gets the flags. docs/routing.md explains them."""
+
+    min_gpus: int = Field(default=0, ge=0)
+    gpu_type: Word = ""
+    min_cpus: int = Field(default=0, ge=0)
+    min_memory: Megabytes | None = None
+    min_time: Minutes | None = None
+    labels: Annotated[dict[str, str], AfterValidator(_labels)] = Field(default_factory=dict)
+    priority_class: Word = ""
+    flavor: Word = ""
+    flags: Flags
 
 
 class SlurmSettings(Section):
@@ -77,16 +122,27 @@ class SlurmSettings(Section):
     """The partition for jobs. Empty leaves it to Slurm."""
     qos: Word = ""
     """The QOS for jobs. Empty leaves it to Slurm."""
+    reservation: Annotated[Word, AfterValidator(_one_word)] = ""
+    """The reservation for jobs."""
+    constraint: Annotated[Word, AfterValidator(_one_word)] = ""
+    """The features that jobs' nodes must have, as for --constraint."""
+    cluster: Annotated[Word, AfterValidator(_cluster_name)] = ""
+    """Which of the site's Slurm clusters to use, as for --clusters."""
     time: Minutes = 4 * 3600
     """The time limit of a pod without activeDeadlineSeconds, capped at the partition's. A bare number is minutes."""
     memory: Megabytes = 512 << 20
     """The memory of each container that has no limit and requests less. A bare number is megabytes."""
+    memory_form: Annotated[Literal["mem", "mem-per-cpu", "none"], _FORM] = "mem"
+    """How memory is requested. `none` is for sites that refuse both flags. See [routing](routing.md#forms)."""
     flags: Flags = ""
     """More sbatch flags for every job. A pod's own flags win."""
+    routes: tuple[RouteRule, ...] = Field(default=(), max_length=1000)
+    """Rules that give flags to pods by their needs, such as `[{min_gpus: 1, flags: --qos=gpu}]`.
+    See [routing](routing.md#routes)."""
     gpu_type: Word = ""
     """The GPU type to ask for, such as a100. Empty takes any."""
-    gpu_form: Annotated[Literal["gres", "gpus"], _GPU_FORM] = "gres"
-    """Whether GPUs are requested with --gres or with --gpus."""
+    gpu_form: Annotated[Literal["gres", "gpus", "none"], _FORM] = "gres"
+    """Whether GPUs are requested with --gres or with --gpus. With `none`, a GPU pod gets whole nodes."""
     mpi: Word = ""
     """The value of srun's --mpi. Empty picks from what `srun --mpi=list` offers."""
     submits_per_minute: int = Field(default=600, ge=1)
@@ -95,6 +151,12 @@ class SlurmSettings(Section):
     """The most jobs that the cluster has in Slurm at once. More pods wait inside hpk."""
     core_hours: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """The most core-hours that the cluster's jobs may use in all. Then they are cancelled, and new pods wait."""
+    rest_url: Annotated[Word, AfterValidator(_rest_url)] = ""
+    """The URL of slurmrestd, for a host that has the shared filesystem but not Slurm's commands."""
+    rest_token_file: Path | None = None
+    """A file that holds the token for slurmrestd."""
+    rest_token_command: Word = ""
+    """A shell command that prints the token for slurmrestd. It runs again when the token expires."""
 
 
 class PoolSettings(Section):
@@ -274,14 +336,6 @@ def _node_name(text: str) -> str:
     return text.lower()
 
 
-def _labels(labels: dict[str, str]) -> dict[str, str]:
-    """The API server would refuse the Node, and the cluster would not start."""
-    for key, value in labels.items():
-        if not re.fullmatch(rf"(?:(?=.{{,253}}/){_HOST}/)?{_LABEL}", key) or not re.fullmatch(f"(?:{_LABEL})?", value):
-            raise ValueError(f"{f'{key}={value}'!r:.80} is not a label; write it like example.org/site=north-1")
-    return labels
-
-
 def _variables(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
         if not re.fullmatch(r"[!-<>-~]+", name) or "\0" in value:
@@ -323,6 +377,10 @@ class ControlSettings(Section):
     """How long `hpk up` waits for the components."""
     certificate_lifetime: Duration = Field(default=365 * 86400, ge=60, le=3650 * 86400)
     """How long certificates are valid. They are renewed when a third of that is left."""
+    backup_interval: Duration = 3600
+    """How often the cluster's objects are backed up. 0 means never."""
+    backups: int = Field(default=3, ge=0)
+    """How many of the automatic backups are kept. With 0, hpk makes none."""
     apiserver_flags: Words = ()
     """Flags to add to kube-apiserver's, each as `--name=value`."""
     controller_manager_flags: Words = ()

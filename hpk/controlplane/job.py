@@ -15,8 +15,10 @@ from hpk.base.records import BadRecordError
 from hpk.config.settings import Settings
 from hpk.controlplane.folder import cluster_id
 from hpk.controlplane.lease import newest_lease
+from hpk.core.request.forms import site_flags
 from hpk.core.request.job import default_flags, max_time
 from hpk.model.flags import Flags, merge_flags, read_words
+from hpk.model.site import Site
 from hpk.slurm.client import Slurm, interactive_client
 from hpk.slurm.replies import Row, Unreachable
 from hpk.state.files import read_record, write_record
@@ -66,9 +68,10 @@ def has_ended(job: str) -> bool:
 
 def chain_flags(settings: Settings, words: Sequence[str]) -> Flags:
     flags = merge_flags(SIZE, default_flags(settings.slurm), read_words(words))
+    site = asyncio.run(Slurm().site()) or Site()
+    flags = site_flags(flags, settings.slurm, site)
     if "time" not in flags:
-        site = asyncio.run(Slurm().site())
-        flags["time"] = str(min((site and max_time(flags, site)) or DEFAULT_TIME, DEFAULT_TIME) // 60)
+        flags["time"] = str(min(max_time(flags, site) or DEFAULT_TIME, DEFAULT_TIME) // 60)
     return flags
 
 

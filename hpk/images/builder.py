@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import math
 import os
 import shlex
 import subprocess
@@ -15,19 +16,22 @@ from hpk.base.python import module_command
 from hpk.base.tasks import now
 from hpk.base.threads import in_thread
 from hpk.config.settings import Settings
-from hpk.core.request.job import default_flags
+from hpk.core.request.forms import site_flags
+from hpk.core.request.job import default_flags, max_time
 from hpk.images import sif
 from hpk.images.catalog import Catalog
 from hpk.images.convert import Recipe
 from hpk.images.errors import PullError
 from hpk.images.flatten import Layer
-from hpk.model.flags import Flags, merge_flags, parse_flags
+from hpk.model.flags import FlagError, Flags, merge_flags, parse_flags
+from hpk.model.site import Site
 from hpk.slurm.client import Slurm, interactive_client
 from hpk.slurm.replies import Row
 from hpk.state.files import write_record
 
 _CHILDREN = 2  # at once; each takes some 200 MB on the login node
-_JOB: Flags = {"nodes": "1", "ntasks": "1", "cpus-per-task": "2", "mem": "2G", "time": "60"}
+_JOB: Flags = {"nodes": "1", "ntasks": "1", "cpus-per-task": "2", "mem": "2G"}
+_USUAL_TIME = 3600
 _LONGEST_JOB = 2 * 86400  # seconds, queueing included
 
 
@@ -90,7 +94,10 @@ class Builder:
     async def _run_job(self, script: str, draft: Path) -> str:
         """Returns what went wrong, if anything."""
         slurm, name = await in_thread(Slurm), f"hpk-image-{os.urandom(4).hex()}"  # The first client imports a module.
-        flags = merge_flags(default_flags(self._settings.slurm), _JOB, parse_flags(self._settings.images.convert_flags))
+        try:
+            flags = _job_flags(self._settings, await slurm.site() or Site())
+        except FlagError as error:
+            return f"its conversion job has bad flags (see images.convert_flags): {error}"
         ended = None
         try:
             reply = await slurm.submit_once(script, flags | {"job-name": name, "output": "/dev/null"}, name)
@@ -105,6 +112,14 @@ class Builder:
         outcome = f"ended as {ended.state or 'unknown'}" if ended else "did not end in time"
         why = f"job {reply.text} {outcome}" if reply.kind == "accepted" else reply.text
         return f"its conversion job failed (see images.convert_flags): {why}"
+
+
+def _job_flags(settings: Settings, site: Site) -> Flags:
+    general = {name: value for name, value in default_flags(settings.slurm).items() if name != "time"}
+    flags = site_flags(merge_flags(general, _JOB, parse_flags(settings.images.convert_flags)), settings.slurm, site)
+    # slurm.time is lower than this where the site's filter allows less than the partition does.
+    seconds = min(_USUAL_TIME, max_time(flags, site) or _USUAL_TIME, max(settings.slurm.time, 600))
+    return {"time": str(math.ceil(seconds / 60))} | flags
 
 
 async def _await_end(slurm: Slurm, job_id: str) -> Row | None:

@@ -1,26 +1,23 @@
 """What a pod asks of Slurm."""
 
-import contextlib
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import field
-from fractions import Fraction
 from operator import attrgetter
 
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
-from hpk.base.units import format_duration, parse_size, parse_time
+from hpk.base.units import format_duration
 from hpk.config.settings import Settings, SlurmSettings
 from hpk.core.podspec import resources as needs
+from hpk.core.request import sizes
 from hpk.core.request.annotations import read_annotations
+from hpk.core.request.forms import site_flags
 from hpk.model.cause import Cause, RefusedError
-from hpk.model.flags import FlagError, Flags, asks_for_gpus, merge_flags, parse_flags
-from hpk.model.hostlist import expand_hosts
+from hpk.model.flags import FlagError, Flags, merge_flags, parse_flags
 from hpk.model.site import Site
 
 _TASK_FLAGS = {"ntasks", "nodes", "nodelist", "nodefile", "ntasks-per-node", "ntasks-per-socket", "ntasks-per-gpu"}
-_GPU_COUNTS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
 _WARNING_SLACK = 60  # Slurm may send the early warning this much sooner than asked
 _WIND_UP = 5  # seconds for the agent to report, after the grace period
 
@@ -52,6 +49,14 @@ class JobRequest:
     own_flags: Flags = field(default_factory=dict)  # those from annotations
     annotations: dict[str, str] = field(default_factory=dict)  # by short name
     warnings: tuple[Cause, ...] = ()
+    owner: str = ""  # the UID of the pod's controller
+    memory_form: str = "mem"
+    gpu_form: str = "gres"
+    routed: str = ""  # which partition hpk picked in the place of the default one, and why
+    misfit: str = ""  # which limits the pod passes, if no partition can hold it
+    unrouted: bool = False  # It was made before Slurm had told its partitions.
+    only_hosts: tuple[str, ...] = ()  # the nodes that the pod must keep to, if any; the flags say the same
+    avoid_hosts: tuple[str, ...] = ()  # and those that it must keep away from
 
     # A site's own template sees the request as `job`, and may use these names.
     tasks = property(attrgetter("resources.tasks"))
@@ -74,7 +79,7 @@ def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: S
     deadline, grace = spec.get("activeDeadlineSeconds"), spec.get("terminationGracePeriodSeconds", 30)
     try:
         flags, resources = _size(spec, chosen, given.flags, settings, site)
-        time = _flag_time(chosen) if "time" in chosen else deadline + grace if deadline else settings.slurm.time
+        time = sizes.flag_time(chosen) if "time" in chosen else deadline + grace if deadline else settings.slurm.time
     except FlagError as error:
         raise RefusedError("InvalidFlags", str(error)) from None
     warnings = list(given.warnings)
@@ -93,33 +98,42 @@ def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: S
         own_flags=given.flags,
         annotations=given.values,
         warnings=tuple(warnings),
+        owner=next((each["uid"] for each in pod["metadata"].get("ownerReferences", ()) if each.get("controller")), ""),
+        memory_form=settings.slurm.memory_form,
+        gpu_form=settings.slurm.gpu_form,
     )
 
 
 def pool_request(name: str, flags: Flags, settings: SlurmSettings) -> JobRequest:
     """The request for a job that runs no pod itself. Raises FlagError."""
     chosen = merge_flags(default_flags(settings), flags)
-    time = _flag_time(chosen) if "time" in chosen else settings.time
+    time = sizes.flag_time(chosen) if "time" in chosen else settings.time
     rest = {name: value for name, value in chosen.items() if name != "time"}
-    return JobRequest(name, rest, time, time_is_fixed="time" in chosen)
+    request = JobRequest(
+        name, rest, time, "time" in chosen, memory_form=settings.memory_form, gpu_form=settings.gpu_form
+    )
+    timed_flags(request, Site())  # A bad number must show now, and not at the submission.
+    return request
 
 
 def default_flags(settings: SlurmSettings) -> Flags:
     """The flags that the settings give every job."""
-    named = {"account": settings.account, "partition": settings.partition, "qos": settings.qos}
+    named = {name: getattr(settings, name) for name in ("account", "partition", "qos", "reservation", "constraint")}
     return merge_flags({name: value for name, value in named.items() if value}, parse_flags(settings.flags))
 
 
 def timed_flags(request: JobRequest, site: Site) -> Flags:
-    """All the request's flags. The time is capped only now, since the partitions may have been unknown before."""
-    longest = max_time(request.flags, site)
+    """The flags to submit. They are settled only now, since the partitions may have been unknown before."""
     time = request.time
+    fixed: Flags = {"time": f"{time}s" if time else "UNLIMITED"} if request.time_is_fixed else {}
+    flags = site_flags(request.flags | fixed, request, site)
+    longest = max_time(flags, site)
     if time and longest and not request.time_is_fixed:
         time = min(time, longest)
     if time is None:
-        return request.flags | {"time": "UNLIMITED"}
+        return flags | {"time": "UNLIMITED"}
     minutes = math.ceil(time / 60)
-    flags = request.flags | {"time": str(minutes)}
+    flags["time"] = str(minutes)
     lead = warning_lead(request.grace, 60 * minutes)
     # Where the pod's own deadline stops it in time, a warning that came first would give the wrong reason.
     deadline = request.deadline or math.inf
@@ -138,18 +152,11 @@ def max_time(flags: Flags, site: Site) -> int | None:
     return min((each.max_time for each in site.chosen(flags.get("partition")) if each.max_time), default=None)
 
 
-def _flag_time(flags: Flags) -> int | None:
-    try:
-        return parse_time(flags["time"] or "")
-    except ValueError:
-        raise FlagError(f"--time={flags['time']} is not a time; write minutes, HH:MM:SS or D-HH:MM:SS") from None
-
-
 def _size(spec: Json, chosen: Flags, own: Flags, settings: Settings, site: Site) -> tuple[Flags, Resources]:
     """The job's flags, and what they come to. `chosen` is from settings and annotations, `own` from the latter."""
     gpu_limits, millicores = needs.gpus(spec), needs.millicores(spec)
-    tasks, nodes = _shape(chosen, sum(gpu_limits.values()))
-    cpus = _count(chosen, "cpus-per-task") or max(math.ceil(millicores / 1000), 1)
+    tasks, nodes = sizes.shape(chosen, sum(gpu_limits.values()))
+    cpus = sizes.count(chosen, "cpus-per-task") or max(math.ceil(millicores / 1000), 1)
     megabytes = math.ceil(needs.memory(spec, settings.slurm.memory) / (1 << 20))
     derived: Flags = {"ntasks": "1"} if _TASK_FLAGS.isdisjoint(chosen) else {}
     derived["cpus-per-task"] = str(cpus)
@@ -157,75 +164,28 @@ def _size(spec: Json, chosen: Flags, own: Flags, settings: Settings, site: Site)
     derived |= _gpu_flags(sum(gpu_limits.values()), settings.slurm, spread=tasks > 1)
     flags = merge_flags(derived, chosen)
 
-    gpus, on_a_node = _gpu_count(flags), math.ceil(tasks / nodes)
-    task_gpus = Fraction(gpus, 1 if "gpus-per-task" in flags else tasks if "gpus" in flags else on_a_node)
-    task_cpus = _task_cpus(flags, task_gpus)
+    site_flags(flags, settings.slurm, Site())  # A bad number must show now, and not at the submission.
+    share = sizes.share_of(flags, tasks, nodes)
     # Only --mem=0, which asks for all of each node's memory, leaves the amount open.
     whole_node = min((each.node_memory for each in site.chosen(flags.get("partition"))), default=0)
     return flags, Resources(
         tasks=tasks,
         nodes=nodes,
         nodes_are_fixed=nodes > 1 or "nodes" in flags,
-        cpus=task_cpus,
-        memory=_task_memory(flags, on_a_node, task_cpus, task_gpus) or whole_node // on_a_node or megabytes << 20,
-        gpus=gpus,
+        cpus=share.task_cpus,
+        memory=share.task_memory or whole_node // share.tasks or megabytes << 20,
+        gpus=sizes.gpu_count(flags),
         gpu_limits=gpu_limits,
         # The settings' flags size jobs, so they do not change what a pod books in a pool.
         pool_millicores=1000 * cpus if "cpus-per-task" in own else millicores,
-        pool_memory=_task_memory(own, on_a_node, cpus) or needs.memory(spec, settings.pools.memory),
+        pool_memory=sizes.task_memory(own, share.tasks, cpus) or needs.memory(spec, settings.pools.memory),
     )
-
-
-def _shape(flags: Flags, gpus: int) -> tuple[int, int]:
-    """Tasks and nodes, as far as the flags tell."""
-    nodes = max(map(int, re.findall(r"\d{1,9}", (flags.get("nodes") or "").partition(":")[0])), default=0)
-    if not nodes:
-        try:
-            nodes = max(len(expand_hosts(flags.get("nodelist") or "")), 1)
-        except ValueError:
-            raise FlagError(f"--nodelist={flags['nodelist']} is not a list of nodes") from None
-    per_gpu = _count(flags, "ntasks-per-gpu") * (_gpu_count(flags) or gpus)
-    per_node = _count(flags, "ntasks-per-node") or _count(flags, "ntasks-per-socket") or per_gpu or 1
-    return _count(flags, "ntasks") or nodes * per_node, nodes
-
-
-def _count(flags: Flags, name: str) -> int:
-    """0 if the flag is absent."""
-    if name not in flags:
-        return 0
-    text = (flags[name] or "").strip()
-    if not re.fullmatch(r"0*[1-9]\d{0,8}", text, re.ASCII):
-        raise FlagError(f"--{name}={text} is not a whole number above 0")
-    return int(text)
-
-
-def _gpu_count(flags: Flags) -> int:
-    if not asks_for_gpus(flags):
-        return 0
-    lists = (f"gpu:{value}" if "gpus" in name else value for name, value in flags.items() if name in _GPU_COUNTS)
-    counts = re.findall(r"gpu(?::[^:,]+)??:(\d{1,9})(?:,|$)", ",".join(filter(None, lists)))
-    return max(sum(map(int, counts)), 1)
-
-
-def _task_cpus(flags: Flags, gpus: Fraction) -> int:
-    if in_list := re.search(r"\bcpu[:=](\d{1,9})", flags.get("tres-per-task") or ""):
-        return max(int(in_list[1]), 1)
-    return _count(flags, "cpus-per-task") or max(int(_count(flags, "cpus-per-gpu") * gpus), 1)
-
-
-def _task_memory(flags: Flags, tasks_on_node: int, cpus: int, gpus: Fraction | int = 0) -> int:
-    """Bytes for each task, or 0 if the flags do not say."""
-    for name, factor in (("mem", Fraction(1, tasks_on_node)), ("mem-per-cpu", cpus), ("mem-per-gpu", gpus)):
-        if text := flags.get(name):
-            with contextlib.suppress(ValueError):  # Slurm refuses such a job in its own words.
-                return int(parse_size(f"{text}M" if text.isdigit() else text) * factor)
-    return 0
 
 
 def _gpu_flags(count: int, settings: SlurmSettings, *, spread: bool) -> Flags:
     if not count:
         return {}
     amount = f"{settings.gpu_type}:{count}" if settings.gpu_type else str(count)
-    if settings.gpu_form == "gres":
+    if settings.gpu_form != "gpus":
         return {"gres": f"gpu:{amount}"}
     return {"gpus-per-node" if spread else "gpus": amount}

@@ -26,7 +26,7 @@ def flags(*arguments, **spec):
 
 
 def test_a_plain_pod():
-    assert flags() == parse_flags("-n1 -c1 --mem=576M -t240") | {"signal": "B:USR2@35"}
+    assert flags() == parse_flags("-N1 -n1 -c1 --mem=576M -t240") | {"signal": "B:USR2@35"}
 
 
 def test_resources_are_summed_as_kubernetes_sums():
