@@ -39,7 +39,7 @@ def diagnose(folder: ClusterFolder, component: str) -> str:
     except FileNotFoundError:
         cause = ""
     advice = next((text for pattern, text in _ADVICE.items() if re.search(pattern, cause, re.IGNORECASE)), "")
-    advice = advice or (_ETCD_DAMAGE if component == "etcd" and cause else "")
+    advice = advice or (_ETCD_DAMAGE if component == "etcd" and cause and "hpk restore" not in cause else "")
     return "\n".join(filter(None, (cause, f"{advice} `hpk logs {component}` has the rest.".strip())))
 
 

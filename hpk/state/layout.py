@@ -88,6 +88,7 @@ class ClusterFolder:
         # The kubelet writes these.
         self.pods = root / "pods"
         self.trash = root / "trash"  # pods' folders on their way out
+        self.removed = root / "removed"  # the UIDs of pods that have run and whose folders are gone
         self.network = root / "network"  # one file for each key of hpk.podnet.protocol
         self.network_finding = self.network / "finding.json"  # whether the compute nodes allow the overlay
         self.slurm = root / "slurm"
@@ -97,6 +98,9 @@ class ClusterFolder:
         self.notices = root / "notices"
         # Commands write these.
         self.exposed = self.network / "exposed.json"  # hpk expose
+        self.handover = root / "handover.json"  # hpk up, for the jobs of --as-job; a hpk.config.cluster.Handover
+        self.backup_wanted = root / "backup-wanted"  # hpk backup, on another host; the controllers remove it
+        self.spared = root / "spared"  # hpk restore; an empty file for each pod folder that a backup may not know
         self.invitation = root / "invitation.json"  # hpk join
         self.token = root / "token"  # hpk join, and then the gateway
 
