@@ -23,12 +23,15 @@ class Factory(contextlib.ExitStack):
         self._shared_lab = shared_lab
         self._labs: list[Lab] = []
 
-    def lab(self, conf: str = "", nodes: int = 2, logins: int = 1) -> Lab:
-        """A lab that a test may damage. `conf` has lines for slurm.conf, which replace those with the same key."""
+    def lab(self, conf: str = "", nodes: int = 2, logins: int = 1, rules: str = "") -> Lab:
+        """A lab that a test may damage. `conf` has lines for slurm.conf, which replace those with the same key.
+
+        `rules` has names from `lab/lab rules`.
+        """
         lab = Lab(f"pytest-{os.getpid()}-{next(_numbers)}")
         self._labs.append(lab)
         self.callback(lab.down)
-        lab.up(conf, nodes, logins)
+        lab.up(conf, nodes, logins, rules)
         return lab
 
     def cluster(

@@ -31,8 +31,13 @@ class Lab:
         self.dir = Path(self._control("dir").strip())
         self.images = self.dir / "images"  # the parity images as OCI archives; nodes see them at this path too
 
-    def up(self, conf: str = "", nodes: int = 2, logins: int = 1) -> None:
-        self._control("up", HPK_LAB_CONF=conf, HPK_LAB_NODES=str(nodes), HPK_LAB_LOGINS=str(logins))
+    def up(self, conf: str = "", nodes: int = 2, logins: int = 1, rules: str = "") -> None:
+        self._control(
+            "up", HPK_LAB_CONF=conf, HPK_LAB_NODES=str(nodes), HPK_LAB_LOGINS=str(logins), HPK_LAB_RULES=rules
+        )
+
+    def known_rules(self) -> list[str]:
+        return [line.split()[0] for line in self._control("rules").splitlines()]
 
     def down(self) -> None:
         self._control("down")
