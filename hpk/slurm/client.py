@@ -24,21 +24,26 @@ from hpk.slurm.site import SITE_FORMAT, read_site
 log = logging.getLogger(__name__)
 
 PROGRAMS = ("sbatch", "squeue", "scancel")  # those that a cluster cannot do without
+OWN_LIMITS: Flags = {"propagate": "NONE"}  # Without it, the ulimits of a login shell follow a job or step.
 _SEARCH_PAUSES = (0, 1, 2, 4, 8)  # seconds before each search for a job whose submission is in doubt
 _IDS_IN_A_CALL = 1000
+_TAG_FORMAT = "%i|%j|%k|%o"
 
 
 class Slurm:
-    """No call raises, and each returns in bounded time."""
+    """No call raises, and each returns in bounded time. `open_client` makes the one that the settings ask for."""
 
-    def __init__(self, run: Runner = commands.run) -> None:
+    def __init__(self, run: Runner = commands.run, cluster: str = "", no_steps: str = "") -> None:
+        self.no_steps = no_steps  # why srun cannot be used beside this client, if it cannot
         self._run = run
+        self.cluster_flags = [f"--clusters={cluster}"] if cluster else []  # srun needs them too
         self._has_accounting = True
         self._calls = _call_counter()
 
     async def call(self, argv: Sequence[str], *, give_up_on: str = "") -> Result:
         self._calls.labels(argv[0]).inc()
-        result = await self._run(argv, give_up_on=give_up_on)
+        cluster = [] if argv[0] == "sacctmgr" else self.cluster_flags  # The database serves all clusters.
+        result = replies.without_headers(await self._run([argv[0], *cluster, *argv[1:]], give_up_on=give_up_on))
         if not result.ok:
             log.info("%s: %s", argv[0], result.complaint)
         return result
@@ -55,7 +60,12 @@ class Slurm:
         return await self.call(["sinfo", "--noheader", "--format=%P"])
 
     async def submit(self, script: Path, flags: Flags) -> Reply:
-        return replies.read_submission(await self._sbatch(script, flags, give_up_on=replies.RETRYING))
+        return await self._reply(await self._sbatch(script, flags, give_up_on=replies.RETRYING), flags, script)
+
+    async def dry_run(self, flags: Flags, script: Path | str = "true") -> Reply:
+        """Whether Slurm would take such a job. None is left behind."""
+        result = await self._sbatch(script, flags | {"test-only": None}, give_up_on=replies.RETRYING)
+        return Reply("refused", result.complaint) if result.code == NOT_FOUND else replies.read_dry_run(result)
 
     async def submit_once(self, script: Path | str, flags: Flags, tag: str, *, retry: bool = False) -> Reply:
         """Submit a script's file, or a line of shell code. If the reply is lost, find the job by its unique `tag`.
@@ -65,8 +75,9 @@ class Slurm:
         """
         if retry and (earlier := await self._find(tag)):
             return earlier
-        result = await self._sbatch(script, flags | {"comment": tag})
-        reply = replies.read_submission(result)
+        flags = flags | {"comment": tag}
+        result = await self._sbatch(script, flags)
+        reply = await self._reply(result, flags, script)
         if result.code == NOT_FOUND:
             return Reply("refused", reply.text)
         # An sbatch that was ended while it retried may have got through at the last moment.
@@ -121,16 +132,27 @@ class Slurm:
         return read_allocation(job_id, result.out, time.time(), site.memory // max(site.cpus, 1))
 
     async def _sbatch(self, script: Path | str, flags: Flags, give_up_on: str = "") -> Result:
-        words = flag_words(flags | {"parsable": None, "no-requeue": None})
+        words = flag_words(OWN_LIMITS | flags | {"parsable": None, "no-requeue": None})
         last = str(script) if isinstance(script, Path) else f"--wrap={script}"
         return await self.call(["sbatch", *words, last], give_up_on=give_up_on)
+
+    async def _reply(self, result: Result, flags: Flags, script: Path | str) -> Reply:
+        """A site's banner may hold numbers. Then the queue tells which of them, if any, is the job."""
+        reply = replies.read_submission(result)
+        if reply.kind != "accepted" and (ids := replies.possible_ids(result)):
+            marks = [mark for mark in (flags.get("comment"), isinstance(script, Path) and str(script)) if mark]
+            pattern = "|".join(rf"{re.escape(mark)}\b" for mark in marks) or "(?!)"
+            for line in (await self._squeue("--states=all", fields=_TAG_FORMAT)).out.split("\n"):
+                if (job := line.partition("|")[0]) in ids and re.search(pattern, line):
+                    return Reply("accepted", job)
+        return reply
 
     async def _squeue(self, *selection: str, fields: str = replies.QUEUE_FORMAT) -> Result:
         return await self.call(["squeue", "--me", "--all", *selection, "--noheader", f"--format={fields}"])
 
     async def _find(self, tag: str) -> Reply | None:
         """None if no job has the tag. Some sites overwrite comments, so it may be in the name or script's path too."""
-        result = await self._squeue("--states=all", fields="%i|%j|%k|%o")
+        result = await self._squeue("--states=all", fields=_TAG_FORMAT)
         if not _listed(result):
             return Reply("doubt", result.complaint)
         found = re.search(rf"^(\d+)\|.*{re.escape(tag)}\b", result.out, re.MULTILINE)
@@ -160,7 +182,7 @@ def _rows(result: Result, key_in: Callable[[str], str] = lambda _: "") -> list[R
 
 def _listed(result: Result) -> bool:
     """Whether to trust the output. An empty list means that every job is gone, so no error may go with it."""
-    return result.ok and bool(result.out.strip() or "error" not in result.err)
+    return result.ok and bool(re.search(r"^\d+\S", result.out, re.MULTILINE) or "error" not in result.err)
 
 
 def _batches(ids: Sequence[str]) -> list[Sequence[str]]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -17,6 +18,12 @@ _ENV = "/usr/bin/env"
 _INPUTS = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")
 _OF_AN_OUTER_JOB = ("APPTAINER", "SINGULARITY", "PMI_", "PMIX_", "CUDA_VISIBLE_", "ROCR_VISIBLE_", "GPU_DEVICE_ORDINAL")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")  # these say how to reach Slurm
+COMPLAINING = re.compile(
+    r"\b(?:error|fatal|failed|failure|refused|rejected|denied|invalid|not (?:allowed|permitted|supported))\b",
+    re.IGNORECASE,
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_LONGEST = 1000  # characters that are kept of what a program printed on one stream
 
 
 @frozen
@@ -31,9 +38,8 @@ class Result:
 
     @property
     def complaint(self) -> str:
-        """Its error output on one line."""
-        lines = (line.split("error: ", 1)[-1].strip() for line in self.err.splitlines())
-        text = "; ".join(dict.fromkeys(filter(None, lines)))[:1000]
+        """What it printed, on one line. Sites' filters and wrappers complain on either stream."""
+        text = "; ".join(filter(None, map(_gist, ("" if self.code is None else self.out, self.err))))
         return text or ("no answer in time" if self.code is None else f"exit status {self.code}")
 
 
@@ -51,7 +57,7 @@ def clean_environment(environment: Mapping[str, str] = os.environ) -> dict[str, 
 
 
 async def run(argv: Sequence[str], *, timeout: float = TIMEOUT, give_up_on: str = "") -> Result:
-    """Never raises. It ends the program at the deadline, or once `give_up_on` is in its error output."""
+    """Never raises. It ends the program at the deadline, or once its error output matches `give_up_on`."""
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
@@ -89,10 +95,26 @@ async def run(argv: Sequence[str], *, timeout: float = TIMEOUT, give_up_on: str 
     return Result(None if code is None or code < 0 else code, out.decode(errors="replace"), errors)
 
 
+def plain(text: str) -> str:
+    return _COLOUR.sub("", text).replace("\r", "")
+
+
+def _gist(output: str) -> str:
+    """The output on one line. If it is long, a site's banner gives way to the complaint that it surrounds."""
+    lines = [line for line in plain(output).splitlines() if re.search(r"[^\W_]", line.split("error: ", 1)[-1])]
+    words = [" ".join(line.split("error: ", 1)[-1].split()) for line in lines]
+    text = "; ".join(dict.fromkeys(words))
+    if len(text) <= _LONGEST:
+        return text
+    last = max((place for place, line in enumerate(lines) if COMPLAINING.search(line)), default=len(lines) - 1)
+    start = max(min(text.index(words[last]) - _LONGEST // 2, len(text) - _LONGEST), 0)
+    return text[start : start + _LONGEST]
+
+
 async def _collect(stream: asyncio.StreamReader, into: bytearray, stop: bytes = b"") -> bool:
     """True at the end of the stream, and False on meeting `stop`."""
     while data := await stream.read(1 << 16):
         into += data
-        if stop and stop in into:
+        if stop and re.search(stop, into):
             return False
     return True

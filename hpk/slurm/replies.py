@@ -6,34 +6,40 @@ from typing import Literal
 
 from hpk.base.frozen import frozen
 from hpk.base.units import parse_time
-from hpk.slurm.commands import NOT_FOUND, Result
+from hpk.slurm.commands import COMPLAINING, NOT_FOUND, Result, plain
 
 # The free text comes last, so a bar or a line break in it cannot shift a field.
 QUEUE_FORMAT = "%i|%T|%C|%M|%L|%N|%r|%k|%o"
 HISTORY_FORMAT = "JobIDRaw,State,AllocCPUS,ElapsedRaw,NodeList"
-RETRYING = "retrying"  # sbatch says this when it cannot queue the job now, and goes on trying for two minutes
+# sbatch says this when it cannot queue the job now, and goes on trying for two minutes.
+RETRYING = "(?:sleeping and|temporarily disabled,) retrying"
 
 _QUEUE_LINE = re.compile(r"(\d[^|\s]*)\|([A-Z_?]+)\|(\d*)[^|]*\|([^|]*)\|([^|]*)\|([^|]*)\|([^|]*)\|(.*)")
 _HISTORY_LINE = re.compile(r"(\d+)\|([A-Z_]+)[^|]*\|(\d+)[^|]*\|(\d+)\|(.*)")
-_ACCEPTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", re.MULTILINE)
+_SUBMITTED = re.compile(r"^Submitted batch job ([1-9]\d*)(?: on cluster \S+)?\s*$", re.MULTILINE | re.ASCII)
+_NUMBER = re.compile(r"^([1-9]\d{0,9})(?:;\S+)?\s*$", re.MULTILINE | re.ASCII)
+_CLUSTER = re.compile(r"^CLUSTER: \S+\n", re.MULTILINE)
+_VERDICT = re.compile(r"(?:Batch job submission failed|allocation failure): (.*)")
 _OVER = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"),
     *("PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY", ""),  # the last for a job that Slurm has forgotten
 }
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT", "EXPEDITING"}
 _NO_ROOM = re.compile(
-    rf"(?:Max|Grp)(?:Submit|Jobs|JobCount)|(?:QOS|Association)JobLimit|{RETRYING}|too many jobs"
-    r"|temporarily (?:unavailable|unable|disabled)|nodes are busy|submi\w+ limit (?:reached|exceeded)",
+    r"(?:Max|Grp)(?:Submit|Jobs|JobCount)|(?:QOS|Association)JobLimit|too many (?:\w+ )?jobs"
+    r"|submi\w+ limit (?:reached|exceeded)",
     re.IGNORECASE,
 )
 _POLICY = "violates accounting/QOS policy"
-_NAMED_LIMIT = re.compile(r"error: (?:Assoc|QOS|Max)[A-Z]\w+\s*$", re.MULTILINE)
+# These two hold only Slurm's own wording. A site's refusal may say "try again" or "timed out" too.
+_BUSY = re.compile(rf"{RETRYING}|Resource temporarily unavailable|Unable to create job record|Requested nodes are busy")
 _NO_ANSWER = re.compile(
-    r"timed out|unable to contact|zero bytes|connection (?:refused|reset|fail|clos)|communications? |transport endpoint"
-    r"|broken pipe|munge|authentication error|rate limit|standby mode|configuration source|unexpected message"
-    r"|message (?:send|receive) failure|missing socket|I/O error writing|no route to host|network is unreachable"
-    r"|insane message|try again",
-    re.IGNORECASE,
+    r"Socket timed out|Unable to contact slurm|Zero Bytes were|Communication (?:connection|shutdown) failure"
+    r"|(?:^|: )(?:Connection (?:refused|reset by peer|timed out)|Broken pipe|No route to host|Network is unreachable)$"
+    r"|Transport endpoint|Munge (?:en|de)code|[Pp]rotocol authentication error|[Rr]ate limit exceeded, please retry"
+    r"|RPC rate limit|in standby mode|a configuration source|Unexpected message|Message (?:send|receive) failure"
+    r"|missing socket error|I/O error writing|Insane message length|[Pp]roblem talking to the database",
+    re.MULTILINE,
 )
 
 
@@ -78,13 +84,56 @@ class Unreachable:
 
 
 def read_submission(result: Result) -> Reply:
-    if ids := _ACCEPTED.findall(result.out):
+    """A number that may be a banner's is not taken for the job's id. `possible_ids` has those, to be looked up."""
+    if ids := _SUBMITTED.findall(plain(result.out)):
         return Reply("accepted", ids[-1])
-    if _NO_ROOM.search(result.err) or (_POLICY in result.err and not _NAMED_LIMIT.search(result.err)):
+    ids = possible_ids(result)
+    if result.ok and len(ids) == 1 and (len(result.out.split()) == 1 or not _complains(result)):
+        return Reply("accepted", ids[0])
+    if result.ok and (len(ids) > 1 or not _complains(result)):
+        return Reply("doubt", f"sbatch gave no job id: {result.complaint}")
+    return _read_failure(result)
+
+
+def possible_ids(result: Result) -> list[str]:
+    return list(dict.fromkeys(_NUMBER.findall(plain(result.out))))
+
+
+def read_dry_run(result: Result) -> Reply:
+    """From `sbatch --test-only`. The text of an acceptance says when and where the job would start."""
+    if result.ok and (start := re.search(r"to start at .*", result.err + result.out)):
+        return Reply("accepted", start[0])
+    return Reply("accepted", "") if result.ok and not _complains(result) else _read_failure(result)
+
+
+def _complains(result: Result) -> bool:
+    return bool(COMPLAINING.search(plain(f"{result.out}\n{result.err}")))
+
+
+def _read_failure(result: Result) -> Reply:
+    """Where Slurm gives its verdict, that decides, whatever a site has printed around it."""
+    text = _NUMBER.sub("", plain(f"{result.out}\n{result.err}"))
+    verdicts = _VERDICT.findall(text)
+    verdict = verdicts[-1] if verdicts else text
+    if _NO_ANSWER.search(verdict):
+        return Reply("doubt", result.complaint)
+    # Slurm may leave a submit limit unnamed. Any other limit it names, and a site's filter gives its own reason.
+    unexplained = _POLICY in verdict and not any("error: " in line and _POLICY not in line for line in text.split("\n"))
+    if unexplained or _BUSY.search(verdict) or _NO_ROOM.search(_without_banner(text, verdict, result)):
         return Reply("full", result.complaint)
-    if result.code in (None, 0, NOT_FOUND) or not result.err.strip() or _NO_ANSWER.search(result.err):
-        return Reply("doubt", "sbatch gave no job id" if result.ok else result.complaint)
-    return Reply("refused", result.complaint)
+    return Reply("doubt" if result.code in (None, NOT_FOUND) or not text.strip() else "refused", result.complaint)
+
+
+def _without_banner(text: str, verdict: str, result: Result) -> str:
+    """A banner may warn of too many jobs. It precedes the complaint, or is on the other stream than Slurm's."""
+    if verdict != text and verdict in result.err:
+        return result.err
+    return text[text.rfind("\n", 0, found.start()) + 1 :] if (found := COMPLAINING.search(text)) else text
+
+
+def without_headers(result: Result) -> Result:
+    """With --clusters, the programs name the cluster first, even with --noheader."""
+    return Result(result.code, _CLUSTER.sub("", result.out), result.err)
 
 
 def read_queue(text: str, key_in: Callable[[str], str]) -> list[Row]:

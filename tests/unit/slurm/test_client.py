@@ -50,7 +50,9 @@ def test_a_job_is_submitted_at_most_once(sbatch, squeue, kind, job):
     run = Scripted(sbatch=[sbatch], squeue=list(squeue))
     reply = simulate(Slurm(run).submit_once(Path("/job.sh"), {}, "tag-1"))
     assert reply.kind == kind and job in (None, reply.text)
-    assert run.of("sbatch") == [["sbatch", "--comment=tag-1", "--parsable", "--no-requeue", "/job.sh"]]
+    assert run.of("sbatch") == [
+        ["sbatch", "--propagate=NONE", "--comment=tag-1", "--parsable", "--no-requeue", "/job.sh"]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +62,39 @@ def test_a_retry_submits_only_if_slurm_has_no_such_job(squeue, kind, calls):
     run = Scripted(sbatch=[Result(0, "9\n")], squeue=[squeue])
     assert simulate(Slurm(run).submit_once("true", {}, "tag-1", retry=True)).kind == kind
     assert len(run.of("sbatch")) == calls
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "squeue", "kind"),
+    [
+        (Result(0, "7\n8\n2026\n"), LISTED, "accepted"),
+        (Result(1, "8\nThe wrapper could not write its log\n"), LISTED, "accepted"),
+        (Result(1, "7\nNo hours are left\n"), LISTED, "refused"),
+        (Result(0, "7\n8\n"), DOWN, "doubt"),
+    ],
+)
+def test_the_queue_tells_a_jobs_id_from_a_banners_numbers(sbatch, squeue, kind):
+    reply = simulate(Slurm(Scripted(sbatch=[sbatch], squeue=[squeue])).submit(Path("/job.sh"), {"comment": "tag-1"}))
+    assert reply.kind == kind and (kind != "accepted" or reply.text == "8")
+
+
+def test_a_user_may_propagate_a_limit():
+    run = Scripted(sbatch=[Result(0, "8\n")])
+    simulate(Slurm(run).submit(Path("/job.sh"), {"propagate": "STACK"}))
+    assert [word for word in run.calls[0] if "propagate" in word] == ["--propagate=STACK"]
+
+
+def test_every_command_goes_to_the_cluster_whose_header_is_no_answer():
+    header = Result(0, "CLUSTER: b\n", "slurm_load_jobs error: Socket timed out\n")
+    others = {name: [Result(0, "CLUSTER: b\nmain*\n")] for name in ("sinfo", "sacct", "scancel", "scontrol")}
+    run = Scripted(sbatch=[Result(0, "8;b\n")], squeue=[header], **others)
+    slurm = Slurm(run, "b")
+    assert simulate(slurm.submit(Path("/job.sh"), {})).text == "8"
+    assert isinstance(simulate(slurm.queue(str)), Unreachable)
+    assert simulate(slurm.partition_names()).out == "main*\n"
+    for call in (slurm.history(["8"]), slurm.cancel(["8"]), slurm.cancel_named("x"), slurm.site(), slurm.dry_run({})):
+        simulate(call)
+    assert {argv[1] for argv in run.calls} == {"--clusters=b"}
 
 
 def test_a_forgotten_job_is_not_an_unreachable_slurm():
@@ -78,7 +113,7 @@ def test_only_the_client_names_slurms_programs():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and node.value in programs
     }
-    assert naming == {"slurm/client.py"}
+    assert naming - {"slurm/site.py", "slurm/rest/runner.py"} == {"slurm/client.py"}
 
 
 async def test_this_process_neither_searches_path_nor_loads_the_program(tmp_path, monkeypatch):

@@ -1,15 +1,18 @@
 """The messages and formats are those of Slurm's source, at 22.05 and at 26.05."""
 
+import random
+
 import pytest
 
 from hpk.slurm.allocation import Booking, read_allocation
 from hpk.slurm.client import output_pattern
 from hpk.slurm.commands import Result, clean_environment, run
-from hpk.slurm.replies import Row, read_history, read_queue, read_submission
+from hpk.slurm.replies import Row, read_dry_run, read_history, read_queue, read_submission
 from hpk.slurm.site import read_site
 from hpk.slurm.verdicts import never_starts, verdict
 
 FAILED = "sbatch: error: Batch job submission failed: "
+BANNER = "-----\n  Welcome to the centre\n2026\n-----\n"
 POLICY = f"{FAILED}Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)\n"
 
 
@@ -37,12 +40,59 @@ POLICY = f"{FAILED}Job violates accounting/QOS policy (job submit limit, user's 
         (Result(1, err=f"sbatch: error: QOSMinGRES\n{POLICY}"), "refused"),
         (Result(1, err=f"{FAILED}Requested node configuration is not available"), "refused"),
         (Result(1, err=f"{FAILED}Invalid account or account/partition combination specified"), "refused"),
+        (Result(1, f"{BANNER}--> Submission error: please remove --mem\n"), "refused"),
+        (Result(1, "2026\nThe GPUs are taken\n"), "refused"),
+        (Result(0, "2026\nERROR: no project given\n"), "refused"),
+        (Result(0, "2026\n42\n"), "doubt"),
+        (Result(1, "42\n"), "doubt"),
+        (Result(0, "\x1b[1m42\x1b[0m\r\n"), "accepted"),
+        (Result(0, "42\n", "sbatch: error: no account, so using yours\n"), "accepted"),
+        (Result(1, err=f"sbatch: error: closed, try again on Monday\n{FAILED}Unspecified error"), "refused"),
+        (
+            Result(1, err=f"sbatch: error: Socket timed out asking the bank\n{FAILED}Access/permission denied"),
+            "refused",
+        ),
+        (Result(1, err=f"sbatch: error: no GPU hours left, try again next month\n{POLICY}"), "refused"),
+        (Result(1, "Project timed out. Scratch is temporarily unavailable; renew before retrying\n"), "refused"),
+        (Result(1, "Do not submit too many jobs\nERROR: give a project\n"), "refused"),
+        (Result(1, "Do not submit too many jobs\n", f"{FAILED}Invalid qos specification"), "refused"),
+        (Result(1, f"{BANNER}ERROR: Too many simultaneous jobs in queue.\n"), "full"),
+        (Result(1, f"{BANNER}{FAILED}Socket timed out on send/recv operation\n"), "doubt"),
+        (Result(1, err="sbatch: error: Problem talking to the database: Connection refused\n"), "doubt"),
         (Result(255, err="sbatch: unrecognized option '--nope'\n"), "refused"),
     ],
 )
 def test_submissions(result, kind):
     reply = read_submission(result)
     assert reply.kind == kind and (kind != "accepted" or reply.text == "42")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_refusal_keeps_its_text_among_any_banners(seed):
+    chance = random.Random(seed)
+
+    def banner():
+        lines = (
+            f"{chance.choice(['', 'try again at ', 'News of day '])}{chance.randrange(1, 9999)}" for _ in range(300)
+        )
+        return "".join(f"{line}\n" for line in list(lines)[: chance.choice([0, 3, 300])])
+
+    streams = [f"{banner()}ERROR: --mem is refused here\n{banner()}", banner()]
+    chance.shuffle(streams)
+    reply = read_submission(Result(chance.choice([1, 255]), *streams))
+    assert reply.kind == "refused" and "--mem is refused here" in reply.text and len(reply.text) < 2100
+
+
+def test_dry_runs():
+    start = "to start at 2026-01-01T00:00:00 using 32 processors on nodes n1 in partition main"
+    assert read_dry_run(Result(0, BANNER, f"sbatch: Job 9 {start}\n")).text == start
+    assert read_dry_run(Result(0, BANNER)).kind == "accepted"
+    assert read_dry_run(Result(0, "ERROR: no project\n")).kind == "refused"
+    assert (
+        read_dry_run(Result(1, err="sbatch: error: try again\nallocation failure: Unspecified error\n")).kind
+        == "refused"
+    )
+    assert read_dry_run(Result(1, err="allocation failure: Unable to contact slurm controller\n")).kind == "doubt"
 
 
 def test_the_queue():
