@@ -21,7 +21,7 @@ from hpk.controlplane.folder import previous_info
 from hpk.controlplane.lease import OwnedError, StopRequest, newest_lease
 from hpk.controlplane.start import start
 from hpk.controlplane.stop import stop_lease
-from hpk.slurm.client import Slurm
+from hpk.slurm.open import chain_client, read_handover
 
 log = logging.getLogger("job")
 RETRY_SECONDS = 60
@@ -68,7 +68,7 @@ def _stay(home: Home, chain: job.Chain, job_id: str) -> None:
         if not successor and time.monotonic() >= next_try and job.read_chain(folder) == chain:
             try:
                 successor = asyncio.run(
-                    job.submit_successor(Slurm(), folder, chain, job_id, program, retry=next_try > 0)
+                    job.submit_successor(chain_client(folder), folder, chain, job_id, program, retry=next_try > 0)
                 )
                 log.info("job %s will take over", successor)
             except HpkError as error:
@@ -84,7 +84,8 @@ def _stay(home: Home, chain: job.Chain, job_id: str) -> None:
 def _settings(home: Home) -> Settings:
     """A mistake in config.yaml must not end a running cluster at its hand-over."""
     try:
-        return home.settings()
+        handover = read_handover(home.cluster)
+        return home.settings(defaults=handover.defaults if handover else None)
     except HpkError as error:
         if not (previous := previous_info(home.cluster)):
             raise

@@ -8,15 +8,18 @@ from typing import Self
 
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
-from hpk.config.cluster import ClusterInfo
-from hpk.config.document import Change, parse_assignment, parse_settings, rewrite
+from hpk.config.cluster import ClusterInfo, Handover
+from hpk.config.defaults import CLUSTERS, VARIABLES, Defaults, check_rest, exported_in, taken, with_exported
+from hpk.config.document import Change, parse_assignment, parse_settings, read_changes, rewrite
 from hpk.config.settings import Settings
-from hpk.controlplane.folder import read_info
+from hpk.controlplane.folder import create, read_info
 from hpk.controlplane.lease import live_owner
+from hpk.slurm.open import read_handover
 from hpk.state.files import write_atomically
 from hpk.state.layout import ClusterFolder
 
 MAX_CONFIG = 256 << 10
+SITE_CONFIG = Path("/etc/hpk/config.yaml")
 
 
 @frozen
@@ -46,32 +49,50 @@ class Home:
 
     @property
     def images(self) -> Path:
-        return self.images_for(self.settings())
+        return self.images_for(self._from_files((), find_defaults()))
 
     def images_for(self, settings: Settings) -> Path:
         return settings.images.folder or self.root / "images"
 
-    def settings(self, assignments: Sequence[str] = ()) -> Settings:
-        """What config.yaml says, with the values of `--set` on top."""
-        text, changes = self._text(), _changes(assignments)
-        try:
-            return parse_settings(text, self.root, changes)
-        except HpkError as error:
-            try:
-                parse_settings(text, self.root)
-            except HpkError as stored:
-                if str(stored) in str(error):
-                    raise HpkError(f"{self.config}: {error}") from error
-            raise
+    def settings(self, assignments: Sequence[str] = (), defaults: Defaults | None = None) -> Settings:
+        """From the top: the values of `--set`, config.yaml, the site's file, and Slurm's variables."""
+        defaults = defaults or find_defaults()
+        return with_exported(self._from_files(assignments, defaults), defaults.exported)
 
     def remember(self, assignments: Sequence[str]) -> Settings:
         """Write the values of `--set` into config.yaml, unless one is not valid."""
         settings = self.settings(assignments)
         check_files(settings)
+        check_rest(settings)
         self.create()
         if assignments:
-            write_atomically(self.config.resolve(), rewrite(self._text(), _changes(assignments)).encode(), durable=True)
+            write_atomically(
+                self.config.resolve(), rewrite(_text(self.config) or "", _changes(assignments)).encode(), durable=True
+            )
         return settings
+
+    def adopt(self, settings: Settings, *, as_job: bool) -> list[str]:
+        """Keep this shell's defaults for hand-overs between jobs. Returns lines that say what was taken from it."""
+        folder, defaults = self.cluster, find_defaults()
+        if folder.control_job.exists():
+            before = handover.slurm.cluster if (handover := read_handover(folder)) else ""
+            if before != settings.slurm.cluster:
+                raise HpkError(
+                    f"the control plane's jobs are on {f'the cluster {before}' if before else 'the default cluster'}; "
+                    f"set slurm.cluster or {CLUSTERS} as before, or end them with `hpk down`"
+                )
+        if as_job or folder.control_job.exists():
+            create(folder)
+            handover = Handover(defaults=defaults, slurm=settings.slurm)
+            write_atomically(folder.handover, handover.model_dump_json(indent=1).encode(), durable=True)
+        lines = [f"The site's settings are from {defaults.site_file}."] if defaults.site_file else []
+        used = taken(self._from_files((), defaults).slurm, defaults.exported) if defaults.exported else {}
+        if used:
+            lines.append(f"Took {', '.join(f'{name}={value}' for name, value in used.items())} from the environment.")
+        for name, value in defaults.exported.items():
+            if name not in used and getattr(settings.slurm, VARIABLES[name]) != value:
+                lines.append(f"Ignored {name}={value}, since the settings name the {VARIABLES[name]}.")
+        return lines
 
     def create(self) -> None:
         try:
@@ -88,19 +109,50 @@ class Home:
             raise HpkError("the cluster is not running; start it with `hpk up`")
         return info
 
-    def _text(self) -> str:
+    def _from_files(self, assignments: Sequence[str], defaults: Defaults) -> Settings:
+        """An error names the lowest file that has it."""
+        text, changes, site = _text(self.config) or "", _changes(assignments), defaults.site_file
         try:
-            with self.config.open("rb") as file:
-                data = file.read(MAX_CONFIG + 1)
-        except FileNotFoundError:
-            return ""
-        if len(data) > MAX_CONFIG:
-            raise HpkError(f"{self.config} is larger than {MAX_CONFIG >> 10} KiB")
+            below = read_changes(defaults.site_text, site.parent) if site else []
+        except HpkError as error:
+            raise HpkError(f"{site}: {error}") from error
         try:
-            wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-        except UnicodeError as error:
-            raise HpkError(f"{self.config} is not UTF-8 text: {error}") from error
+            return parse_settings(text, self.root, changes, below)
+        except HpkError as error:
+            for file, own in ((site, ""), (self.config, text)):
+                try:
+                    parse_settings(own, self.root, below=below)
+                except HpkError as stored:
+                    if shared := [part for part in str(stored).split("; ") if part in str(error)]:
+                        raise HpkError(f"{file}: {'; '.join(shared)}") from error
+            raise
+
+
+def find_defaults() -> Defaults:
+    named = os.environ.get("HPK_SITE_CONFIG", "").strip()
+    file = Path(os.path.abspath(os.path.expanduser(named))) if named else SITE_CONFIG
+    text = _text(file)
+    if named and text is None:
+        raise HpkError(f"HPK_SITE_CONFIG names {file}, but there is no such file")
+    return Defaults(exported=exported_in(os.environ), site_file=file if text else None, site_text=text or "")
+
+
+def _text(path: Path) -> str | None:
+    """None if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise HpkError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_CONFIG:
+        raise HpkError(f"{path} is larger than {MAX_CONFIG >> 10} KiB")
+    try:
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise HpkError(f"{path} is not UTF-8 text: {error}") from error
 
 
 def check_files(settings: Settings) -> None:

@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from hpk.config.settings import Settings
+from hpk.config.defaults import Defaults
+from hpk.config.settings import Settings, SlurmSettings
 
 
 class ClusterPorts(BaseModel, frozen=True):
@@ -37,3 +38,10 @@ class ClusterInfo(BaseModel, frozen=True):
     images: Path
     volumes: Path
     sockets: Path  # a private folder on this host, with a path short enough for Unix sockets
+
+
+class Handover(BaseModel, frozen=True):
+    """What the latest `hpk up` leaves for the jobs of --as-job, which have neither its shell nor its host's /etc."""
+
+    defaults: Defaults
+    slurm: SlurmSettings  # where those jobs are

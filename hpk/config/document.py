@@ -48,10 +48,30 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def parse_settings(text: str, base: Path, changes: Iterable[Change] = ()) -> Settings:
-    """Relative paths in the text start at `base`."""
+def parse_settings(text: str, base: Path, changes: Iterable[Change] = (), below: Iterable[Change] = ()) -> Settings:
+    """Relative paths in the text start at `base`. What the text and the changes leave unset comes from `below`."""
+    try:
+        return Settings.model_validate(_merged(_tree(below), _tree([*read_changes(text, base), *changes])))
+    except ValidationError as error:
+        raise HpkError("; ".join(_explain(problem) for problem in error.errors())) from error
+
+
+def read_changes(text: str, base: Path) -> list[Change]:
+    return list(flatten((), Settings, _load(text), base))
+
+
+def _merged(lower: Any, upper: Any) -> Any:
+    """Maps are merged key by key. A list is one value."""
+    if isinstance(lower, dict) and isinstance(upper, dict):
+        return {key: value for key, value in lower.items() if key not in upper} | {
+            key: _merged(lower.get(key), value) for key, value in upper.items()
+        }
+    return upper
+
+
+def _tree(changes: Iterable[Change]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
-    for (*parents, name), value in [*flatten((), Settings, _load(text), base), *changes]:
+    for (*parents, name), value in changes:
         branch = tree
         for parent in parents:
             branch = branch.setdefault(parent, {})
@@ -60,11 +80,8 @@ def parse_settings(text: str, base: Path, changes: Iterable[Change] = ()) -> Set
         if value is None:
             branch.pop(name, None)
         else:
-            branch[name] = value
-    try:
-        return Settings.model_validate(tree)
-    except ValidationError as error:
-        raise HpkError("; ".join(_explain(problem) for problem in error.errors())) from error
+            branch[name] = dict(value) if isinstance(value, dict) else value
+    return tree
 
 
 def parse_assignment(assignment: str, base: Path) -> list[Change]:
