@@ -63,4 +63,7 @@ TIME_LIMIT = "TimeLimit"  # the early warning of the job's time limit, which is 
 TERMINATED = "Terminated"  # SIGTERM from Slurm, whose verdict then says why
 SHUTDOWN = "Shutdown"  # `hpk down`
 
+IMAGE_MISSING = "ImageMissing"  # why a container waits whose image's file has gone; the kubelet pulls it again
+SCRATCH_PURGED = "ScratchPurged"  # the failure of a pod whose files on the node were removed under it
+
 DEADLINE = Cause("DeadlineExceeded", "Pod was active on the node longer than the specified deadline")

@@ -37,6 +37,13 @@ def in_root(root: Path, path: str) -> Path:
     return root.joinpath(*done)
 
 
+def make_folder(path: Path, top: Path, mode: int = 0o700) -> None:
+    """Make a folder and its parents below `top`, but never `top`, whose mode is what keeps them all private."""
+    for part in path.relative_to(top).parts:
+        top /= part
+        top.mkdir(mode, exist_ok=True)
+
+
 def open_sub_path(volume: Path, sub_path: str) -> int:
     """Return an O_PATH descriptor for a file or folder of the volume. A missing one is made, as a folder.
 
@@ -117,5 +124,12 @@ def make_mount_points(binds: Sequence[Bind], root: Path | None) -> None:
     for index, bind in enumerate(binds):
         point = host_path(bind.target, binds[:index], root)
         if point and not point.exists():
-            point.parent.mkdir(parents=True, exist_ok=True)
+            make_container_folder(point.parent, binds[:index], root)
             point.mkdir() if os.path.isdir(bind.source) else point.touch()
+
+
+def make_container_folder(place: Path, binds: Sequence[Bind], root: Path | None) -> None:
+    """Make a folder that `host_path` has found, unless the volume or the root that should hold it has gone."""
+    tops = [Path(bind.source) for bind in binds] + ([root] if root else [])
+    if holders := [top for top in tops if place.is_relative_to(top)]:
+        make_folder(place, max(holders), 0o755)
