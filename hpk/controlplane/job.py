@@ -5,6 +5,7 @@ This module submits, lists and cancels those jobs. What each of them does is in 
 
 import asyncio
 import contextlib
+import math
 import os
 import shlex
 from collections.abc import Sequence
@@ -12,14 +13,15 @@ from collections.abc import Sequence
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError
-from hpk.config.settings import Settings
+from hpk.config.settings import Settings, SlurmSettings
 from hpk.controlplane.folder import cluster_id
 from hpk.controlplane.lease import newest_lease
 from hpk.core.request.forms import site_flags
 from hpk.core.request.job import default_flags, max_time
 from hpk.model.flags import Flags, merge_flags, read_words
 from hpk.model.site import Site
-from hpk.slurm.client import Slurm, interactive_client
+from hpk.slurm.client import Slurm
+from hpk.slurm.open import chain_client, enclosing_client, open_client
 from hpk.slurm.replies import Row, Unreachable
 from hpk.state.files import read_record, write_record
 from hpk.state.layout import ClusterFolder
@@ -51,28 +53,36 @@ def abandon(folder: ClusterFolder) -> bool:
 
 def cancel(folder: ClusterFolder, *selection: str) -> None:
     """A failure is harmless, since the jobs of an abandoned chain end by themselves."""
-    asyncio.run(interactive_client().cancel_named(_name(folder), *selection))
+    asyncio.run(chain_client(folder, timeout=20).cancel_named(_name(folder), *selection))
 
 
 def queued(folder: ClusterFolder) -> dict[str, str] | None:
     """The chain's jobs, each with its state and its reason or node. None if Slurm does not answer."""
-    rows = asyncio.run(interactive_client().jobs_named(_name(folder)))
+    rows = asyncio.run(chain_client(folder, timeout=20).jobs_named(_name(folder)))
     return None if isinstance(rows, Unreachable) else {row.id: row.summary for row in rows}
 
 
 def has_ended(job: str) -> bool:
     """False also while Slurm does not answer."""
-    row = asyncio.run(interactive_client().job(job))
+    row = asyncio.run(enclosing_client(timeout=20).job(job))
     return isinstance(row, Row) and (row.over or row.state == "COMPLETING")
 
 
 def chain_flags(settings: Settings, words: Sequence[str]) -> Flags:
     flags = merge_flags(SIZE, default_flags(settings.slurm), read_words(words))
-    site = asyncio.run(Slurm().site()) or Site()
-    flags = site_flags(flags, settings.slurm, site)
-    if "time" not in flags:
-        flags["time"] = str(min(max_time(flags, site) or DEFAULT_TIME, DEFAULT_TIME) // 60)
-    return flags
+    return asyncio.run(_for_site(flags, settings.slurm))
+
+
+async def _for_site(flags: Flags, settings: SlurmSettings) -> Flags:
+    slurm = open_client(settings)
+    site = await slurm.site() or Site()
+    flags = site_flags(flags, settings, site)
+    if "time" in flags:
+        return flags
+    seconds = min(max_time(flags, site) or DEFAULT_TIME, DEFAULT_TIME)
+    longest, usual = (flags | {"time": str(math.ceil(each / 60))} for each in (seconds, settings.time))
+    # A site's filter or QOS may allow less than the partition does. Then slurm.time is what the site takes.
+    return usual if settings.time < seconds and (await slurm.dry_run(longest)).kind == "refused" else longest
 
 
 def begin(folder: ClusterFolder, flags: Flags, program: Sequence[str]) -> str:
@@ -80,7 +90,9 @@ def begin(folder: ClusterFolder, flags: Flags, program: Sequence[str]) -> str:
     chain = Chain(os.urandom(8).hex(), flags, last.number if (last := newest_lease(folder)) else 0)
     write_record(folder.control_job, chain)
     try:
-        return asyncio.run(_submit(Slurm(), folder, flags, [*program, chain.token], f"hpk-{chain.token}-first"))
+        return asyncio.run(
+            _submit(chain_client(folder), folder, flags, [*program, chain.token], f"hpk-{chain.token}-first")
+        )
     except HpkError:
         abandon(folder)  # If the job does appear later, it exits.
         raise

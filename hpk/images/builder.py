@@ -25,7 +25,8 @@ from hpk.images.errors import PullError
 from hpk.images.flatten import Layer
 from hpk.model.flags import FlagError, Flags, merge_flags, parse_flags
 from hpk.model.site import Site
-from hpk.slurm.client import Slurm, interactive_client
+from hpk.slurm.client import Slurm
+from hpk.slurm.open import open_client
 from hpk.slurm.replies import Row
 from hpk.state.files import write_record
 
@@ -93,7 +94,8 @@ class Builder:
 
     async def _run_job(self, script: str, draft: Path) -> str:
         """Returns what went wrong, if anything."""
-        slurm, name = await in_thread(Slurm), f"hpk-image-{os.urandom(4).hex()}"  # The first client imports a module.
+        slurm = await in_thread(open_client, self._settings.slurm)  # The first client imports a module.
+        name = f"hpk-image-{os.urandom(4).hex()}"
         try:
             flags = _job_flags(self._settings, await slurm.site() or Site())
         except FlagError as error:
@@ -104,7 +106,7 @@ class Builder:
             ended = await _await_end(slurm, reply.text) if reply.kind == "accepted" else None
         finally:
             if not ended:
-                await interactive_client(10).cancel_named(name)
+                await open_client(self._settings.slurm, timeout=10).cancel_named(name)
         if ended and ended.state in ("COMPLETED", ""):
             with contextlib.suppress(PullError, FileNotFoundError):  # If Slurm has forgotten the job, the file tells.
                 await in_thread(sif.read, draft)
