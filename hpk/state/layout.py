@@ -30,6 +30,7 @@ class PodFolder:
         self.report = root / "report.json"  # agent
         self.output = root / "job.out"  # the batch script and the agent
         self.exit = root / "exit"  # the batch script, last of all; holds the parent's exit status
+        self.launched = root / "launched"  # a pool's script, for a step that it started; holds srun's exit status
         self.logs = root / "logs"  # agent
         self.shared = root / "shared"  # agent; what several nodes must see
         self.shared_volumes = self.shared / "volumes"
@@ -49,6 +50,7 @@ class PoolFolder(PodFolder):
         self.spec = self.root / "wish.json"  # whoever asks for the pool
         self.stop = self.root / "stop"  # hpk pool
         self.state = self.root / "state.json"  # back end
+        self.requests = self.root / "requests"  # back end; a script for each step that the pool's job is to start
         self.used = self.root / "used"  # back end; changes while steps start
 
 
@@ -87,6 +89,7 @@ class ClusterFolder:
         self.provisioned = root / "provisioned"  # for each volume, a link to its folder
         # The kubelet writes these.
         self.pods = root / "pods"
+        self.addresses = root / "addresses.json"  # the pods' addresses, for a start at which a plan cannot be read
         self.trash = root / "trash"  # pods' folders on their way out
         self.removed = root / "removed"  # the UIDs of pods that have run and whose folders are gone
         self.network = root / "network"  # one file for each key of hpk.podnet.protocol
