@@ -44,7 +44,8 @@ def job_line(job: Json, form: str, now: float) -> str:
         "r": job.get("state_reason") or "None",
         "j": job.get("name"),
         "k": job.get("comment"),
-        "o": job.get("command"),
+        # v0.0.38 cannot be told a script's path. hpk's scripts start in their own folders.
+        "o": job.get("command") or f"{job.get('current_working_directory')}/job.sh",
     }
     return _line(form, fields)
 

@@ -7,16 +7,18 @@ from collections.abc import Mapping
 from hpk.base.records import Json
 from hpk.base.units import parse_size, parse_time
 from hpk.model.flags import FlagError, Flags
+from hpk.model.variables import JobVariables
 
 OLD = 38  # the version that takes sbatch's own syntax
 
 # For each flag, its field in v0.0.38 and in later versions. A dash means that there is none.
+# Slurm 22.05's slurmrestd frees `argv` and `batch_features` twice, and dies, so v0.0.38 must get neither.
 _TEXT = """account:account:account partition:partition:partition qos:qos:qos reservation:reservation:reservation
     constraint:constraints:constraints prefer:prefer:prefer comment:comment:comment job-name:name:name
     chdir:current_working_directory:current_working_directory output:standard_output:standard_output
     dependency:dependency:dependency licenses:licenses:licenses wckey:wckey:wckey mcs-label:mcs_label:mcs_label
     mail-user:mail_user:mail_user nodes:nodes:nodes nodelist:nodelist:required_nodes begin:begin_time:begin_time
-    exclude:exclude_nodes:excluded_nodes deadline:deadline:deadline batch:batch_features:batch_features
+    exclude:exclude_nodes:excluded_nodes deadline:deadline:deadline batch:-:batch_features
     bb:burst_buffer:burst_buffer network:-:network extra:-:extra"""
 _NUMBERS = """ntasks:tasks:tasks cpus-per-task:cpus_per_task:cpus_per_task ntasks-per-node:tasks_per_node:tasks_per_node
     ntasks-per-socket:tasks_per_socket:tasks_per_socket ntasks-per-core:tasks_per_core:tasks_per_core
@@ -44,7 +46,9 @@ def describe(flags: Flags, script: str, command: str, environment: Mapping[str, 
     """The body of a submission. `command` is what listings will show. Raises FlagError, which names the flag."""
     if re.search(r"\A(?:[ \t]*(?:#.*)?\n)*?#SBATCH\b", script):
         raise FlagError("slurmrestd ignores the script's #SBATCH lines; put those flags in slurm.flags")
-    job: Json = {"current_working_directory": "/", "argv": [command]}
+    job: Json = {"current_working_directory": "/"} | ({} if version == OLD else {"argv": [command]})
+    if version == OLD and "signal" in flags:
+        script, flags = _with_timer(script, flags), {name: flags[name] for name in flags if name != "signal"}
     for name, value in flags.items():
         if name == "parsable" or (name, value) == ("propagate", "NONE"):  # The API carries no limits along.
             continue
@@ -63,6 +67,17 @@ def describe(flags: Flags, script: str, command: str, environment: Mapping[str, 
     if version == OLD:
         return {"script": script, "job": job | {"environment": variables}}
     return {"script": script, "job": job | _implied(job) | {"environment": [f"{k}={v}" for k, v in variables.items()]}}
+
+
+def _with_timer(script: str, flags: Flags) -> str:
+    """v0.0.38 cannot aim the warning of the time limit at the script, so the agent is told when to stop."""
+    limit, lead = parse_time(flags.get("time") or "0"), int((flags["signal"] or "").partition("@")[2])
+    if not limit:
+        return script
+    first, _, rest = script.partition("\n")
+    (name,) = JobVariables(warning_at=1).environment()
+    seconds = limit - lead - min(limit // 10, 30)  # The job began a little before its script.
+    return f"{first}\nexport {name}=$(($(/bin/date +%s) + {seconds}))\n{rest}"
 
 
 def _old_value(name: str, value: str | None, kind: str) -> object:

@@ -169,7 +169,7 @@ def test_flags_in_both_dialects():
     flags |= {"signal": "B:USR2@35", "no-requeue": None, "propagate": "NONE"}
     old, new = (describe(flags, "#!/bin/sh\n", "x", {"A": "b"}, version)["job"] for version in (38, 42))
     same = {"nodes": "2", "tasks": 4, "cpus_per_task": 2, "account": "007"}
-    assert (same | {"memory_per_node": "1G", "signal": "B:USR2@35", "exclusive": "exclusive"}).items() <= old.items()
+    assert (same | {"memory_per_node": "1G", "exclusive": "exclusive"}).items() <= old.items()
     assert (same | {"memory_per_node": 1024, "shared": ["none"], "requeue": False}).items() <= new.items()
     assert (new["tres_per_node"], new["time_limit"]["number"], new["minimum_cpus"]) == ("gres/tmp:1,gres/gpu:a:2", 2, 8)
     assert (new["kill_warning_signal"], new["kill_warning_delay"], new["kill_warning_flags"]) == (
@@ -178,6 +178,14 @@ def test_flags_in_both_dialects():
         ["BATCH_JOB"],
     )
     assert old["environment"]["SLURM_NTASKS"] == "4" and "A=b" in new["environment"]
+
+
+def test_the_old_api_gets_a_timer_for_a_warning_and_nothing_that_kills_it():
+    body = describe({"time": "10", "signal": "B:USR2@35"}, "#!/bin/sh\ntrue\n", "x", {}, 38)
+    assert body["script"] == "#!/bin/sh\nexport HPK_WARNING_AT=$(($(/bin/date +%s) + 535))\ntrue\n"
+    assert not {"signal", "argv"} & body["job"].keys()
+    with pytest.raises(FlagError, match="--batch"):
+        describe({"batch": "a"}, "", "x", {}, 38)
 
 
 @pytest.mark.parametrize("version", [38, 42])
@@ -199,14 +207,14 @@ def test_a_job_reads_the_same_in_both_dialects(seed):
     limit, elapsed, flag = chance.choice([None, 1, 9000]), chance.randrange(60), chance.choice(["", "COMPLETING"])
     comment = "".join(chance.choices("a|\n%i7", k=12))
     for version in (38, 42):
-        job = {"job_id": 7, "comment": comment, "nodes": "n[1-2]", "state_reason": "None"}
+        job = {"job_id": 7, "comment": comment, "command": "x", "nodes": "n[1-2]", "state_reason": "None"}
         job["job_state"] = (flag or "RUNNING") if version == 38 else ["RUNNING", *flag.split()]
         numbers = {"cpus": 2, "time_limit": limit, "start_time": 10_000 - elapsed, "end_time": 20_000}
         job |= {key: number(value, version) for key, value in numbers.items()}
         row = Row(
             "7",
             flag or "RUNNING",
-            comment.replace("\n", " ") + "|",
+            comment.replace("\n", " ") + "|x",
             2,
             elapsed,
             limit and 60 * limit - elapsed,
