@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hpk.base.frozen import frozen
@@ -15,6 +15,18 @@ from hpk.state.files import read_record, write_record
 from hpk.tools.paths import Tools
 
 REQUEST_FILE, RESULT_FILE = "question.json", "answer.json"
+SHARED_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs")
+# Where sites keep scratch space, as runtime.scratch would name it.
+_SCRATCH_FOLDERS = (
+    *("$SLURM_TMPDIR", "$TMPDIR", "$LOCAL_SCRATCH", "/tmp", "/local", "/local/scratch", "/localscratch", "/lscratch"),
+    *("/scratch/local", "/var/tmp", "$SCRATCH", "/scratch/$USER", "/scratch", "/dev/shm"),
+)
+# The sysctls that close user namespaces, each with the value that does so.
+_SWITCHES = {
+    "user.max_user_namespaces": "0",
+    "kernel.unprivileged_userns_clone": "0",
+    "kernel.apparmor_restrict_unprivileged_userns": "1",
+}
 
 
 @frozen
@@ -25,6 +37,29 @@ class ProbeRequest:
     addresses: tuple[str, ...]
     port: int
     network_trial: tuple[str, ...]
+
+
+@frozen
+class Scratch:
+    path: str
+    type: str
+    free: int | None  # None if the filesystem does not say
+    noexec: bool
+
+    @property
+    def in_memory(self) -> bool:
+        return self.type in ("tmpfs", "ramfs")
+
+    @property
+    def shared(self) -> bool:
+        return self.type.startswith(SHARED_FILESYSTEMS)
+
+    def has(self, size: int) -> bool:
+        return self.free is None or self.free >= size
+
+    @property
+    def works(self) -> bool:
+        return not self.noexec and self.has(256 << 20)
 
 
 @frozen
@@ -43,9 +78,10 @@ class ProbeResult:
     fast_path: bool
     fuse: str
     overlay: str
-    scratch: str
-    scratch_type: str
-    scratch_free: int
+    closed_by: str  # the sysctl that closes user namespaces, as NAME=VALUE
+    site_apptainer: bool
+    scratch: Scratch  # the one in use
+    writable: tuple[Scratch, ...]  # the usual places for it that can be written
 
 
 def filesystem_type(path: Path) -> str:
@@ -79,6 +115,29 @@ def _mounts(scratch: Path, tools: Tools) -> tuple[str, str]:
     return fuse, _obstacle([*inside, "mount", "-t", "overlay", "-o", layers, "overlay", "mounted"], scratch)
 
 
+def _closed_by() -> str:
+    for name, value in _SWITCHES.items():
+        with contextlib.suppress(OSError):
+            if Path("/proc/sys", *name.split(".")).read_text().strip() == value:
+                return f"{name}={value}"
+    return ""
+
+
+def _scratch(name: str, folder: Path) -> Scratch:
+    status = os.statvfs(folder)
+    free = status.f_bavail * status.f_frsize if status.f_blocks else None
+    return Scratch(name, filesystem_type(folder), free, bool(status.f_flag & os.ST_NOEXEC))
+
+
+def _writable() -> Iterator[Scratch]:
+    for name in _SCRATCH_FOLDERS:
+        folder = Path(os.path.expandvars(name))
+        with contextlib.suppress(OSError):
+            if folder.is_absolute():
+                os.rmdir(tempfile.mkdtemp(prefix="hpk-doctor.", dir=folder))
+                yield _scratch(name, folder)
+
+
 def _call_back(request: ProbeRequest) -> None:
     for address in request.addresses:
         with contextlib.suppress(OSError), socket.create_connection((address, request.port), 3) as connection:
@@ -109,9 +168,10 @@ def main() -> int:
         fast_path=is_default(),
         fuse=fuse,
         overlay=overlay,
-        scratch=str(scratch.parent),
-        scratch_type=filesystem_type(scratch),
-        scratch_free=shutil.disk_usage(scratch).free,
+        closed_by=_closed_by(),
+        site_apptainer=os.environ["HPK_APPTAINER"] != str(tools.program("apptainer")),
+        scratch=_scratch(str(scratch.parent), scratch),
+        writable=tuple(_writable()),
     )
     write_record(folder / RESULT_FILE, result)
     return 0

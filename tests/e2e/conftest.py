@@ -13,6 +13,7 @@ from tests.harness.lab import Lab
 
 LONGEST = (
     "test_parity.py",
+    "test_site_rules.py",
     "test_workloads.py",
     "test_join_chart.py",
     "test_upgrade.py",
@@ -22,6 +23,7 @@ LONGEST = (
     "test_stalled_mount.py",
     "test_file_faults.py",
     "test_pools.py",
+    "test_doctor.py",
     "test_install.py",
     "test_mpi.py",
     "test_parity_pool.py",

@@ -1,11 +1,10 @@
-"""`hpk run` and `hpk doctor`, and a second user's cluster beside the first."""
+"""`hpk run`, and a second user's cluster beside the first."""
 
 import json
 
-from tests.harness.cluster import MIRROR, Cluster, pod_manifest, set_flags
+from tests.harness.cluster import MIRROR, Cluster, pod_manifest
 from tests.harness.factory import Factory
 from tests.harness.lab import CHECKOUT
-from tests.harness.network import NO_NETWORK_NAMESPACES
 from tests.harness.waiting import eventually
 
 
@@ -71,27 +70,6 @@ def test_run_explains_itself_outside_an_allocation(make: Factory) -> None:
     refused = make.cluster(start=False).hpk("run", "--", "true", check=False)
     assert refused.returncode == 1
     assert "sbatch, salloc or srun" in refused.stderr
-
-
-def test_doctor_tries_a_compute_node_and_says_what_to_do(make: Factory) -> None:
-    cluster = make.cluster(start=False)
-    report = cluster.hpk("doctor").stdout
-    for topic in ("Shared folders", "Apptainer", "User namespaces", "Network namespaces", "FUSE", "Way back"):
-        assert f"✓ {topic}:" in report
-    assert "overlay" in report
-    assert "(node n" in report
-
-    refused = cluster.hpk("doctor", "--partition=nowhere", check=False)
-    assert refused.returncode == 1
-    assert "slurm.partition" in refused.stdout
-
-    limited = cluster.hpk("doctor", *set_flags({"runtime.prologue": NO_NETWORK_NAMESPACES})).stdout
-    assert "! Network namespaces:" in limited
-    assert "host (node n" in limited
-
-    private = f"/tmp/{cluster.home.name}"  # each node has a /tmp of its own
-    unshared = cluster.hpk("doctor", *set_flags({"images.folder": private}), check=False)
-    assert f"the node does not see {private}" in unshared.stdout
 
 
 def test_a_second_user_has_a_cluster_of_their_own_even_without_slurm(shared_cluster: Cluster, make: Factory) -> None:

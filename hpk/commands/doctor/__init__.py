@@ -1,4 +1,5 @@
-"""`hpk doctor` tries what a pod would need, on this host and in a probe job on a compute node.
+"""`hpk doctor` tries what a pod would need: on this host, with Slurm, in a probe job, and at last with a real pod.
 
-Each check gives a finding, with advice if it is a limit or a fault. Read checks.py first; probe.py runs the job.
+Each check gives a finding, with advice if it is a limit or a fault. Read checks.py first, which has their order.
+fix.py finds the settings that a site takes, and report.py makes the findings fit to send to someone else.
 """

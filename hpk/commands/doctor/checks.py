@@ -1,160 +1,166 @@
-"""The checks of `hpk doctor`, in the order of its report, and what to do about each gap."""
+"""The checks of `hpk doctor`, in the order of its report."""
 
 import asyncio
-import fcntl
-import ipaddress
-import shutil
-import tempfile
+import os
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any
 
 from hpk.base.errors import HpkError
-from hpk.base.frozen import frozen
-from hpk.base.units import format_size
-from hpk.commands.doctor.probe import ProbeError, ProbeJob
+from hpk.commands.doctor import login, node
+from hpk.commands.doctor.finding import FaultError, Finding
+from hpk.commands.doctor.fix import Ask, Fixer, assignments, flags_as_changes
+from hpk.commands.doctor.probe import SCRATCH, ProbeJob
+from hpk.commands.doctor.report import make_report
+from hpk.commands.doctor.requests import Requests
+from hpk.commands.doctor.trial import Trial
 from hpk.commands.home import Home
 from hpk.commands.launch import ensure_tools
 from hpk.commands.progress import detail
 from hpk.config.settings import Settings
 from hpk.controlplane import host
 from hpk.controlplane.folder import create
-from hpk.controlplane.survey import ProbeResult, filesystem_type
+from hpk.controlplane.survey import ProbeResult
 from hpk.model.flags import Flags
 from hpk.podnet.modes import choice
-from hpk.slurm.client import interactive_client
+from hpk.slurm.open import open_client
 from hpk.state.files import write_atomically
 
-SHARED_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs")
+_PROBE_MINUTES = 5
 
 
-@frozen
-class Finding:
-    topic: str
-    level: Literal["ok", "limit", "fault"]  # with a limit pods run, but lose something
-    text: str
-    advice: str = ""
+class Doctor:
+    """With `ask`, it also finds and writes the settings that the site needs, and `flags` are among them."""
 
+    def __init__(self, home: Home, settings: Settings, flags: Flags, timeout: int, ask: Ask | None = None) -> None:
+        self._home, self._settings, self._timeout, self._ask = home, settings, timeout, ask
+        self._flags, self._given = ({}, flags_as_changes(flags, settings)) if ask else (flags, {})
+        self._slurm = open_client(settings.slurm, timeout=60)
+        self._requests: Requests | None = None  # None without Slurm
+        self._limits = login.own_limits()
+        self._written: list[str] = []
+        self._findings: list[Finding] = []
 
-def examine(home: Home, settings: Settings, flags: Flags, timeout: int) -> Iterator[Finding]:
-    """Also stores what the next `hpk up` needs to know: the network mode, and the address that nodes reach."""
-    create(home.cluster)
-    yield _home(home)
-    try:
-        ensure_tools(home)
+    def examine(self) -> Iterator[Finding]:
+        """Also stores what the next `hpk up` needs to know: the network mode, and the address that nodes reach."""
+        try:
+            for finding in filter(None, self._checks()):
+                self._findings.append(finding)
+                yield finding
+        except FaultError as error:
+            self._findings.append(error.finding)
+            yield error.finding
+
+    def report(self) -> dict[str, Any]:
+        tries = self._requests.log if self._requests else []
+        written = [assignment.partition("=")[0] for assignment in self._written]
+        facts = {"limits": self._limits, "test_only": tries, "written": written}
+        return make_report(self._findings, self._settings, facts, os.environ)
+
+    def _checks(self) -> Iterator[Finding | None]:
+        home = self._home
+        create(home.cluster)
+        yield (at_home := login.check_home(home))
+        yield login.check_limits(self._limits)
+        try:
+            ensure_tools(home)
+        except HpkError as error:
+            advice = "Set HPK_TOOLS to a folder that was installed on another machine."
+            raise FaultError("Tools", str(error), advice) from error
         yield Finding("Tools", "ok", str(home.tools))
-    except HpkError as error:
-        yield Finding("Tools", "fault", str(error), "Set HPK_TOOLS to a folder that was installed on another machine.")
-        return
-    slurm = _slurm()
-    yield slurm
-    if slurm.level != "ok":
-        detail("Trying this host in the place of a compute node")
-    addresses = host.addresses(str(settings.cluster.address or ""))
-    shared = list(dict.fromkeys(filter(None, (home.cluster.root, home.images_for(settings), settings.volumes.folder))))
-    job_flags = flags if slurm.level == "ok" else None
-    probe = ProbeJob(settings, home.tools, shared, addresses, job_flags, timeout)
-    try:
-        result, reached = probe.run()
-    except ProbeError as error:
-        yield Finding(error.topic, "fault", str(error), error.advice)
-        return
-    yield from _node(result)
-    yield from _addresses(settings, addresses, reached)
-    choice.remember(home.cluster, choice.Finding(result.node, result.network))
-    if reached:
-        write_atomically(home.cluster.reachable, reached[0].encode())
-    network = choice.choose(settings, home.cluster)
-    fast = network.mode == "overlay" and result.fast_path and settings.network.fast_path != "off"
-    yield Finding("Network mode", "ok", f"{network.mode}{', with the fast path' if fast else ''} ({network.reason})")
+        yield from self._check_slurm()
 
+        addresses = host.addresses(str(self._settings.cluster.address or ""))
+        result, reached, scratch = self._probe_and_find_scratch(addresses)
+        if scratch is not None:
+            yield from self._write([f"runtime.scratch={scratch}"])
+        on_node = list(node.check_node(result))
+        yield from on_node
+        yield from node.check_addresses(self._settings, addresses, reached)
+        yield self._remember_network(result, reached)
+        if all(finding.level != "fault" for finding in (at_home, *on_node)):
+            yield self._check_pod(reached[0] if reached else "")
 
-def _home(home: Home) -> Finding:
-    free = shutil.disk_usage(home.root).free
-    text = f"{home.root} ({filesystem_type(home.root)}, {format_size(free)} free)"
-    try:
-        with tempfile.TemporaryFile(dir=home.root) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        advice = "etcd needs flock, if only within one host (Lustre's localflock will do). Move HPK_HOME."
-        return Finding("Home", "fault", f"cannot lock a file in {text}: {error.strerror}", advice)
-    if free < 1 << 30:
-        return Finding(
-            "Home", "limit", text, "Tools, etcd and a few images need over 1Gi. Make room, or move HPK_HOME."
-        )
-    return Finding("Home", "ok", text)
+    def _check_slurm(self) -> Iterator[Finding | None]:
+        if not (version := asyncio.run(self._slurm.version())).ok:
+            advice = "Load Slurm's module, or use `hpk up --local`."
+            rest = "Check slurm.rest_url and its token."
+            yield Finding("Slurm", "fault", version.complaint, rest if self._settings.slurm.rest_url else advice)
+            detail("Trying this host in the place of a compute node")
+            return
+        requests = self._requests = Requests(self._slurm, self._flags)
+        names = " ".join(each.name + "*" * each.default for each in requests.site.partitions)
+        text = version.out.strip().rpartition("\n")[2]
+        if names:
+            yield Finding("Slurm", "ok", f"{text}; partitions: {names}")
+        else:
+            requests.refusal(
+                self._settings
+            )  # This tells a Slurm that is away from one that keeps its partitions private.
+            advice = "hpk cannot pick a partition for a pod, or cap its time. Use slurm.routes and slurm.time."
+            yield Finding("Slurm", "limit", f"{text}; it does not show its partitions", advice)
+        if self._ask:
+            yield from self._write(assignments(Fixer(self._home, requests, self._ask).find(self._given)))
+        yield requests.check_default_pod(self._settings)
+        yield requests.check_gpu_pod(self._settings, fixed=bool(self._ask))
+        yield requests.check_sharing(self._settings)
+        if self._slurm.no_steps:
+            yield Finding("Pools", "limit", self._slurm.no_steps, "Each pod gets a job of its own.")
 
+    def _write(self, changes: Sequence[str]) -> Iterator[Finding]:
+        if changes:
+            self._settings = self._home.remember(changes)
+            self._written += changes
+        for change in changes:
+            key, _, value = change.partition("=")
+            is_private = key in ("slurm.flags", "slurm.routes")  # The user's own flags are in these.
+            text = f"{key if is_private else change} in {self._home.config}"
+            yield Finding("Written", "ok", text, output=value if is_private else "")
 
-def _slurm() -> Finding:
-    slurm = interactive_client(30)
-    if not (version := asyncio.run(slurm.version())).ok:
-        return Finding("Slurm", "fault", version.complaint, "Load Slurm's module, or use `hpk up --local`.")
-    if not (listing := asyncio.run(slurm.partition_names())).ok:
-        return Finding("Slurm", "fault", listing.complaint, "Slurm does not answer. Try later, or ask the site.")
-    return Finding("Slurm", "ok", f"{version.out.strip()}; partitions: {' '.join(listing.out.split())}")
+    def _probe_and_find_scratch(self, addresses: tuple[str, ...]) -> tuple[ProbeResult, list[str], str | None]:
+        """The last is a new value for runtime.scratch, which a further probe job has tried."""
+        own = str(self._home.root / "scratch")
+        try:
+            result, reached = self._probe(addresses, self._settings.runtime.scratch)
+            if not self._ask or result.scratch.works:
+                return result, reached, None
+        except FaultError as error:
+            if not self._ask or error.finding.topic != SCRATCH:
+                raise
+            result, _ = self._probe(addresses, own)  # From a folder that must be there, it can look for others.
+        scratch = best.path if (best := node.best_scratch(result)) else own
+        return *self._probe(addresses, scratch), scratch
 
+    def _probe(self, addresses: tuple[str, ...], scratch: str) -> tuple[ProbeResult, list[str]]:
+        home, runtime = self._home, self._settings.runtime.model_copy(update={"scratch": scratch})
+        settings = self._settings.model_copy(update={"runtime": runtime})
+        folders = (home.cluster.root, home.images_for(settings), settings.volumes.folder)
+        flags = None
+        if self._requests:
+            flags = self._requests.flags(settings)
+            flags.pop("signal", None)
+            if "time" not in self._flags and not (
+                str(flags["time"]).isdigit() and int(flags["time"] or 0) < _PROBE_MINUTES
+            ):
+                flags["time"] = str(_PROBE_MINUTES)  # A short job waits less.
+        shared = list(dict.fromkeys(filter(None, folders)))
+        return ProbeJob(self._slurm, settings, home.tools, shared, addresses, flags, self._timeout).run()
 
-def _node(result: ProbeResult) -> Iterator[Finding]:
-    yield Finding("Compute node", "ok", f"{result.node} ({result.system})")
-    if result.unseen:
-        advice = "Put HPK_HOME, HPK_TOOLS, images.folder and volumes.folder on a filesystem that all nodes share."
-        yield Finding("Shared folders", "fault", f"the node does not see {', '.join(result.unseen)}", advice)
-    else:
-        yield Finding("Shared folders", "ok", "the node sees hpk's home, tools, images and volumes")
-    yield _apptainer(result)
-    yield _limit(
-        "User namespaces",
-        result.user_namespaces,
-        "allowed",
-        "Pods run through the site's Apptainer alone. Ask for user.max_user_namespaces above 0.",
-    )
-    yield _limit(
-        "Network namespaces",
-        result.network,
-        "allowed" + ("" if result.tun else "; without /dev/net/tun (docs/network.md says what is lost)"),
-        "Pods share the node's network, and Services are headless. Ask for user.max_net_namespaces above 0.",
-    )
-    if not result.user_namespaces:
-        yield _limit("FUSE", result.fuse, "mounts images", "Each pod unpacks its images. Ask for access to /dev/fuse.")
-        advice = "Writable layers use fuse-overlayfs or a copy, which is slower. Is runtime.scratch a local disk?"
-        yield _limit("Overlay mounts", result.overlay, "allowed", advice)
-    yield _scratch(result)
+    def _remember_network(self, result: ProbeResult, reached: Sequence[str]) -> Finding:
+        folder, settings = self._home.cluster, self._settings
+        choice.remember(folder, choice.Finding(result.node, result.network))
+        if reached:
+            write_atomically(folder.reachable, reached[0].encode())
+        network = choice.choose(settings, folder)
+        fast = network.mode == "overlay" and result.fast_path and settings.network.fast_path != "off"
+        reason = f"node {result.node} has no user namespaces" if result.user_namespaces else network.reason
+        return Finding("Network mode", "ok", f"{network.mode}{', with the fast path' if fast else ''} ({reason})")
 
-
-def _addresses(settings: Settings, addresses: Sequence[str], reached: Sequence[str]) -> Iterator[Finding]:
-    chosen = settings.cluster.address
-    if chosen and reached and str(chosen) not in reached:
-        yield Finding("Way back", "limit", f"the node does not reach {chosen}", f"Set cluster.address to {reached[0]}.")
-    elif reached:
-        yield Finding("Way back", "ok", f"the node reaches this host at {reached[0]}")
-    else:
-        advice = "Pods run and logs arrive, but exec, DNS and the API do not work in them. Use `hpk up --as-job`."
-        yield Finding("Way back", "limit", f"the node cannot connect to {', '.join(addresses)}", advice)
-    for key in ("pod_cidr", "service_cidr"):
-        used = ipaddress.ip_network(getattr(settings.network, key))
-        if clash := [address for address in addresses if ipaddress.ip_address(address) in used]:
-            advice = f"Pods cannot reach hosts in that range. Set network.{key} to one that the site does not use."
-            yield Finding("Address ranges", "limit", f"{used} holds this host's address {clash[0]}", advice)
-
-
-def _apptainer(result: ProbeResult) -> Finding:
-    if result.apptainer:
-        advice = "Set runtime.apptainer to the site's own, with runtime.prologue for its module"
-        advice += "." if result.user_namespaces else ", or set runtime.parent=unshare."
-        return Finding("Apptainer", "fault", result.apptainer, advice)
-    return Finding("Apptainer", "ok", f"{result.apptainer_version}; the pods' parent is {result.parent}")
-
-
-def _scratch(result: ProbeResult) -> Finding:
-    text = f"{result.scratch} ({result.scratch_type}, {format_size(result.scratch_free)} free)"
-    cure = "Set runtime.scratch to a node-local disk."
-    if result.scratch_type == "tmpfs":
-        return Finding("Scratch space", "limit", text, f"What pods write may count as their job's memory. {cure}")
-    if result.scratch_type.startswith(SHARED_FILESYSTEMS):
-        return Finding("Scratch space", "limit", text, f"A shared filesystem makes a slow writable layer. {cure}")
-    if result.scratch_free < 2 << 30:
-        return Finding("Scratch space", "limit", text, f"That is little for writable layers and emptyDirs. {cure}")
-    return Finding("Scratch space", "ok", text)
-
-
-def _limit(topic: str, obstacle: str, fine: str, advice: str) -> Finding:
-    return Finding(topic, "limit", obstacle, advice) if obstacle else Finding(topic, "ok", fine)
+    def _check_pod(self, address: str) -> Finding:
+        result = Trial(
+            self._home, self._settings, self._flags if self._requests else None, address, self._timeout
+        ).run()
+        text = f"ran {f'as job {result.job}' if self._requests else 'on this host'}, with an emptyDir"
+        if result.has_dns:
+            return Finding("Trial pod", "ok", f"{text}, a Secret and DNS")
+        advice = "Pods cannot find Services by name. Check cluster.address, or use `hpk up --as-job`."
+        return Finding("Trial pod", "limit", f"{text} and a Secret, but without DNS", advice)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -12,34 +13,30 @@ from typing import Any
 
 from hpk.backends.script import render
 from hpk.base.backoff import Backoff
-from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.base.python import PACKAGE, python_command
+from hpk.commands.doctor.finding import FaultError
+from hpk.commands.doctor.trial import NAME, QUICKER
 from hpk.commands.progress import detail
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane.ready import last_lines
 from hpk.controlplane.survey import REQUEST_FILE, RESULT_FILE, ProbeRequest, ProbeResult
-from hpk.core.request.job import JobRequest, default_flags
-from hpk.model.flags import Flags, merge_flags
-from hpk.slurm.client import Slurm, interactive_client
+from hpk.core.request.job import JobRequest
+from hpk.model.flags import Flags
+from hpk.slurm.client import Slurm
 from hpk.slurm.commands import clean_environment
 from hpk.slurm.replies import Row
 from hpk.state.files import read_record, remove_tree, write_record
 from hpk.state.layout import PodFolder
 
-SIZE: Flags = {"nodes": "1", "ntasks": "1", "mem": "512M", "time": "5"}
+SCRATCH = "Scratch space"
 FILE_LAG = 15  # how long the result may take to appear here once the job has ended
-
-
-class ProbeError(HpkError):
-    def __init__(self, topic: str, message: str, advice: str) -> None:
-        super().__init__(message)
-        self.topic, self.advice = topic, advice
 
 
 @frozen
 class ProbeJob:
+    slurm: Slurm
     settings: Settings
     tools: Path
     shared: Sequence[Path]  # folders that the node must see; the first holds the job's files
@@ -65,7 +62,7 @@ class ProbeJob:
             )
             folder.script.write_text(self._script(folder))
             if self.flags is None:
-                subprocess.run(["bash", folder.script], env=clean_environment(), timeout=self.timeout)
+                self._run_here(folder)
             else:
                 self._run_job(folder, self.flags, token)
             return _result(folder), _reached(listener, token)
@@ -75,22 +72,32 @@ class ProbeJob:
         runtime = self.settings.runtime.model_copy(update={"template": template})
         settings = self.settings.model_copy(update={"runtime": runtime})
         needed: dict[str, Any] = {"settings": settings, "tools": self.tools}  # all that the template reads
-        return render(folder, ClusterInfo.model_construct(**needed), JobRequest("hpk-doctor"), step=False)
+        return render(folder, ClusterInfo.model_construct(**needed), JobRequest(NAME), step=False)
+
+    def _run_here(self, folder: PodFolder) -> None:
+        with subprocess.Popen(["bash", folder.script], env=clean_environment(), start_new_session=True) as script:
+            try:
+                script.wait(self.timeout)
+            except subprocess.TimeoutExpired:
+                advice = "Check runtime.prologue, or give a longer --timeout."
+                raise FaultError("Batch script", "it did not finish in time", advice) from None
+            finally:
+                if script.poll() is None:
+                    os.killpg(script.pid, signal.SIGKILL)
 
     def _run_job(self, folder: PodFolder, flags: Flags, token: str) -> None:
-        ours: Flags = {"job-name": "hpk-doctor", "output": "/dev/null", "chdir": "/"}
-        flags = merge_flags(SIZE, default_flags(self.settings.slurm), flags) | ours
-        reply = asyncio.run(Slurm().submit_once(folder.script, flags, token))
+        ours: Flags = {"job-name": NAME, "output": "/dev/null", "chdir": "/"}
+        reply = asyncio.run(self.slurm.submit_once(folder.script, flags | ours, token))
         if reply.kind == "doubt":
-            raise ProbeError("Slurm", f"sbatch failed: {reply.text}", "Try later, or ask the site.")
+            raise FaultError("Slurm", f"sbatch failed: {reply.text}", "Try later, or ask the site.")
         if reply.kind != "accepted":
-            advice = "Check the flags. The site may want slurm.account, slurm.partition or slurm.qos to be set."
-            raise ProbeError("Slurm", f"sbatch failed: {reply.text}", advice)
+            advice = "The site may want slurm.account, slurm.partition or slurm.qos to be set. Try `hpk doctor --fix`."
+            raise FaultError("Slurm", f"sbatch failed: {reply.text}", advice)
         try:
             self._await_job(folder, reply.text)
         finally:
             if not folder.exit.exists():
-                asyncio.run(interactive_client().cancel([reply.text]))
+                asyncio.run(self.slurm.cancel([reply.text]))
 
     def _await_job(self, folder: PodFolder, job: str) -> None:
         start, pauses, shown = time.monotonic(), Backoff(3, 30, 1.5), ""
@@ -98,10 +105,9 @@ class ProbeJob:
         # The folder is listed because an NFS client remembers that a name it has looked up does not exist.
         while folder.exit.name not in os.listdir(folder.root) and not (ended and time.monotonic() > ended + FILE_LAG):
             if time.monotonic() > start + self.timeout and not ended:
-                advice = "Try a quicker partition, as in `hpk doctor --partition=debug`, or a longer --timeout."
-                raise ProbeError("Slurm", f"job {job} did not finish in time: {shown or 'no answer'}", advice)
+                raise FaultError("Slurm", f"job {job} did not finish in time: {shown or 'no answer'}", QUICKER)
             if time.monotonic() > next_poll and not ended:
-                row = asyncio.run(interactive_client().job(job))
+                row = asyncio.run(self.slurm.job(job))
                 if isinstance(row, Row) and row.over:
                     ended = time.monotonic()
                 elif isinstance(row, Row) and row.summary != shown:
@@ -116,9 +122,14 @@ def _result(folder: PodFolder) -> ProbeResult:
         return result
     if not folder.output.exists():
         advice = "Set HPK_HOME to a folder that login and compute nodes share, and that jobs may write to."
-        raise ProbeError("Shared folders", f"the job could not write to {folder.root.parent}", advice)
+        raise FaultError("Shared folders", f"the job could not write to {folder.root.parent}", advice)
+    lines = last_lines(folder.output, 3)
+    own = [line for line in lines if line.startswith("hpk: ") or "runtime.scratch" in line]
+    text = "; ".join(own) or "it ended before it had tried the node"
+    if "runtime.scratch" in text:
+        raise FaultError(SCRATCH, text, "`hpk doctor --fix` looks for a folder that works.")
     advice = "Check runtime.prologue and runtime.scratch, and that hpk and its Python are on a shared filesystem."
-    raise ProbeError("Batch script", "; ".join(last_lines(folder.output, 3)) or "it ended without a word", advice)
+    raise FaultError("Batch script", text, advice, "; ".join(line for line in lines if line not in own))
 
 
 def _reached(listener: socket.socket, token: str) -> list[str]:
