@@ -32,6 +32,8 @@ class Entry:
     submitted_as: JobRequest | None = None  # the request of the last submission
     starting: bool = False  # It is between `begin` and `finish`.
     postponed: bool = False  # It stays out of the waiting line for `delay` seconds.
+    barred: bool = False  # It stays out of the waiting line while its owner backs off.
+    needs_all_nodes: bool = False  # Slurm could not run it without the nodes that hpk would avoid.
     delay: float = 0
     waiting_since: float = 0
     interrupt: bool = False
@@ -98,6 +100,12 @@ class Ledger:
         entry.step = False
         self._apply(entry, replace(entry.record, job=Job("held")))
 
+    def bar(self, entry: Entry, cause: Cause | None) -> None:
+        """Keep a held entry out of the line for this cause, or with None let it in."""
+        if not entry.barred or entry.record.job.cause != cause:
+            entry.barred = cause is not None
+            self._apply(entry, replace(entry.record, job=Job("held", cause=cause)))
+
     def begin(self, entry: Entry, record: JobRecord) -> None:
         """Open an attempt to start the entry. It cannot end before `finish`, so its folder stays until then."""
         entry.starting, entry.submitted_as = True, entry.request
@@ -138,6 +146,7 @@ class Ledger:
             return
         if record.job.phase == "held" and not entry.starting:
             record = replace(record, job=Job("ended") if record.ending else record.job, pool="", bookings=())
+            record = replace(record, steered=False, relayed=False)
         old, entry.record = entry.record, record
         self._index(entry, old)
         if not _may_start(record.job):

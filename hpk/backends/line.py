@@ -94,6 +94,6 @@ class WaitingLine:
 
 def _kind(entry: Entry) -> JobKind | StepKind | None:
     request, record = entry.request, entry.record
-    if not request or record.job.phase != "held" or entry.postponed or entry.forgotten:
+    if not request or record.job.phase != "held" or entry.postponed or entry.barred or entry.forgotten:
         return None
     return StepKind.of(request) if entry.step else JobKind(tuple(request.flags.items()), request.time, record.persist)

@@ -26,6 +26,8 @@ class JobRecord:
     ending: Literal["", "cancelled", "refused", "overruled"] = ""
     saved: bool = False  # If the job vanishes now, it was not lost in a crash of slurmctld.
     replacing: bool = False  # The job can never start, and is being cancelled in favour of a newer request.
+    steered: bool = False  # hpk has excluded failing nodes from it.
+    relayed: bool = False  # It is a step that its pool's own job started.
     pool: str = ""  # the key of the pool in which it is a step
     bookings: tuple[Booking, ...] = stored_as("shares", ())
 
@@ -80,6 +82,12 @@ def read_traces(folder: PodFolder, *, ended: bool = False) -> Traces:
     """Reads only the lock, unless the job has `ended`. Raises OSError."""
     holder = (_tail(folder.lock) or "").strip()
     return Traces(holder, _tail(folder.output), modified_at(folder.exit)) if ended else Traces(holder)
+
+
+def launch_status(folder: PodFolder) -> int | None:
+    """The exit status of the srun that a pool's job ran for the pod, once there is one. Raises OSError."""
+    text = (_tail(folder.launched) or "").strip()
+    return int(text) if text.isdecimal() else None
 
 
 def modified_at(path: Path) -> float | None:

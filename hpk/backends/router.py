@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 
 from hpk.backends.disk import Reader
+from hpk.backends.gate import Gate
 from hpk.backends.interface import Prepare
 from hpk.backends.jobs.follow import REFUSED
 from hpk.backends.jobs.queue import JobQueue, LocalQueue, SlurmQueue
@@ -23,11 +24,10 @@ from hpk.base.tasks import now
 from hpk.config.cluster import ClusterInfo
 from hpk.core.request.job import JobRequest
 from hpk.model.cause import Cause
-from hpk.model.job import Job
+from hpk.model.job import Job, Start
 from hpk.model.site import Site
-from hpk.slurm.client import Slurm
 from hpk.slurm.commands import Runner
-from hpk.slurm.commands import run as run_command
+from hpk.slurm.open import open_client
 from hpk.slurm.replies import Row, Unreachable
 from hpk.state.layout import ClusterFolder
 
@@ -39,20 +39,22 @@ class Router:
     """A Slurm cluster has jobs and steps, a local cluster only jobs, and one that runs inside a job only steps."""
 
     def __init__(
-        self, folder: ClusterFolder, info: ClusterInfo, on_change: Callable[[str], None], run: Runner = run_command
+        self, folder: ClusterFolder, info: ClusterInfo, on_change: Callable[[str], None], run: Runner | None = None
     ) -> None:
-        slurm, allocation = Slurm(run), _enclosing_job_id() if info.backend == "allocation" else ""
+        allocation = _enclosing_job_id() if info.backend == "allocation" else ""
+        slurm = open_client(info.settings.slurm, run=run, inside=bool(allocation))
         self._folder, self._on_change = folder, on_change
         # For each pod whose record could not be read yet, the kubelet's calls that must wait for it.
         self._unread: dict[str, dict[str, Callable[[], None]]] = {}
         self._records: Reader[str, JobRecord | None] = Reader(lambda uid: load_job(folder.pod(uid)))
         ledger = self._ledger = Ledger(self._updated, lambda key: None if is_pool(key) else on_change(key))
         line = self._line = WaitingLine(ledger)
+        gate = self._gate = Gate(folder, ledger, lambda: self.site)
         queue: JobQueue = (
             LocalQueue(folder, self.poll_soon) if info.backend == "local" else SlurmQueue(slurm, folder, info.id)
         )
         self._watcher = Watcher(folder, info.settings.slurm.core_hours, queue, ledger, self._is_unread, self._polled)
-        self._submitter = Submitter(info, queue, ledger, line, self._watcher)
+        self._submitter = Submitter(info, queue, ledger, line, self._watcher, gate.avoided)
         self._manager = PoolManager(
             folder,
             info.settings,
@@ -66,7 +68,7 @@ class Router:
         )
         self._enclosing = EnclosingJob(allocation, slurm, ledger, line) if allocation else None
         self._source: PoolSource = self._enclosing or self._manager
-        self._steps = Steps(folder, info, slurm, ledger, line, self._source)
+        self._steps = Steps(folder, info, slurm, ledger, line, self._source, gate.avoided)
         self._has_jobs, self._has_steps = not allocation, info.backend != "local"
 
     @property
@@ -85,6 +87,7 @@ class Router:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._gate.run())
                 for part in (self._watcher, self._submitter) if self._has_jobs else ():
                     tasks.create_task(part.run())
                 for stage in (self._source, self._steps) if self._has_steps else ():
@@ -116,8 +119,9 @@ class Router:
         if uid in self._unread:
             self._unread[uid]["ensure"] = lambda: self.ensure(uid, request, persist=persist, prepare=prepare)
             return
-        entry = self._ledger.entries.get(uid)
-        entry = entry or self._ledger.add(self._folder.pod(uid), step=self._has_steps and self._source.accepts(request))
+        if not (entry := self._ledger.entries.get(uid)):
+            entry = self._ledger.add(self._folder.pod(uid), step=self._has_steps and self._source.accepts(request))
+            self._gate.admit(entry, request.owner)
         if entry.request != request and (cause := entry.record.job.cause) and cause.reason == REFUSED:
             self.poll_soon(uid)  # The poll replaces a job that can never start.
         self._ledger.ensure(entry, request, persist=persist, prepare=prepare)
@@ -125,6 +129,9 @@ class Router:
     def job(self, uid: str) -> Job | None:
         entry = self._ledger.entries.get(uid)
         return entry.announced if entry else _UNREAD if uid in self._unread else None
+
+    def note_start(self, start: Start) -> None:
+        self._gate.note(start)
 
     def poll_soon(self, uid: str) -> None:
         if uid in self._ledger.live_jobs:
@@ -183,8 +190,7 @@ class Router:
             self._manager.polled(rows)
 
     def _pool_changed(self) -> None:
-        self._steps.line_changed()
-        self._steps.wake()
+        self._steps.pools_changed()
 
 
 def _enclosing_job_id() -> str:

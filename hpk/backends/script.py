@@ -16,6 +16,7 @@ from hpk.config.cluster import ClusterInfo
 from hpk.core.request.job import JobRequest
 from hpk.core.request.parallel import is_parallel
 from hpk.model.plan import Plan
+from hpk.slurm import srun
 from hpk.state.files import read_record, write_atomically
 from hpk.state.layout import PodFolder, PoolFolder
 from hpk.tools.paths import Tools
@@ -31,6 +32,7 @@ def write_job(folder: PodFolder, info: ClusterInfo, request: JobRequest, record:
     """Write all that must be on disk before sbatch or srun runs. Blocks, and raises OSError or HpkError."""
     if isinstance(folder, PoolFolder):
         script = f"#!/bin/bash\npool={_quoted(folder.root)} patience={info.settings.pools.idle + 90}\n"
+        script += f"census={_quoted(srun.CENSUS)}\neverywhere=(srun {_quoted(srun.everywhere(info.settings.slurm))})\n"
         script += (PACKAGE / "templates/pool.sh").read_text()
     else:
         script = render(folder, info, request, step=bool(record.pool))

@@ -19,9 +19,10 @@ from hpk.core.request.job import JobRequest
 from hpk.core.status.outcome import Evidence, Outcome, outcome_of
 from hpk.core.status.pod import FINAL_PHASES, StatusFacts, has_run, pod_status
 from hpk.model.cause import Cause
-from hpk.model.job import Job
+from hpk.model.hostlist import expand_hosts
+from hpk.model.job import Job, Start
 from hpk.model.plan import Plan, Stop
-from hpk.model.report import DEADLINE, SHUTDOWN, Report
+from hpk.model.report import DEADLINE, IMAGE_MISSING, SHUTDOWN, TERMINATED, Report
 
 # Seconds between readings of a pod's folder, which is the only source of news while the link is down.
 POLL_LINKED, POLL_UNLINKED, POLL_QUEUED, POLL_ENDED = 60, 2, 15, 1
@@ -31,6 +32,8 @@ KILL_MARGIN = 20  # from the end of the grace period until the job is cancelled
 LINGER = 60  # how long a job may outlast its pod, since a job that ends by itself has a clean record in Slurm
 LAST_READERS = 3  # a deleted pod's logs stay this long for those who follow them
 LOST = Cause("StateLost", "The pod has run, but its files in the state folder are gone, so hpk will not run it again.")
+_NO_IMAGE = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_FROM_OUTSIDE = ("Cancelled", "Preempted", "TimeLimit", "BudgetExhausted", TERMINATED)  # These say nothing of a node.
 
 Milestone = Literal["queued", "starting", "reported", "finished", "ended", "over", "gone"]
 
@@ -125,6 +128,7 @@ class PodFacts:
     cancelled: bool = False
     published: bool = False  # since anything last happened
     deletion_sent: bool = False
+    start_noted: bool = False  # The back end knows how the job began.
     tidied: bool = False
     removed: bool = False
 
@@ -219,7 +223,87 @@ def _wanted_stop(facts: PodFacts, now: float) -> Stop | None:
     if facts.shutdown_grace is not None and facts.has_job:
         grace = min(facts.shutdown_grace, facts.plan.grace if facts.plan else 0)
         return Stop(grace, Cause(SHUTDOWN, "The cluster was stopped."))
+    if cause := _lacks_image(facts):
+        return Stop(0, cause)
     return Stop(0, DEADLINE) if now >= _deadline(facts) else None
+
+
+def _lacks_image(facts: PodFacts) -> Cause | None:
+    """Set if the pod has yet to run anything, and cannot get the image to begin with. It then waits without a job.
+
+    A job in Slurm's queue keeps its place, since the image may be there by the time that the job starts.
+    """
+    planned, job, report = facts.planned, facts.job, facts.report
+    if planned.ready or not job or not facts.has_job or facts.finished or facts.stop:
+        return None
+    idle = not _has_runs(report) if report else job.phase == "held"
+    first = facts.plan.containers[0] if facts.plan else None
+    names = [first.name] if first and first.role != "main" else list(planned.blocked)
+    causes = [planned.blocked[name] for name in names if name in planned.blocked]
+    if idle and causes and all(cause.reason in _NO_IMAGE for cause in causes):
+        return Cause(IMAGE_MISSING, f"The pod gives up its job until it has an image. {causes[0].message}")
+    return None
+
+
+def missing_images(report: Report) -> list[str]:
+    """The containers whose image files the agent cannot find."""
+    return [each.name for each in report.containers if each.waiting and each.waiting.reason == IMAGE_MISSING]
+
+
+def awaits_image(report: Report | None, container: str) -> bool:
+    """Whether the kubelet should check on the container's image file. Once there is an agent, it says when."""
+    return report is None or container in missing_images(report)
+
+
+def idle_allocation(facts: PodFacts) -> Cause | None:
+    """Set while a pod that has run keeps its job, for the sake of its volumes, only to wait for an image."""
+    report = facts.report
+    if not report or facts.finished or facts.stop or facts.outcome:
+        return None
+    if any(each.run and each.run.finished_at is None for each in report.containers):
+        return None
+    names = [each.name for each in report.containers if each.waiting and each.waiting.reason in _NO_IMAGE]
+    message = f"Job {report.job_id} holds its allocation and runs nothing, for lack of the image of {', '.join(names)}."
+    return Cause("IdleAllocation", f"{message} Delete the pod to free it.") if names else None
+
+
+def _has_runs(report: Report | None) -> bool:
+    return report is not None and any(container.run for container in report.containers)
+
+
+def start_of(facts: PodFacts) -> Start | None:
+    """How the pod's job began, once that is known. A pod that was stopped or refused tells nothing."""
+    if not facts.pod or facts.final:
+        return None
+    about, job, report = facts.pod["metadata"], facts.job, facts.report
+    owner = _controller(facts.pod)
+    uid, name = (owner["uid"], f"{owner['kind']} {about['namespace']}/{owner['name']}") if owner else ("", "")
+    if report and any(each.run and each.run.reason != "StartError" for each in report.containers):
+        return Start(uid, name, report.node)
+    if not (failure := _early_failure(facts)):
+        return None
+    node = (
+        report.node if report else next(iter(expand_hosts(job.node)), "") if job else ""
+    )  # The first runs the script.
+    return Start(uid, name, "" if failure.reason in _FROM_OUTSIDE else node, failure)
+
+
+def _controller(pod: Json) -> Json | None:
+    return next((each for each in pod["metadata"].get("ownerReferences", ()) if each.get("controller")), None)
+
+
+def _early_failure(facts: PodFacts) -> Cause | None:
+    """Why the pod's job ended before any container had started, if it did."""
+    if facts.stop or not facts.job or facts.job.phase == "refused" or _has_runs(facts.report):
+        return None
+    return facts.outcome.failure if facts.outcome and facts.pod and not has_run(facts.pod) else None
+
+
+def paused(facts: PodFacts) -> Cause | None:
+    job = facts.job
+    if not job or not job.suspended or facts.outcome:
+        return None
+    return Cause("Suspended", f"Slurm has suspended job {job.id.partition('.')[0]}, so the pod's processes stand still")
 
 
 def _deadline(facts: PodFacts) -> float:
@@ -352,10 +436,17 @@ _WHEN_OVER = (_end_job, _publish, _clear_up)
 
 
 def resumes(facts: PodFacts) -> bool:
-    """After `hpk down`, as after a node's reboot, a pod runs again if it always restarts or has not yet run."""
+    """After `hpk down`, as after a node's reboot, a pod runs again if it always restarts or has not yet run.
+
+    So does one that gave up its job for lack of an image. And a controller's pod that always restarts tries again after
+    a job that died early, as it would after a failed sandbox, since each replacement would leave a Failed pod behind.
+    """
     failure, report, job = facts.outcome and facts.outcome.failure, facts.report, facts.job
-    if not (failure and failure.reason == SHUTDOWN and facts.pod) or facts.deleted or facts.final:
+    if not (failure and facts.pod) or facts.deleted or facts.final:
         return False
+    if failure.reason not in (SHUTDOWN, IMAGE_MISSING):
+        died_early = _early_failure(facts) and failure.reason not in _FROM_OUTSIDE
+        return bool(died_early and facts.always_restarts and _controller(facts.pod))
     if facts.always_restarts:
         return True
     if report:
@@ -377,7 +468,7 @@ def status_of(facts: PodFacts, host_ip: str, now: float) -> Json:
     again = resumes(facts)
     outcome = None if again else facts.outcome
     known = StatusFacts(
-        host_ip, facts.report, facts.planned.blocked, waiting_cause(facts), outcome, again, facts.seen_at
+        host_ip, facts.report, facts.planned.blocked, waiting_cause(facts), outcome, again, facts.seen_at, paused(facts)
     )
     return pod_status(facts.pod, known, now)
 

@@ -65,6 +65,13 @@ class Catalog:
             return next((entry for entry in self.entries() if entry.image.id == str(reference)), None)
         return entry
 
+    def lost_import(self, reference: Reference) -> bool:
+        """Whether an image was imported under this name, and its file has gone since."""
+        with contextlib.suppress(BadRecordError):
+            entry = read_record(self._entry_path(str(reference)), StoredImage)
+            return entry is not None and entry.imported and not self.find(reference)
+        return False
+
     def entries(self) -> list[StoredImage]:
         self._check_format()
         return sorted(filter(None, map(self._read, self._root.glob("names/*.json"))), key=lambda entry: entry.name)

@@ -48,6 +48,13 @@ class ImageStore:
                 return entry.image
         return None
 
+    def advice(self, name: str) -> str:
+        """A sentence to follow the reason why an image cannot be had, if there is more to say. Blocks."""
+        with contextlib.suppress(PullError, InvalidNameError, OSError):
+            if not names.sif_path(name) and self.catalog.lost_import(names.parse(name)):
+                return ". The image was imported, and its file is gone; import it again with `hpk image import`"
+        return ""
+
     async def pull(
         self, name: str, pull_secrets: Sequence[Json] = (), progress: Callable[[int, int], None] = lambda *_: None
     ) -> Image:
@@ -93,6 +100,8 @@ class ImageStore:
         except PullError as error:
             if (entry := await in_thread(self.catalog.find, reference)) and entry.imported:
                 raise PullError(f"{error}. To use the imported image, set imagePullPolicy: IfNotPresent") from None
+            if advice := await in_thread(self.advice, str(reference)):
+                raise PullError(f"{error}{advice}") from None
             raise
 
     def _new_puller(self) -> "Puller":

@@ -24,3 +24,18 @@ class Job:
     # Why it waits or was refused. Once it has ended or is ending: Slurm's verdict, if Slurm ended it, as one of
     # TimeLimit, Cancelled, Preempted, NodeFailure, OutOfMemory or BudgetExhausted.
     cause: Cause | None = None
+
+    @property
+    def suspended(self) -> bool:
+        """Its processes are stopped, by `scontrol suspend`, gang scheduling or `scancel --signal=STOP`."""
+        return self.phase == "running" and self.state in ("SUSPENDED", "STOPPED")
+
+
+@frozen
+class Start:
+    """How a pod's job began: with a container that runs, or with a failure before any did."""
+
+    owner: str  # the UID of the pod's controller, if it has one
+    owner_name: str  # for messages, such as ReplicaSet default/web-5d4f
+    node: str  # empty if the failure says nothing about a node
+    failure: Cause | None = None

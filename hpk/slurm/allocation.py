@@ -33,12 +33,17 @@ class Need:
     gpus: int  # for each node
     tasks: int
     nodes: int  # 0 for as few as will do
+    only: tuple[str, ...] = ()  # the nodes to keep to, if any
+    avoid: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, request: JobRequest) -> "Need":
         asked = request.resources
         nodes = min(asked.nodes, asked.tasks) if asked.nodes_are_fixed else 0
-        return cls(asked.pool_millicores or _DEFAULT_MILLICORES, asked.pool_memory, asked.gpus, asked.tasks, nodes)
+        millicores = asked.pool_millicores or _DEFAULT_MILLICORES
+        return cls(
+            millicores, asked.pool_memory, asked.gpus, asked.tasks, nodes, request.only_hosts, request.avoid_hosts
+        )
 
 
 @frozen
@@ -99,6 +104,8 @@ def place(need: Need, free: Iterable[Booking], whole: Iterable[Booking]) -> tupl
     cpus = {node.node: node.millicores // 1000 for node in whole}
 
     def room(node: Booking) -> int:
+        if node.node in need.avoid or (need.only and node.node not in need.only):
+            return 0
         fit = min(node.millicores // need.millicores, node.memory // need.memory, cpus[node.node])
         return fit if len(node.gpus) >= need.gpus else 0
 

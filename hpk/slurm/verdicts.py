@@ -53,6 +53,11 @@ def never_starts(reason: str) -> bool:
     return bool(_NEVER.fullmatch(reason))
 
 
+def lacks_nodes(reason: str) -> bool:
+    """Whether a job waits because the nodes that could run it are down, drained or reserved."""
+    return reason.startswith(("ReqNodeNotAvail", "Nodes required for job are", "NodeDown"))
+
+
 def with_advice(message: str) -> str:
     """Adds to Slurm's message the setting that most often causes it."""
     if "MaxWall" in message:

@@ -8,7 +8,7 @@ from hpk.base.frozen import frozen
 from hpk.model.cause import Cause
 from hpk.model.job import Job
 from hpk.slurm.replies import Row
-from hpk.slurm.verdicts import never_starts, verdict, with_advice
+from hpk.slurm.verdicts import lacks_nodes, never_starts, verdict, with_advice
 
 REFUSED = "SlurmRefused"
 
@@ -36,11 +36,16 @@ def follow(record: JobRecord, snapshot: Snapshot) -> tuple[JobRecord, list[str]]
         row = min(live, key=lambda row: (row.id != snapshot.holder, row.waiting, row.id != record.job.id))
         record = _with_job(record, row, holds_lock=snapshot.holder == row.id)
         mended = record.persist and snapshot.outdated and never_starts(row.reason)
-        replacing = record.job.phase == "queued" and (record.replacing or mended)
+        replacing = record.job.phase == "queued" and (record.replacing or mended or _is_cornered(record, row))
         record = replace(record, saved=record.saved or (row.waiting and snapshot.settled), replacing=replacing)
     return record, [
         row.id for row in (live if record.ending or record.replacing else doomed) if row.state != "COMPLETING"
     ]
+
+
+def _is_cornered(record: JobRecord, row: Row) -> bool:
+    """Whether the nodes that hpk has excluded may be the only ones that could run the job."""
+    return record.steered and (never_starts(row.reason) or lacks_nodes(row.reason))
 
 
 def _with_job(record: JobRecord, row: Row, *, holds_lock: bool) -> JobRecord:
@@ -57,6 +62,8 @@ def _with_job(record: JobRecord, row: Row, *, holds_lock: bool) -> JobRecord:
     if not never_starts(row.reason):
         message = f"Slurm job {row.id} is waiting: {row.reason}"
         return replace(record, job=replace(job, cause=Cause("SlurmPending", message) if row.reason else None))
+    if record.steered:  # It is about to be replaced, by a job that may well start.
+        return replace(record, job=job)
     cause = Cause(REFUSED, f"Slurm job {row.id} can never start: {with_advice(row.reason)}")
     # Reasons can be stale, so it takes two polls. A pod that must persist keeps its job: that costs no calls at all.
     certain = old.cause == cause and waits and not record.persist

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hpk.backends.disk import PATIENCE
+from hpk.backends.health import steered
 from hpk.backends.jobs.follow import REFUSED
 from hpk.backends.jobs.queue import JobQueue
 from hpk.backends.jobs.throttle import Scope, Throttle
@@ -34,7 +35,16 @@ _SITE_AGE = 3600.0
 
 
 class Submitter:
-    def __init__(self, info: ClusterInfo, queue: JobQueue, ledger: Ledger, line: WaitingLine, watcher: Watcher) -> None:
+    def __init__(
+        self,
+        info: ClusterInfo,
+        queue: JobQueue,
+        ledger: Ledger,
+        line: WaitingLine,
+        watcher: Watcher,
+        avoided: Callable[[], frozenset[str]],
+    ) -> None:
+        self._avoided = avoided
         self.site: Site = this_machine()
         self._info, self._queue, self._ledger, self._line, self._watcher = info, queue, ledger, line, watcher
         self._throttle, self._alarm = Throttle(line, info.settings.slurm.submits_per_minute), Alarm()
@@ -106,8 +116,7 @@ class Submitter:
             if await self._ledger.stage(
                 entry, in_doubt, lambda: write_job(entry.folder, self._info, request, in_doubt)
             ):
-                reply = await self._queue.submit(entry.folder, request.name, timed_flags(request, self.site))
-                record = self._answered(entry, kind, reply)
+                record = await self._send(entry, request, kind)
             else:
                 record = entry.record
         except OSError as error:
@@ -119,6 +128,16 @@ class Submitter:
         self._under_way -= 1
         self._ledger.finish(entry, record)
         self.wake()
+
+    async def _send(self, entry: Entry, request: JobRequest, kind: JobKind) -> JobRecord:
+        plain = timed_flags(request, self.site)
+        avoided = frozenset() if entry.needs_all_nodes else self._avoided()
+        flags = steered(plain, avoided, self.site, request.resources.nodes if request.resources.nodes_are_fixed else 1)
+        reply = await self._queue.submit(entry.folder, request.name, flags)
+        if flags != plain and reply.kind == "refused":  # It keeps its place, and tries again without the exclusion.
+            entry.needs_all_nodes = True
+            return entry.record
+        return replace(self._answered(entry, kind, reply), steered=flags != plain)
 
     def _answered(self, entry: Entry, kind: JobKind, reply: Reply) -> JobRecord:
         if reply.kind == "accepted":
@@ -134,7 +153,9 @@ class Submitter:
         return self._hold(entry, kind, "limit", cause)
 
     def _refuse(self, entry: Entry, kind: JobKind, cause: Cause) -> JobRecord:
-        if entry.record.persist or entry.outdated:
+        # A request that was made before Slurm had told its partitions is about to be made again.
+        premature = entry.request and entry.request.unrouted and self._knows_site
+        if entry.record.persist or entry.outdated or premature:
             return self._hold(entry, kind, "request", cause)
         return replace(entry.record, job=Job("refused", cause=cause))
 

@@ -30,6 +30,9 @@ class Throttle:
         self._bucket = Bucket(60 / per_minute, max(per_minute // 30, 1))
         self._paced = Cause("SubmissionPaced", f"waiting for its turn: slurm.submits_per_minute is {per_minute}")
         self._gates: dict[Hashable, _Gate] = {}
+        self._blocked: dict[
+            JobKind, tuple[Scope, bool]
+        ] = {}  # each kind's last setback, and whether others got past it
 
     def next(self, now: float) -> Lane[JobKind] | float:
         """The lane whose first entry is to be submitted now, or else the time at which to ask again."""
@@ -55,11 +58,21 @@ class Throttle:
             self._line.explain(lane, cause)
 
     def accepted(self, kind: JobKind) -> None:
-        for name in _gate_names(kind).values():
+        names = _gate_names(kind).values()
+        for name in names:
             self._gates.pop(name, None)
+        self._blocked = {
+            other: (scope, passed or _gate_names(other)[scope] in names)
+            for other, (scope, passed) in self._blocked.items()
+            if other != kind and other in self._line.jobs
+        }
 
     def block(self, kind: JobKind, scope: Scope, cause: Cause, now: float) -> None:
-        name = _gate_names(kind)[scope]
+        """If other kinds have been accepted since this one last met the same answer, the answer is for it alone."""
+        alone = self._blocked.get(kind) == (scope, True)
+        if scope != "request":
+            self._blocked[kind] = scope, alone
+        name = _gate_names(kind)["request" if alone else scope]
         self._gates = {name: gate for name, gate in self._gates.items() if gate.until > now - 600}
         delay = longer(self._gates[name].delay if name in self._gates else 0, *_DELAYS[scope])
         self._gates[name] = _Gate(cause, delay, now + delay)

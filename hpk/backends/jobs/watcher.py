@@ -151,6 +151,7 @@ class Watcher:
         settled = began >= entry.submitted + DOUBT
         snapshot = Snapshot(rows, traces.holder, output, traces.output is not None, settled, entry.outdated)
         record, doomed = follow(old, snapshot)
+        entry.needs_all_nodes |= record.steered and record.replacing
         if len({(each.job.phase, each.job.state, each.ending, each.replacing) for each in (old, record)}) > 1:
             self._polling.hurry(now() + 1)
         self._ledger.update(entry, record)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from hpk.backends.ledger import Ledger
 from hpk.backends.line import Lane, StepKind, WaitingLine
 from hpk.backends.pools.pool import Pool, why_full
+from hpk.base.tasks import now
 from hpk.base.units import format_size
 from hpk.core.podspec.resources import GPU_RESOURCES
 from hpk.core.request.job import JobRequest
@@ -43,6 +44,9 @@ class EnclosingJob:
     def used(self, pool: Pool) -> None:
         """The job does not end when it is idle, so there is nothing to note."""
 
+    def divert(self, lane: Lane[StepKind]) -> bool:
+        return False
+
     def candidates(self, kind: StepKind) -> list[Pool]:
         allocation = self._pool.allocation
         warning = allocation and allocation.warning_at(kind.grace)
@@ -51,7 +55,9 @@ class EnclosingJob:
 
     def no_room(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
         need, allocation = lane.kind.need, self._pool.allocation
-        if candidates:
+        if self._pool.refusal and self._pool.paused_until > now():
+            self._refuse(lane, self._pool.refusal)
+        elif candidates:
             self._line.explain(lane, why_full(candidates))
         elif not allocation:
             self._line.explain(lane, Cause("SlurmUnreachable", f"Slurm has not yet said what job {self._job_id} holds"))

@@ -24,6 +24,7 @@ from hpk.config.settings import Settings
 from hpk.core.request.job import JobRequest, pool_request
 from hpk.model.cause import Cause
 from hpk.model.flags import parse_flags
+from hpk.model.job import Job
 from hpk.model.site import Site
 from hpk.slurm.allocation import Allocation
 from hpk.slurm.client import Slurm
@@ -33,6 +34,7 @@ from hpk.state.layout import ClusterFolder, PoolFolder
 
 log = logging.getLogger(__name__)
 _KEPT = 600.0  # seconds for which the folder of an ended pool stays, so that `hpk pool` can tell how it ended
+_FEED_EVERY = 30.0  # A pool's script waits at least 90 s for a sign that the pool is in use.
 _GROW_AFTER = 2.0  # seconds of waiting for a full pool before another starts
 
 
@@ -117,23 +119,33 @@ class PoolManager:
         if name in files.OPT_OUT or has_ranks or {"mpi-flags", "mpiexec-flags"} & request.annotations.keys():
             return False
         offered = self._settings.pools.auto or any(pool.open and pool.allocation for pool in self.pools.values())
-        return bool(name) or (offered and not request.own_flags)
+        return bool(name) or (offered and not request.own_flags and not self._slurm.no_steps)
 
     def candidates(self, kind: StepKind) -> list[Pool]:
         return [
             pool
             for pool in self.pools.values()
-            if pool.open and kind.pool in ("", pool.name) and pool.could_hold(kind.need)
+            if pool.open and not pool.refusal and kind.pool in ("", pool.name) and pool.could_hold(kind.need)
             if pool.allocation and pool.allocation.has_time(kind.grace, kind.deadline, time.time())
         ]
 
     def used(self, pool: Pool) -> None:
-        """Tell the pool's script, which ends an idle pool by itself while the kubelet is away."""
-        own = self.pools[pool.key]
-        own.active_at = now()
-        if now() > own.marked_at + 10:
-            own.marked_at = now()
-            self._ledger.writer.write_soon(own.key, lambda: write_atomically(own.folder.used, b"%f" % time.time()))
+        pool.active_at = now()
+        self._feed(self.pools[pool.key])
+
+    def divert(self, lane: Lane[StepKind]) -> bool:
+        if not lane.kind.pool:
+            self._give_jobs(lane, now())
+        return not lane.kind.pool
+
+    def _feed(self, pool: _Managed) -> None:
+        """Tell the pool's script, which ends an idle pool by itself while the kubelet is away.
+
+        The script of an earlier release ends a busy pool too, if it misses this sign and Slurm lists no steps.
+        """
+        if now() > pool.marked_at + _FEED_EVERY:
+            pool.marked_at = now()
+            self._ledger.writer.write_soon(pool.key, lambda: write_atomically(pool.folder.used, b"%f" % time.time()))
 
     def no_room(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
         if lane.kind.pool:
@@ -155,15 +167,20 @@ class PoolManager:
     def _wait_for_named(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
         name = lane.kind.pool
         named = [pool for pool in self.pools.values() if pool.name == name and pool.open]
-        if candidates:
+        if self._slurm.no_steps:
+            self._line.explain(lane, Cause("PoolAbsent", self._slurm.no_steps))
+        elif candidates:
             self._line.explain(lane, why_full(candidates))
-        elif any(pool.allocation for pool in named):
+        elif any(pool.allocation for pool in named) or (not named and self._has_refused(name)):
             self._give_jobs(lane, now())
         elif named:
             self._line.explain(lane, Cause("PoolStarting", f"waiting for pool {name} to start"))
         else:
             message = f"waiting for pool {name[:40]}; start it with `hpk pool start --name {name[:40]}`"
             self._line.explain(lane, Cause("PoolAbsent", message))
+
+    def _has_refused(self, name: str) -> bool:
+        return any(pool.refusal for pool in self.pools.values() if pool.name == name)
 
     def _give_jobs(self, lane: Lane[StepKind], waiting_since: float) -> None:
         for entry in list(takewhile(lambda entry: entry.waiting_since <= waiting_since, lane.waiting())):
@@ -187,7 +204,7 @@ class PoolManager:
         settings, automatic = self._settings.pools, self._automatic()
         if not settings.auto or self._unread is None or sum(pool.open for pool in automatic) >= settings.auto_max:
             return
-        if any(not pool.allocation and not pool.closing for pool in automatic):
+        if any(pool.refusal or (not pool.allocation and not pool.closing) for pool in automatic):
             return
         name = files.free_name("auto", [pool.name for pool in self.pools.values() if not pool.over])
         spec = PoolSpec(name, parse_flags(settings.auto_flags), automatic=True)
@@ -205,6 +222,10 @@ class PoolManager:
 
     async def _tend(self, pool: _Managed, signs: tuple[bool, bool] | None) -> None:
         told_to_stop, has_begun = signs or (False, False)
+        if has_begun:
+            pool.mailbox = pool.folder.requests
+        if not pool.over and (pool.key in self._ledger.booked or not self._knows_all_pods()):
+            self._feed(pool)
         if pool.over:
             if now() > pool.active_at + _KEPT:
                 # The pool stays known until its folder is gone, or the next listing would take it up again.
@@ -213,6 +234,13 @@ class PoolManager:
                 self._ledger.writer.after(pool.key, lambda: self._drop(pool))
         elif told_to_stop or self._idle(pool):
             self._ledger.cancel(pool.entry)
+        elif pool.refusal and pool.key not in self._ledger.booked and not pool.entry.record.ending:
+            log.warning("ending pool %s: %s", pool.name, pool.refusal.message)
+            job = replace(pool.job, cause=pool.refusal)
+            self._ledger.update(pool.entry, replace(pool.entry.record, job=job, ending="overruled"))
+        elif not pool.job.id and self._slurm.no_steps:
+            job = Job("refused", cause=Cause("SlurmRefused", self._slurm.no_steps))
+            self._ledger.update(pool.entry, replace(pool.entry.record, job=job))
         elif not pool.job.id:
             if signs and not pool.entry.request:
                 self._submit(pool)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from hpk.backends.line import Lane, StepKind
@@ -23,6 +24,9 @@ class Pool:
     closing: bool = False
     paused_until: float = -math.inf  # Slurm would not make a step in it, for the reason in `trouble`.
     trouble: str = ""
+    refusals: int = 0  # how many times in a row the site's own rules have refused its steps
+    mailbox: Path | None = None  # where its job takes requests to start steps, if it does
+    relays: bool = False  # The site refuses steps from outside the job, so they go through the mailbox.
     active_at: float = -math.inf  # when a step last started or ended in it, or it became ready or ended
 
     @property
@@ -32,6 +36,15 @@ class Pool:
     @property
     def open(self) -> bool:
         return not self.over and not self.closing and not (self.allocation and self.job.cause)
+
+    @property
+    def refusal(self) -> Cause | None:
+        """Set once it is plain that the site allows no steps in it."""
+        return self.complaint if self.refusals >= 3 else None
+
+    @property
+    def complaint(self) -> Cause:
+        return Cause("SlurmRefused", f"Slurm would not start a step in {self.name}: {self.trouble}")
 
     def could_hold(self, need: Need) -> bool:
         """Whether it would have room if it were empty."""
@@ -56,6 +69,9 @@ class PoolSource(Protocol):
     def no_room(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
         """Decide about the pods of a lane that cannot start now. It is called again each second."""
 
+    def divert(self, lane: Lane[StepKind]) -> bool:
+        """The lane's pods would land on failing nodes. Send them elsewhere if they may go, and say whether so."""
+
     def used(self, pool: Pool) -> None:
         """A step is starting in the pool."""
 
@@ -63,5 +79,7 @@ class PoolSource(Protocol):
 def why_full(pools: list[Pool]) -> Cause:
     paused = next((pool for pool in pools if pool.paused_until > now()), None)
     if paused:
-        return Cause("SlurmRefused", f"Slurm would not start a step in {paused.name}: {paused.trouble}")
+        return paused.complaint
+    if all(pool.job.suspended for pool in pools):
+        return Cause("PoolSuspended", f"Slurm has suspended {', '.join(pool.name for pool in pools)}")
     return Cause("PoolFull", f"waiting for room in {', '.join(pool.name for pool in pools)}")

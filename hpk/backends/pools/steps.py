@@ -5,9 +5,9 @@ import contextlib
 import logging
 import math
 import os
-import re
 import signal
 import subprocess
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
@@ -17,7 +17,7 @@ from hpk.backends.line import Lane, StepKind, WaitingLine
 from hpk.backends.pacing import Polling
 from hpk.backends.pools.pool import Pool, PoolSource
 from hpk.backends.processes import script_runners, spawn, watch
-from hpk.backends.record import Traces, modified_at, read_traces
+from hpk.backends.record import Traces, launch_status, modified_at, read_traces
 from hpk.backends.script import write_job
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
@@ -31,22 +31,26 @@ from hpk.model.cause import Cause
 from hpk.model.job import Job
 from hpk.model.report import TERMINATED, Report
 from hpk.model.variables import JobVariables
+from hpk.slurm import srun
 from hpk.slurm.allocation import Allocation, Booking, Need, left_of, place
 from hpk.slurm.client import Slurm
 from hpk.slurm.commands import clean_environment
+from hpk.slurm.open import enclosing_client
+from hpk.slurm.replies import Row
 from hpk.slurm.verdicts import verdict
 from hpk.state.files import read_record, write_atomically
 from hpk.state.layout import ClusterFolder, PodFolder
 
 log = logging.getLogger(__name__)
 _STARTER = PACKAGE / "templates/step.sh"
-_NOT_CREATED = re.compile(r"srun: error: (Unable to (?:create step|confirm allocation).*|Slurm job \d+ has expired)")
 _KILL_WAIT = 30.0
-_SHOWS_WITHIN = 20.0  # seconds for a step to reach the queue
+_SHOWS_WITHIN = 20.0  # seconds for a step to take the lock
+_POLLS_AT_ONCE = 8
 
 # What is known of a step before its files are read. It is running under this kubelet's srun, has no such srun, has
-# no such srun and has not shown in the queue in time, has an srun that failed, or is certainly over.
-_Stage = Literal["attended", "orphan", "unseen", "failed", "over"]
+# no such srun and has not shown itself in time, has an srun that failed, or is certainly over. Or this kubelet has
+# asked the pool's job to start it.
+_Stage = Literal["attended", "relayed", "orphan", "unseen", "failed", "over"]
 
 
 @frozen
@@ -54,6 +58,7 @@ class _Query:
     folder: PodFolder
     submitted: float
     stage: _Stage
+    relayed: bool
     ending: Cause | None  # why its pool is ending, if it is
 
 
@@ -61,7 +66,8 @@ class Steps:
     """A step's end is normally seen at once, as the end of its srun, and costs no call to Slurm.
 
     A step goes on when its srun is killed, or belongs to an earlier kubelet. Such an orphan is followed through its
-    files, and through a shared poll of the user's steps.
+    files, and through a census of the processes on its pool's nodes. Slurm's list of steps is never asked for, since it
+    is empty where the step manager is on. If a pool's own job has started a step, it says how that srun ended.
     """
 
     def __init__(
@@ -72,13 +78,15 @@ class Steps:
         ledger: Ledger,
         line: WaitingLine,
         source: PoolSource,
+        avoided: Callable[[], frozenset[str]],
     ) -> None:
+        self._avoided = avoided
         self._folder, self._info, self._slurm, self._ledger, self._pools = folder, info, slurm, ledger, source.pools
         self._line, self._source, self._line_alarm = line, source, Alarm()
         self._children: dict[str, int] = {}
         self._stages: dict[str, _Stage] = {}  # A step that is not listed here is an orphan.
         self._terminated: dict[str, float] = {}
-        self._polling, self._files_alarm, self._slurm_alarm = Polling(slowest=60), Alarm(), Alarm()
+        self._polling, self._files_alarm, self._slurm_alarm = Polling(slowest=120), Alarm(), Alarm()
         self._files = Reader(_read_step, self.wake)
 
     async def run(self) -> None:
@@ -98,6 +106,16 @@ class Steps:
     def line_changed(self) -> None:
         self._line_alarm.ring()
 
+    def pools_changed(self) -> None:
+        """A step is suspended when its pool is."""
+        for key, pool in self._pools.items():
+            state = pool.job.state if pool.job.suspended else "RUNNING"
+            for entry in list(self._ledger.booked.get(key, {}).values()):
+                if entry.record.alive and entry.record.job.state != state and pool.job.phase == "running":
+                    self._ledger.update(entry, replace(entry.record, job=replace(entry.record.job, state=state)))
+        self.line_changed()
+        self.wake()
+
     def poll_soon(self, entry: Entry) -> None:
         if entry.key not in self._children or entry.record.ending:
             self._polling.hurry(now())
@@ -112,10 +130,17 @@ class Steps:
 
     async def _serve(self, lane: Lane[StepKind], tasks: asyncio.TaskGroup) -> None:
         while (entry := lane.first()) and entry.request:
-            candidates = self._source.candidates(lane.kind)
+            need, candidates = lane.kind.need, self._source.candidates(lane.kind)
+            if candidates and (avoided := self._avoided()):
+                careful = replace(need, avoid=(*need.avoid, *avoided))
+                if sound := [pool for pool in candidates if pool.could_hold(careful)]:
+                    need, candidates = careful, sound
+                elif self._source.divert(lane):
+                    return
             for pool in candidates:
-                if pool.paused_until < now() and (bookings := self._place(lane.kind.need, pool)):
-                    self._ledger.begin(entry, replace(entry.record, pool=pool.key, bookings=bookings))
+                if pool.paused_until < now() and not pool.job.suspended and (bookings := self._place(need, pool)):
+                    record = replace(entry.record, pool=pool.key, bookings=bookings, relayed=pool.relays)
+                    self._ledger.begin(entry, record)
                     self._source.used(pool)
                     tasks.create_task(self._launch(entry, entry.request, pool))
                     break
@@ -135,14 +160,21 @@ class Steps:
         folder, allocation, bookings = entry.folder, pool.allocation, entry.record.bookings
         assert allocation
         running = replace(entry.record, job=Job("running", "", "RUNNING", bookings[0].node))
-        argv = [*_srun(request, allocation, bookings[0]), "bash", str(_STARTER), str(folder.script)]
-        environment = clean_environment() | _variables(request, allocation, bookings).environment()
+        gpus = next(len(node.gpus) for node in allocation.nodes if node.node == bookings[0].node)
+        shape = srun.overlapping(request.name, gpus if bookings[0].gpus else 0, self._info.settings.slurm)
+        words = [*srun.on_node(bookings[0].node), *shape, "bash", str(_STARTER), str(folder.script)]
+        variables = _variables(request, allocation, bookings).environment()
 
-        def start() -> subprocess.Popen[bytes] | None:
+        def start() -> subprocess.Popen[bytes] | bool:
             write_job(folder, self._info, request, running)
             if request.resources.tasks > 1:
                 write_atomically(folder.hosts, "".join(f"{each.node}\n" * each.tasks for each in bookings).encode())
-            return spawn(argv, folder, environment) if pool.open else None
+            if not pool.open:
+                return False
+            if running.relayed:
+                return _relay(pool, folder, srun.relayed(["srun", *words], variables, folder))
+            argv = ["srun", *self._slurm.cluster_flags, f"--jobid={allocation.job_id}", *words]
+            return spawn(argv, folder, clean_environment() | variables)
 
         try:
             child = await self._ledger.stage(entry, running, start)
@@ -154,9 +186,13 @@ class Steps:
             record = self._ledger.postpone(entry, cause) if entry.record.persist else refused
         else:
             record = replace(entry.record, job=running.job) if child else entry.record
-            if child:
+            if child is True:
+                self._stages[entry.key] = "relayed"
+            elif child:
                 self._children[entry.key], self._stages[entry.key] = child.pid, "attended"
                 watch(child, lambda code: self._exited(entry, child.pid, code))
+            elif child is False and running.relayed:
+                _count_refusal(pool)
         self._ledger.finish(entry, record)
 
     def _exited(self, entry: Entry, pid: int, code: int) -> None:
@@ -177,27 +213,22 @@ class Steps:
         pool, ending = self._pools.get(entry.record.pool), None
         if pool and not pool.open:
             ending = pool.job.cause or Cause("Cancelled", f"pool {pool.name} was stopped")
-        return _Query(entry.folder, entry.submitted, self._stage(entry), ending)
+        return _Query(entry.folder, entry.submitted, self._stage(entry), entry.record.relayed, ending)
 
     async def _follow_files(self) -> None:
         live = self._ledger.live_steps
         while True:
             watched = (entry for entry in live.values() if not entry.record.job.id or self._stage(entry) != "attended")
             queries = {entry.key: self._query(entry) for entry in watched}
-            for key, (traces, cut_short) in (await self._files.read(queries)).items():
+            for key, (stage, traces, cut_short) in (await self._files.read(queries)).items():
                 if key in live and self._query(live[key]) == queries[key]:
-                    self._follow(live[key], queries[key], traces, cut_short)
+                    self._follow(live[key], replace(queries[key], stage=stage), traces, cut_short)
             await self._files_alarm.wait(now() + (2 if live else 10))
 
     def _follow(self, entry: Entry, query: _Query, traces: Traces, cut_short: bool) -> None:
         record, step = entry.record, entry.record.job.id or traces.holder
-        refusals = _NOT_CREATED.findall(traces.output or "") if query.stage == "failed" and not step else []
-        if refusals:
-            log.warning("no step for %s: %s", entry.key, refusals[-1])
-            if pool := self._pools.get(record.pool):
-                pool.paused_until, pool.trouble = now() + 20, refusals[-1]
-            self._ledger.writer.write_soon(entry.key, entry.folder.output.unlink)
-        if refusals or (query.stage == "unseen" and not step and not traces.exited_at):
+        refused = query.stage == "failed" and not step and self._was_refused(entry, traces)
+        if refused or (query.stage == "unseen" and not step and not traces.exited_at):
             # It never started, so it goes back into the line. If that is wrong, the lock stops the second step.
             self._leave(entry, Job("held"))
         elif query.stage in ("failed", "over") or traces.exited_at:
@@ -210,8 +241,28 @@ class Steps:
         elif step != record.job.id:
             if query.stage == "unseen":
                 del self._stages[entry.key]
+            if pool := self._pools.get(record.pool):
+                pool.refusals = 0
             self._ledger.update(entry, replace(record, job=replace(record.job, id=step)))
             self._slurm_alarm.ring()
+
+    def _was_refused(self, entry: Entry, traces: Traces) -> bool:
+        """Whether a failed srun made no step at all. If so, the pool pauses, or tries another way."""
+        passing = srun.slurms_refusal(traces.output or "")
+        trouble = passing or (not traces.exited_at and srun.sites_refusal(traces.output or ""))
+        if not trouble:
+            return False
+        log.warning("no step for %s: %s", entry.key, trouble)
+        self._ledger.writer.write_soon(entry.key, entry.folder.output.unlink)
+        if pool := self._pools.get(entry.record.pool):
+            pool.trouble = trouble
+            if passing:
+                pool.paused_until = now() + 20
+            elif pool.mailbox and not entry.record.relayed:
+                pool.relays = True
+            else:
+                _count_refusal(pool)
+        return True
 
     def _leave(self, entry: Entry, job: Job) -> None:
         for table in (self._children, self._stages, self._terminated):
@@ -243,48 +294,84 @@ class Steps:
         began = now()
         self._polling.begin(began)
         attended = set((await in_thread(script_runners, self._folder)).values())
-        orphans = [entry for entry in orphans if entry.key not in attended]
-        ids = {entry.key: entry.record.job.id for entry in orphans}
-        live = await self._slurm.steps() if orphans else None
-        self._polling.end(now(), len(live or ()), idle=False)
-        for entry in orphans:
-            if live is None or not entry.record.alive or entry.forgotten or entry.key in self._stages:
-                continue
-            if step := ids[entry.key]:
-                if live.isdisjoint((step, f"*.{step.partition('.')[2]}")):
-                    self._stages[entry.key] = "over"
-            elif not entry.record.job.id and began > entry.submitted + _SHOWS_WITHIN:
-                self._stages[entry.key] = "unseen"
+        by_job: dict[str, dict[str, Entry]] = {}
+        for entry in (entry for entry in orphans if entry.key not in attended and self._is_orphan(entry)):
+            if not (step := entry.record.job.id):
+                if began > entry.submitted + _SHOWS_WITHIN:
+                    self._stages[entry.key] = "unseen"
+            elif not entry.record.relayed and not entry.record.job.suspended:
+                by_job.setdefault(step.partition(".")[0], {})[step] = entry
+        turns = asyncio.Semaphore(_POLLS_AT_ONCE)
+        await asyncio.gather(*(self._count(job_id, steps, turns) for job_id, steps in by_job.items()))
+        self._polling.end(now(), len(orphans), idle=False)
         self.wake()
 
+    async def _count(self, job_id: str, steps: dict[str, Entry], turns: asyncio.Semaphore) -> None:
+        """A step is over only if every node of its job has answered without it, or if the job itself is over."""
+        argv = [
+            "srun",
+            f"--jobid={job_id}",
+            *srun.everywhere(self._info.settings.slurm),
+            "/bin/bash",
+            "-c",
+            srun.CENSUS,
+        ]
+        async with turns:
+            live = srun.read_census(await self._slurm.call(argv))
+            if live is None and not any(pool.job.id == job_id for pool in self._pools.values()):
+                row = await self._slurm.job(job_id)
+                live = set() if isinstance(row, Row) and row.over else None
+        for step, entry in steps.items():
+            if live is not None and step not in live and self._is_orphan(entry):
+                self._stages[entry.key] = "over"
 
-def _read_step(query: _Query) -> tuple[Traces, bool]:
-    """The step's files, and whether the end of its pool has cut it short."""
-    folder = query.folder
-    ended = query.stage in ("failed", "over") or (query.stage != "attended" and bool(modified_at(folder.exit)))
+    def _is_orphan(self, entry: Entry) -> bool:
+        return entry.record.alive and not entry.forgotten and entry.key not in self._stages
+
+
+def _count_refusal(pool: Pool) -> None:
+    if pool.paused_until < now():  # Steps that began together count once.
+        pool.refusals += 1
+        pool.paused_until = now() + (20 if pool.refusal else 2)
+
+
+def _relay(pool: Pool, folder: PodFolder, command: str) -> bool:
+    """False if the pool's job takes no requests, as that of an earlier release. Blocks, and raises OSError."""
+    if not pool.mailbox or not modified_at(pool.mailbox):
+        return False
+    folder.launched.unlink(missing_ok=True)
+    write_atomically(pool.mailbox / folder.uid, command.encode(errors="surrogateescape"))
+    return True
+
+
+def _read_step(query: _Query) -> tuple[_Stage, Traces, bool]:
+    """The step's stage and its files, and whether the end of its pool has cut it short."""
+    folder, stage = query.folder, query.stage
+    if query.relayed and (status := launch_status(folder)) is not None:
+        stage = "failed" if status else "over"
+    ended = stage in ("failed", "over") or (stage != "attended" and bool(modified_at(folder.exit)))
     traces = read_traces(folder, ended=ended)
-    if not ended or not query.ending:
-        return traces, False
+    return stage, traces, ended and query.ending is not None and _was_cut_short(folder, traces)
+
+
+def _was_cut_short(folder: PodFolder, traces: Traces) -> bool:
     try:
         report = read_record(folder.report, Report)
     except BadRecordError:
-        return traces, True
+        return True
     if not report or not report.finished:
-        return traces, not traces.exited_at
-    return traces, report.doubtful or bool(report.failure and report.failure.reason == TERMINATED)
+        return not traces.exited_at
+    return report.doubtful or bool(report.failure and report.failure.reason == TERMINATED)
 
 
-def _srun(request: JobRequest, allocation: Allocation, booking: Booking) -> list[str]:
-    gpus = next(len(node.gpus) for node in allocation.nodes if node.node == booking.node)
-    return overlapping_step(allocation.job_id, request.name, booking.node, gpus if booking.gpus else 0)
-
-
-def overlapping_step(job_id: str, name: str, node: str, gpus: int = 0) -> list[str]:
-    """Slurm counts whole CPUs only, so steps overlap on all of them, and hpk keeps the count."""
+def overlapping_step(job_id: str, name: str, node: str) -> list[str]:
+    """A step of the job that this process is in."""
     return [
-        *("srun", f"--jobid={job_id}", f"--job-name={name}", f"--nodelist={node}"),
-        *("--nodes=1", "--ntasks=1", "--overlap", "--mem=0", f"--gres=gpu:{gpus}" if gpus else "--gres=none"),
-        *("--cpu-bind=none", "--mpi=none", "--input=none", "--chdir=/", "--quiet"),
+        "srun",
+        *enclosing_client().cluster_flags,
+        f"--jobid={job_id}",
+        *srun.on_node(node),
+        *srun.overlapping(name),
     ]
 
 

@@ -12,7 +12,7 @@ from hpk.core.status.containers import container_status, ended, suspended
 from hpk.core.status.outcome import AGENT_LOST, Outcome
 from hpk.model.cause import Cause
 from hpk.model.plan import Role
-from hpk.model.report import SHUTDOWN, TERMINATED, TIME_LIMIT, ContainerReport, Report
+from hpk.model.report import SCRATCH_PURGED, SHUTDOWN, TERMINATED, TIME_LIMIT, ContainerReport, Report
 
 FINAL_PHASES = ("Succeeded", "Failed")
 _LISTS: dict[Role, str] = {
@@ -26,7 +26,8 @@ _DISRUPTIONS = {
     "Preempted": "PreemptionByScheduler",
     "NodeFailure": "DeletionByTaintManager",
     **dict.fromkeys(
-        (TIME_LIMIT, TERMINATED, SHUTDOWN, AGENT_LOST, "Cancelled", "BudgetExhausted"), "TerminationByKubelet"
+        (TIME_LIMIT, TERMINATED, SHUTDOWN, AGENT_LOST, SCRATCH_PURGED, "Cancelled", "BudgetExhausted"),
+        "TerminationByKubelet",
     ),
 }
 _DERIVED = ("reason", "message", *_LISTS.values())
@@ -41,6 +42,7 @@ class StatusFacts:
     outcome: Outcome | None = None
     resumes: bool = False  # its job is over, but it will get another
     seen_at: float = math.inf  # when the kubelet took the pod on, which can be well before its first status
+    paused: Cause | None = None  # Slurm has stopped its processes, so they answer neither probes nor clients
 
 
 def pod_status(pod: Json, facts: StatusFacts, now: float) -> Json:
@@ -89,6 +91,8 @@ def _entries(pod: Json, facts: StatusFacts, now: float) -> list[tuple[Role, Json
         entry = container_status(pod["metadata"]["uid"], role, spec, known, idle, before.get(name, {}))
         if known.run is None and "waiting" not in before.get(name, {}).get("state", {"waiting": None}):
             entry = before[name]  # The report is lost or late, and the status that was made from it still holds.
+        if facts.paused and role != "init":
+            entry = entry | {"ready": False}
         if facts.resumes:
             entry = suspended(entry, now)
         elif facts.outcome:
@@ -137,7 +141,7 @@ def _conditions(pod: Json, entries: list[tuple[Role, Json]], phase: str, facts: 
     else:
         initialized = _condition("Initialized", True)
 
-    unready = _unready(entries, phase)
+    unready = facts.paused or _unready(entries, phase)
     gated = unready or _closed_gates(pod)
     conditions = [
         sandbox,

@@ -16,6 +16,7 @@ from hpk.images.store import ImageStore
 from hpk.kubelet.events import Events
 from hpk.model.cause import Cause
 from hpk.model.plan import Image, Plan
+from hpk.model.report import IMAGE_MISSING
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +38,31 @@ class Pulls:
     def __init__(self, store: ImageStore, events: Events, on_end: Callable[[], None]) -> None:
         self.retry_at: float | None = None
         self._store, self._events, self._on_end = store, events, on_end
+        self.given: dict[str, Image] = {}  # by container, as of the last planning
         self._pulls: dict[tuple[str, str], _Pull] = {}
+        self._lost: dict[str, str] = {}  # by container, the file that was found gone since the last planning
 
     async def images(self, pod: Json, secrets: Sequence[Json], previous: Plan | None) -> dict[str, Image | Cause]:
-        """For each container, its image or why it has none yet. A container keeps the image that it once got."""
+        """For each container, its image or why it has none yet. A container keeps its image while the file lasts."""
         self.retry_at = None
         known = {(c.name, c.image_name): c.image for c in previous.containers} if previous else {}
-        return {
-            spec["name"]: known.get((spec["name"], spec["image"])) or await self._image(pod, spec, secrets)
-            for _, spec in containers_of(pod)
-        }
+        found: dict[str, Image | Cause] = {}
+        for _, spec in containers_of(pod):
+            key = spec["name"], spec["image"]
+            if path := self._lost.pop(spec["name"], None):
+                message = f'The file of image "{spec["image"]}" is gone: {path}'
+                self._events.emit(pod, IMAGE_MISSING, message, spec["name"], warning=True)
+                self._pulls[key] = _Pull()
+            kept = None if key in self._pulls else known.get(key)
+            found[spec["name"]] = kept or await self._image(pod, spec, secrets)
+        self.given = {name: image for name, image in found.items() if isinstance(image, Image)}
+        return found
+
+    def lose(self, container: str, path: str) -> None:
+        """The file of the container's image is gone, so the pod must be planned again."""
+        if container in self.given and self.given[container].path == path:
+            self._lost[container] = self.given.pop(container).path
+            self._on_end()
 
     def files(self) -> list[str]:
         return [pull.result.path for pull in self._pulls.values() if isinstance(pull.result, Image)]
@@ -84,6 +100,7 @@ class Pulls:
             self._events.emit(pod, "Pulled", f'Container image "{name}" already present on machine', spec["name"])
         elif policy == "Never":
             message = f'Container image "{name}" is not present with pull policy of Never'
+            message += await in_thread(self._store.advice, name)
             if not pull.failed_at:
                 self._events.emit(pod, "ErrImageNeverPull", message, spec["name"], warning=True)
             pull.result, pull.failed_at, pull.backoff = Cause("ErrImageNeverPull", message), time.time(), ABSENT_RETRY

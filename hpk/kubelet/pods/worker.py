@@ -59,7 +59,10 @@ class Worker:
 
     @property
     def job(self) -> Job | None:
-        return self._deps.backend.job(self._uid)
+        job, request = self._deps.backend.job(self._uid), self.facts.planned.request
+        if job and job.cause and job.cause.reason == "SlurmRefused" and request and request.misfit:
+            return dataclasses.replace(job, cause=Cause(job.cause.reason, f"{job.cause.message}; {request.misfit}"))
+        return job
 
     @property
     def over(self) -> bool:
@@ -148,7 +151,16 @@ class Worker:
                 facts.plan_at = 0
             if job and job.phase == "ended":
                 facts.read_at = 0
+        was_paused = sync.paused(facts)
         facts.job, facts.linked = job, self._deps.links.connected(self._uid)
+        if cause := sync.paused(facts):
+            self._emit("pause", cause)
+        elif was_paused and job and job.state == "RUNNING":
+            self._emit("pause", Cause("Resumed", "Slurm has resumed the pod's job"), warning=False)
+        # This comes before the status is written, so that a controller's next pod finds the back-off in place.
+        if not facts.start_noted and (start := sync.start_of(facts)):
+            facts.start_noted = True
+            self._deps.backend.note_start(start)
         for milestone in sync.milestones(facts):
             facts.since.setdefault(milestone, now)
         self._log_transition(*sync.stage(facts))
@@ -284,6 +296,7 @@ class Worker:
         facts.published = True
         if job and job.cause and not (facts.report or facts.outcome):
             self._emit("wait", job.cause, warning=job.cause.reason not in _ORDINARY_WAITS)
+        self._emit("idle", sync.idle_allocation(facts))
         status = sync.status_of(facts, self._deps.info.address, time.time())
         job_id = facts.report.job_id if facts.report else job.id if job else ""
         annotations = about.get("annotations", {})

@@ -65,6 +65,7 @@ class FakeSlurm:
         self.down = False  # slurmctld does not answer
         self.lose_replies = 0  # that many sbatch calls queue their job, and report a time-out
         self.lose_requests = 0  # and that many report one without queueing it
+        self.steps: list[str] | None = []  # those that have processes; None if a node does not answer
         self.submit_limit: int | None = None
         self.accounting = False  # whether there is an sacct
         self.latency = 0.01  # before a call takes effect, and again before it returns
@@ -115,9 +116,15 @@ class FakeSlurm:
             f"{job.id}|{job.state}|{job.flags.get('cpus-per-task', 1)}|{job.elapsed // 60}:{job.elapsed % 60:02}|"
             f"UNLIMITED|{job.node}|{job.reason}|{job.flags.get('comment', '(null)')}|{job.script}\n"
             for job in self.jobs.values()
-            if not job.forgotten and "steps" not in flags
+            if not job.forgotten
         )
         return Result(0, "".join(lines))
+
+    def _srun(self, flags: dict[str, str], words: list[str]) -> Result:
+        """Only the census of a job's steps comes this way."""
+        if self.steps is None:
+            return Result(1, "census 1.searched\n", "srun: error: Task launch failed on node n2\n")
+        return Result(0, f"census {' '.join(self.steps)} {flags['jobid']}.searched\n")
 
     def _scancel(self, flags: dict[str, str], words: list[str]) -> Result:
         for job in [self.jobs[word] for word in words if word in self.jobs and self.jobs[word].alive]:
@@ -143,6 +150,8 @@ class FakeSlurm:
         return Result(0, "main*|4:00:00|32|16000|gpu:test:2|n[1-2]\ndebug|5:00|32|16000|gpu:test:2|n[1-2]\n")
 
     def _scontrol(self, flags: dict[str, str], words: list[str]) -> Result:
+        if words[1] != "job":
+            return Result(0)
         job = self.jobs[words[2]]
         cpus, memory = int(job.flags.get("cpus-per-task", 1)), job.flags.get("mem", "4G")[:-1]
         gres = f"{job.flags['gres']}(IDX:0-1)" if "gres" in job.flags else ""
