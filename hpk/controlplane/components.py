@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from hpk.base.python import module_command
+from hpk.base.python import module_command, python_command
 from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.supervisor import Component
+from hpk.core.upkeep import SNAPSHOT_COUNT
+from hpk.etcd.guard import ETCD_CLIENTS, ETCD_PEERS
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
 
 DRAIN_SECONDS = 600
-ETCD_CLIENTS, ETCD_PEERS = "etcd:0", "etcd-peers:0"  # names of Unix sockets; etcd insists that they look like this
 # A silent kubelet says nothing about its pods, so none may be evicted for it. The others have nothing to do here.
 IDLE_CONTROLLERS = (
     "node-lifecycle-controller",
@@ -62,16 +63,23 @@ def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "heartbeat-interval": tick,
         "election-timeout": 5 * tick,
         "backend-batch-interval": "1s",  # saves idle CPU; a change is in the log before it is acknowledged
-        "snapshot-count": 2000,  # it keeps this many changes in memory
+        "snapshot-count": SNAPSHOT_COUNT,
         "max-snapshots": 2,
-        "max-wals": 2,
-        "enable-grpc-gateway": "false",
+        "max-wals": 1,
+        "enable-grpc-gateway": "true",  # for hpk.etcd.client
         "logger": "zap",
         "log-level": "error",
     }
     etcd = _go("etcd", info, "etcd", flags)
     consent = {"ETCD_UNSUPPORTED_ARCH": "arm64"} if os.uname().machine == "aarch64" else {}
-    return replace(etcd, env=etcd.env | consent, sockets=(ETCD_CLIENTS, ETCD_PEERS), stays=True)
+    return replace(
+        etcd,
+        argv=(*python_command("hpk.etcd.guard"), str(folder.root), *etcd.argv),
+        env=etcd.env | consent | {"GODEBUG": "madvdontneed=1"},  # or what it has freed still counts as the user's
+        sockets=(ETCD_CLIENTS, ETCD_PEERS),
+        grace=2,  # to write its last changes to the database, from which `hpk down` makes a backup
+        stays=True,
+    )
 
 
 def _apiserver(folder: ClusterFolder, info: ClusterInfo) -> Component:
@@ -213,7 +221,8 @@ def _go(
     """A Go program gets none of the user's variables: ETCD_* would change it, and a proxy would take its traffic."""
     argv = (str(Tools(info.tools).program(program)), *(f"--{key}={value}" for key, value in flags.items()), *extra)
     # Login nodes have many cores and limit threads, and each core would cost Go a thread and memory.
-    env = {"GOGC": "50", "GOMAXPROCS": str(min(len(os.sched_getaffinity(0)), 4))}
+    # Each thread's own arena would also take 64 MiB of `ulimit -v`.
+    env = {"GOGC": "50", "GOMAXPROCS": str(min(len(os.sched_getaffinity(0)), 4)), "MALLOC_ARENA_MAX": "1"}
     return Component(name, argv, env, after=after, grace=0)  # all that was acknowledged is in etcd's log already
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import signal
 import time
@@ -9,11 +10,16 @@ from pathlib import Path
 
 from hpk.base.errors import HpkError
 from hpk.controlplane import components, job
-from hpk.controlplane.folder import read_info
+from hpk.controlplane.folder import previous_info, read_info
 from hpk.controlplane.lease import Lease, Stop, StopRequest, is_local, newest_lease
 from hpk.controlplane.start import leased, remove_sockets
 from hpk.controlplane.supervisor import Supervised, run_to_end
+from hpk.etcd import backups, store
+from hpk.etcd.bolt import DamagedError
+from hpk.etcd.client import Etcd
 from hpk.state.layout import ClusterFolder
+
+log = logging.getLogger(__name__)
 
 
 def stop(folder: ClusterFolder, how: Stop) -> None:
@@ -27,14 +33,42 @@ def stop(folder: ClusterFolder, how: Stop) -> None:
         _drain_alone(folder)
 
 
-def shut_down(folder: ClusterFolder, how: Stop) -> None:
-    """As `stop`, and no job of `hpk up --as-job` takes over."""
+def shut_down(folder: ClusterFolder, how: Stop, *, backup: bool = True) -> None:
+    """As `stop`, but no job of `hpk up --as-job` takes over, and the objects are backed up."""
+    if backup:
+        rescue(folder)
     chained = job.abandon(folder)
     if chained:
         job.cancel(folder, "--state=PENDING")
     stop(folder, how)
     if chained:
         job.cancel(folder)
+    if backup:
+        _back_up(folder)
+
+
+def rescue(folder: ClusterFolder) -> None:
+    """An etcd whose files were removed still has all objects, until it stops. Back them up, if it runs on this host."""
+    if not store.is_present(folder.etcd) and (info := previous_info(folder)) and info.backend != "allocation":
+        lease = newest_lease(folder)
+        owner = lease.owner() if lease else None
+        if lease and owner and is_local(owner) and lease.alive() and "etcd" in owner.components:
+            with contextlib.suppress(OSError):
+                backups.from_running(Etcd(info.sockets), info.id, backups.new_path(folder))
+
+
+def _back_up(folder: ClusterFolder) -> None:
+    """A cluster must stop even if this fails. Damaged files give no backup, and so never push out a good one."""
+    info = previous_info(folder)
+    if not info or info.joined or not info.settings.cluster.backups or not folder.etcd.exists():
+        return
+    try:
+        newest = backups.kept(folder)[:1]
+        if not newest or newest[0].stat().st_mtime <= (folder.etcd / store.DATABASE).stat().st_mtime:
+            backups.from_stopped(folder, info.id, backups.new_path(folder))
+            backups.prune(folder, info.settings.cluster.backups)
+    except (OSError, DamagedError) as error:
+        log.warning("warning: no backup of the cluster's objects was made: %s", error)
 
 
 def request_stop(lease: Lease, how: Stop) -> None:

@@ -17,11 +17,13 @@ from hpk.kubelet.inputs.planner import Planner
 from hpk.kubelet.pods.worker import Worker
 from hpk.model.messages import Connected, Disconnected, Message, ReportMessage
 from hpk.model.plan import Plan
+from hpk.state import spared
 from hpk.state.files import remove_tree
 
 log = logging.getLogger(__name__)
 
 AT_ONCE = 8  # requests to the API server for new pods; as many again for pods that have a job
+_ALIVE = ("queued", "running")
 
 
 @dataclass(slots=True)
@@ -30,6 +32,7 @@ class _Slot:
     syncing: bool = False
     again: bool = False  # something happened during the sync
     settled: bool = False  # no job of the pod is left, and the API server knows
+    recorded: bool = False  # as a pod that has run and whose folder is gone
     timer: asyncio.TimerHandle | None = None
     backoff: Backoff = field(default_factory=lambda: Backoff(0.1, 10))
 
@@ -42,20 +45,29 @@ class Workers:
         self._started = False
         self._shutdown_grace: int | None = None
         self._synced = Alarm()
+        self._spared: set[str] = set()  # pods that a restored backup does not know, or until `follow` may not know
+        self._spared_changed = Alarm()
         deps.links.subscribe(self._on_message)
 
     async def adopt(self) -> None:
         """Take over the pods that have folders. Nothing is done about them until `follow` or `shut_down`."""
         uids = await in_thread(self._list_folders)
+        self._spared = await in_thread(spared.uids, self._deps.folder)
         await asyncio.gather(*(self._worker(uid).adopt() for uid in uids))
         await self._deps.backend.start(uids)
 
     def follow(self) -> None:
-        """Call this once the informer has listed the pods, since a folder without a pod then means a deletion."""
+        """Call this once the informer has listed the pods, since a folder without a pod then means a deletion.
+
+        The exception is a pod that `hpk restore` has spared. Its worker follows its job, and never hears of a deletion.
+        """
         self._deps.pods.listen(self._on_pod)
         self._started = True
+        marked, self._spared = self._spared, self._spared & (self._slots.keys() - self._deps.known.keys())
+        self._deps.spawn(in_thread(spared.release, self._deps.folder, marked - self._spared))
+        self._deps.spawn(self._announce_spared())
         for uid, slot in self._slots.items():
-            if uid not in self._deps.known:
+            if uid not in self._deps.known and uid not in self._spared:
                 slot.worker.see_deletion()
             self.wake(uid)
 
@@ -90,6 +102,26 @@ class Workers:
             remove_tree(folder.trash)
         return [entry.name for entry in folder.pods.iterdir() if entry.is_dir()]
 
+    async def _announce_spared(self) -> None:
+        """Say which jobs are left alone, for as long as there are any."""
+        folder, ended = self._deps.folder, set[str]()
+        while True:
+            workers = {uid: self._slots[uid].worker for uid in self._spared - ended if uid in self._slots}
+            jobs = {uid: each.job.id for uid, each in workers.items() if each.job and each.job.phase in _ALIVE}
+            await in_thread(spared.announce, folder, sorted(jobs.values()), workers.keys() - jobs.keys())
+            if not jobs:
+                return
+            ended = self._spared - jobs.keys()
+            await self._spared_changed.wait()
+
+    async def _record_removal(self, uid: str, slot: _Slot) -> None:
+        """An older backup may show this pod as not yet run, and its folder can no longer tell."""
+        facts = slot.worker.facts
+        if facts.removed and not slot.recorded and (facts.report or facts.folder.locked):
+            slot.recorded = True
+            with contextlib.suppress(OSError):
+                await in_thread(spared.record_removal, self._deps.folder, uid)
+
     def _worker(self, uid: str) -> Worker:
         if uid not in self._slots:
             self._slots[uid] = _Slot(Worker(self._deps, self._planner, self._deps.folder.pod(uid), self.wake))
@@ -100,6 +132,10 @@ class Workers:
     def _on_pod(self, old: Json | None, new: Json | None) -> None:
         uid = (new or old or {})["metadata"]["uid"]
         worker = self._worker(uid)
+        if self._started and uid in self._spared:  # The backup showed it as not yet bound to the Node.
+            self._spared.discard(uid)
+            self._spared_changed.ring()
+            self._deps.spawn(in_thread(spared.release, self._deps.folder, [uid]))
         if new:
             self._deps.known[uid] = worker
             worker.see_pod(new)
@@ -124,6 +160,9 @@ class Workers:
         while slot.again and due is not None:
             slot.again = False
             due = await self._sync(uid, slot)
+            await self._record_removal(uid, slot)
+        if uid in self._spared and not slot.worker.facts.has_job:
+            self._spared_changed.ring()
         slot.syncing = False
         self._synced.ring()
         if slot.timer:
