@@ -102,8 +102,8 @@ def restore(home: Home, source: Path | None, confirm: Callable[[str], bool], say
         remove_tree(draft)
         try:
             store.create(draft, _noting_uids(backups.read_pairs(path) if path else (), known), _new_revision(header))
-            spared.spare_all(folder)
             spared.bar_reruns(folder, known)
+            spared.spare_all(folder)  # The folders that were just made count too.
             aside = _set_aside(data)
             draft.rename(data)
         finally:
@@ -149,9 +149,7 @@ def _newest(folder: ClusterFolder, cluster: str) -> Path:
 def _checked(path: Path, cluster: str) -> Header:
     header = backups.read_header(path)
     if header.cluster != cluster:
-        raise HpkError(
-            f"{path} is a backup of another cluster ({header.cluster}, not {cluster})"
-        )
+        raise HpkError(f"{path} is a backup of another cluster ({header.cluster}, not {cluster})")
     for _ in backups.read_pairs(path):
         pass
     return header

@@ -29,8 +29,9 @@ def _advice(folder: ClusterFolder, damage: str) -> str:
     if _names(folder.backups, ".backup"):
         return f"{problem} `hpk restore` brings back the newest backup."
     return (
-        f"{problem} There is no backup in {folder.backups}. Put the folder back from your site's backup, or run "
-        "`hpk restore FILE` with a file from `hpk backup`, or `hpk restore --empty` to go on without the objects."
+        f"{problem} There is no backup in {folder.backups}. Run `hpk restore FILE` with a file from `hpk backup`, "
+        "or `hpk restore --empty` to go on without the objects. If your site has a copy of etcd's folder, put that "
+        "back, and run `hpk backup` and then `hpk restore`."
     )
 
 
