@@ -142,9 +142,13 @@ class Slurm:
         if reply.kind != "accepted" and (ids := replies.possible_ids(result)):
             marks = [mark for mark in (flags.get("comment"), isinstance(script, Path) and str(script)) if mark]
             pattern = "|".join(rf"{re.escape(mark)}\b" for mark in marks) or "(?!)"
-            for line in (await self._squeue("--states=all", fields=_TAG_FORMAT)).out.split("\n"):
-                if (job := line.partition("|")[0]) in ids and re.search(pattern, line):
-                    return Reply("accepted", job)
+            listing = await self._squeue("--states=all", fields=_TAG_FORMAT)
+            lines = [line for line in listing.out.split("\n") if line.partition("|")[0] in ids]
+            marked = [line for line in lines if re.search(pattern, line)]
+            if marked or (result.ok and len(ids) == len(lines) == 1):  # Some sites overwrite the comment.
+                return Reply("accepted", (marked or lines)[0].partition("|")[0])
+            if result.ok and not _listed(listing):
+                return Reply("doubt", reply.text)
         return reply
 
     async def _squeue(self, *selection: str, fields: str = replies.QUEUE_FORMAT) -> Result:

@@ -88,10 +88,12 @@ def read_submission(result: Result) -> Reply:
     if ids := _SUBMITTED.findall(plain(result.out)):
         return Reply("accepted", ids[-1])
     ids = possible_ids(result)
-    if result.ok and len(ids) == 1 and (len(result.out.split()) == 1 or not _complains(result)):
+    lines = plain(result.out).strip().split("\n")
+    if result.ok and len(ids) == 1 and _NUMBER.match(lines[-1]) and (len(lines) == 1 or not _complains(result)):
         return Reply("accepted", ids[0])
-    if result.ok and (len(ids) > 1 or not _complains(result)):
-        return Reply("doubt", f"sbatch gave no job id: {result.complaint}")
+    if result.ok and not _complains(result):
+        said = result.complaint if lines != [""] or result.err.strip() else "it printed nothing"
+        return Reply("doubt", f"sbatch gave no job id: {said}")
     return _read_failure(result)
 
 

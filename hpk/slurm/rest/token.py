@@ -38,7 +38,7 @@ class Tokens:
         self._file, self._command, self._timeout = file, command, timeout
         self._token, self._expiry, self._renew_at = "", 0.0, 0.0
         self._printed, self._failure, self._run_at = "", "", -math.inf
-        self._one_at_a_time = asyncio.Lock()
+        self._locks: dict[object, asyncio.Lock] = {}  # by event loop, since a command may run several in turn
 
     @property
     def source(self) -> str:
@@ -49,7 +49,9 @@ class Tokens:
         self._renew_at = 0
 
     async def get(self) -> str:
-        async with self._one_at_a_time:
+        loop = asyncio.get_running_loop()
+        self._locks = {loop: self._locks.get(loop) or asyncio.Lock()}
+        async with self._locks[loop]:
             if time.time() >= self._renew_at:
                 try:
                     self._token, self._expiry = await self._fetch()

@@ -71,6 +71,10 @@ def test_a_retry_submits_only_if_slurm_has_no_such_job(squeue, kind, calls):
         (Result(1, "8\nThe wrapper could not write its log\n"), LISTED, "accepted"),
         (Result(1, "7\nNo hours are left\n"), LISTED, "refused"),
         (Result(0, "7\n8\n"), DOWN, "doubt"),
+        (Result(0, "8\nThank you\n"), Result(0, "8|x|the site's own|wrap\n"), "accepted"),
+        (Result(0, "8\nReport any error to us\n"), DOWN, "doubt"),
+        (Result(0, "2026\nNo hours are left\n"), LISTED, "doubt"),
+        (Result(0, "2026\n100\nERROR: no hours are left\n"), LISTED, "refused"),
     ],
 )
 def test_the_queue_tells_a_jobs_id_from_a_banners_numbers(sbatch, squeue, kind):

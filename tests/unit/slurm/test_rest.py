@@ -1,5 +1,6 @@
 """The client against a stand-in for slurmrestd, whose replies have the shapes of Slurm 22.05's and 24.11's."""
 
+import asyncio
 import base64
 import contextlib
 import json
@@ -140,6 +141,16 @@ async def test_a_command_renews_the_token_before_it_expires(tmp_path, monkeypatc
     monkeypatch.setattr(time, "time", lambda: now + 2010)
     with pytest.raises(TokenError, match="No such file"):
         await tokens.get()
+
+
+def test_one_client_serves_several_event_loops():
+    tokens = Tokens(None, f"echo {(token := jwt())}", 60)
+
+    async def together():
+        tokens.distrust()
+        return await asyncio.gather(tokens.get(), tokens.get())
+
+    assert asyncio.run(together()) == asyncio.run(together()) == [token, token]
 
 
 async def test_a_command_may_renew_the_file(tmp_path):
