@@ -64,10 +64,11 @@ def test_two_users_with_the_same_addresses_never_reach_each_other(alice: Cluster
     contact = theirs["peer"]["contact"]
     script = """if True:
         import asyncio, socket, sys
-        from hpk.network import handshake, node
+        from hpk.podnet import handshake, node
         async def call(key, host, port, peer):
             connection = await node.connect(host, int(port))
-            await handshake.call(connection, open(key, "rb").read(), bytes([10, 244, 0, 9]), socket.inet_aton(peer))
+            addresses = bytes([10, 244, 0, 9]), socket.inet_aton(peer)
+            await handshake.call(connection, open(key, "rb").read(), *addresses, gmac=False)
         asyncio.run(call(*sys.argv[1:]))"""
     for cluster in (alice, bob):
         key = cluster.state / "pki/network.key"
