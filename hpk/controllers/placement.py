@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from hpk.base.records import Json
 from hpk.base.units import parse_quantity
 from hpk.core.podspec.sources import claim_name
+from hpk.core.request.selectors import node_terms, posted_compute_nodes, select
 from hpk.model.selectors import meets, selects
 
 CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
@@ -18,8 +19,8 @@ def objection(pod: Json, node: Json, volumes: Iterable[Json] = ()) -> str:
     for taint in node["spec"].get("taints", ()):
         if taint["effect"] != "PreferNoSchedule" and not _tolerates(spec, taint):
             return f"node(s) had untolerated taint {{{taint['key']}: {taint.get('value', '')}}}"
-    affinity = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
-    if not spec.get("nodeSelector", {}).items() <= labels.items() or not _selects_node(affinity, node):
+    selection = select(node_terms(spec), posted_compute_nodes(node), node["metadata"]["name"], labels)
+    if selection and not selection.kinds:
         return "node(s) didn't match Pod's node affinity/selector"
     if not all(_reaches(node, volume) for volume in volumes):
         return "node(s) didn't match PersistentVolume's node affinity"

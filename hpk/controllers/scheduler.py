@@ -1,4 +1,7 @@
-"""The pass-through scheduler. It watches only unbound pods, so its cost does not grow with those that run or queue."""
+"""The pass-through scheduler.
+
+Until a pod has a pod affinity, it watches only unbound pods, so its cost does not grow with those that run or queue.
+"""
 
 import asyncio
 import collections
@@ -9,6 +12,7 @@ from hpk.base.records import Json
 from hpk.base.times import timestamp
 from hpk.controllers import events
 from hpk.controllers.placement import best_volume, claim_names, objection
+from hpk.core.request.affinity import attracts, required_terms
 from hpk.kube.api import MERGE, STRATEGIC, Api, ApiError, path_of
 from hpk.kube.informer import Informer, Key
 
@@ -30,6 +34,9 @@ class PodScheduler:
         self._claims = Informer(api, path_of("persistentvolumeclaims"))
         self._volumes = Informer(api, path_of("persistentvolumes"))
         self._classes = Informer(api, path_of("storage.k8s.io/v1/storageclasses"))
+        self._bound: Informer | None = None  # It starts with the first pod that must be near another.
+        self._lonely: set[Key] = set()  # such pods, while there is no other
+        self._tasks = asyncio.TaskGroup()
         self._queue: asyncio.Queue[Key] = asyncio.Queue()
         self._queued: set[Key] = set()
         self._users: dict[Key, set[Key]] = collections.defaultdict(set)  # the unbound pods that name each claim
@@ -41,7 +48,7 @@ class PodScheduler:
         self._claims.listen(self._claim_changed)
         self._volumes.listen(self._storage_changed)
         self._classes.listen(self._storage_changed)
-        async with asyncio.TaskGroup() as tasks:
+        async with self._tasks as tasks:
             for informer in informers:
                 tasks.create_task(informer.run())
             for informer in informers:
@@ -58,9 +65,18 @@ class PodScheduler:
                 del self._users[claim]
         if new:
             self._enqueue(key)
+        else:
+            self._lonely.discard(key)
+
+    def _bound_pod_changed(self, old: Json | None, new: Json | None) -> None:
+        if new and (not old or old["metadata"].get("labels") != new["metadata"].get("labels")):
+            pods = ((key, self._pods.get(*key)) for key in self._lonely)
+            self._enqueue(*(key for key, pod in pods if pod and attracts(pod, new, None)))
 
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
-        before, after = (node and (node["spec"], node["metadata"].get("labels")) for node in (old, new))
+        before, after = (
+            node and (node["spec"], *map(node["metadata"].get, ("labels", "annotations"))) for node in (old, new)
+        )
         if before != after:
             self._enqueue(*self._pods.objects)
 
@@ -97,6 +113,7 @@ class PodScheduler:
         try:
             bound, waiting = self._storage(pod)
             node = self._choose(pod, bound)
+            await self._find_company(pod)
             for claim in waiting:
                 await self._find_volume(claim, node)
         except UnschedulableError as reason:
@@ -135,6 +152,20 @@ class PodScheduler:
                 return node
             objections[reason] += 1
         raise UnschedulableError(", ".join(f"{count} {text}" for text, count in objections.items()) or "no Node yet")
+
+    async def _find_company(self, pod: Json) -> None:
+        """A required affinity needs a pod to be near. The kubelet sees to it that the two share a compute node."""
+        if not required_terms(pod, "podAffinity") or attracts(pod, pod, None):
+            return
+        if not self._bound:
+            fields = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+            self._bound = Informer(self._api, path_of("pods"), fields=fields)
+            self._bound.listen(self._bound_pod_changed)
+            self._tasks.create_task(self._bound.run())
+        await self._bound.synced.wait()
+        if not any(attracts(pod, other, None) for other in self._bound.objects.values()):
+            self._lonely.add(_key(pod))
+            raise UnschedulableError("1 node(s) didn't match pod affinity rules")
 
     async def _find_volume(self, claim: Json, node: Json) -> None:
         """Reserve a volume, or ask the provisioner for one. The controller manager then binds the claim."""

@@ -11,12 +11,14 @@ from importlib import metadata
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from hpk.base.records import Json
+from hpk.base.records import Json, dumps
 from hpk.base.times import timestamp
 from hpk.config.cluster import ClusterInfo
 from hpk.core.podspec.support import TAINT
+from hpk.core.request.selectors import ANNOTATION, FEATURE, PARTITION, compute_nodes, summary_labels
 from hpk.kube.api import MERGE, ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
+from hpk.kubelet.inputs import triggers
 from hpk.model.site import Site
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ RUNTIME_VERSION = f"hpk://{metadata.version('hpk')}"
 RENEW_EVERY = 10
 LEASE_SECONDS = 40
 MAX_PODS = 100_000
+_LONGEST_ANNOTATION = 250_000  # The API server would refuse the Node.
 _LEASES = "coordination.k8s.io/v1/leases"
 _CONDITIONS = (
     ("MemoryPressure", "False", "KubeletHasSufficientMemory"),
@@ -41,6 +44,7 @@ class Node(Collector):
         self._name = deps.info.settings.node.name
         self._path = path_of("nodes", name=self._name)
         self._posted: Site | None = None
+        self._planned_for: Site | None = None
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """The Node's figures on /metrics."""
@@ -67,16 +71,21 @@ class Node(Collector):
 
     async def _keep_node(self) -> Json:
         info, site = self._deps.info, self._deps.backend.site
+        if site != self._planned_for:
+            self._planned_for = site
+            triggers.site_changed(self._deps)
         node = await self._api.get(self._path)
         if node is None:
             spec = {"taints": [{"key": TAINT, "value": "hpk", "effect": "NoSchedule"}]} if info.joined else {}
-            body = {"metadata": {"name": self._name, "labels": node_labels(info, site)}, "spec": spec}
+            body = {"metadata": {"name": self._name} | _metadata(info, site), "spec": spec}
             node, self._posted = await self._api.request("POST", path_of("nodes"), body), None
         # After a long silence, a joined cluster's node controller sets the conditions to Unknown.
         held = {condition["type"]: condition["status"] for condition in node["status"].get("conditions", ())}
         if site != self._posted or held.get("Ready") != "True":
-            labels = {"metadata": {"labels": node_labels(info, site)}}
-            node = await self._api.request("PATCH", self._path, labels, content_type=MERGE)
+            stale = {key: None for key in node["metadata"].get("labels", {}) if key.startswith((FEATURE, PARTITION))}
+            about = _metadata(info, site)
+            about["labels"] = (stale if site.partitions else {}) | about["labels"]
+            node = await self._api.request("PATCH", self._path, {"metadata": about}, content_type=MERGE)
             await self._api.request("PUT", f"{self._path}/status", node | {"status": _status(info, site)})
             self._posted = site
         return node
@@ -96,8 +105,17 @@ class Node(Collector):
             await self._api.request("POST", path_of(_LEASES, "kube-node-lease"), lease)
 
 
+def _metadata(info: ClusterInfo, site: Site) -> Json:
+    """The annotation is for hpk's own scheduler. While Slurm has not answered, the last one stays."""
+    about: Json = {"labels": node_labels(info, site)}
+    if not info.joined and (site.partitions or info.backend != "slurm"):
+        text = dumps(compute_nodes(site, info.settings)).decode()
+        about["annotations"] = {ANNOTATION: text if site.partitions and len(text) < _LONGEST_ANNOTATION else None}
+    return about
+
+
 def node_labels(info: ClusterInfo, site: Site) -> dict[str, str]:
-    """The usual labels, and those that manifests for other bridges select."""
+    """The usual labels, those of the compute nodes, and those that manifests for other bridges select."""
     labels = {
         "kubernetes.io/hostname": info.settings.node.name,
         "kubernetes.io/role": "agent",
@@ -109,7 +127,7 @@ def node_labels(info: ClusterInfo, site: Site) -> dict[str, str]:
     }
     if not info.joined:  # a cluster's own DaemonSets tolerate every taint, but select on this
         labels |= {"kubernetes.io/os": "linux", "beta.kubernetes.io/os": "linux"}
-    return labels | info.settings.node.labels
+    return labels | summary_labels(compute_nodes(site, info.settings)) | info.settings.node.labels
 
 
 def _status(info: ClusterInfo, site: Site) -> Json:

@@ -4,22 +4,26 @@ A back end calls `submit`, and settles a doubtful reply with its ledger. Callers
 """
 
 import asyncio
+import contextlib
 import functools
 import logging
 import os
+import pwd
 import re
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hpk.base.threads import in_thread
 from hpk.model.flags import Flags, flag_words
 from hpk.model.site import Site
 from hpk.slurm import commands, replies
 from hpk.slurm.allocation import Allocation, read_allocation
 from hpk.slurm.commands import NOT_FOUND, Result, Runner
 from hpk.slurm.replies import Reply, Row, Unreachable
-from hpk.slurm.site import SITE_FORMAT, read_site
+from hpk.slurm.site import SITE_FORMAT, own_groups, read_site
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +53,22 @@ class Slurm:
         return result
 
     async def site(self) -> Site | None:
-        result = await self.call(["sinfo", "--noheader", "--exact", "--all", f"--format={SITE_FORMAT}"])
-        site = read_site(result.out)
-        return site if result.ok and site.partitions else None
+        """None unless Slurm lists partitions. A site that withholds the rest is taken to have no rules."""
+        nodes, partitions, config = await asyncio.gather(
+            self.call(["sinfo", "--noheader", "--exact", "--all", f"--format={SITE_FORMAT}"]),
+            self.call(["scontrol", "--all", "--oneliner", "show", "partition"]),
+            self.call(["scontrol", "show", "config"]),
+        )
+        site = read_site(nodes.out, partitions.out, config.out)
+        if any(each.groups for each in site.partitions):
+            site = replace(site, groups=await in_thread(own_groups))
+        if any(each.accounts or each.denied_accounts for each in site.partitions):
+            with contextlib.suppress(TimeoutError, KeyError):
+                async with asyncio.timeout(2):  # slurmdbd can be away while jobs run.
+                    user = (await in_thread(pwd.getpwuid, os.getuid())).pw_name
+                    found = await self.call(["sacctmgr", "-nP", "show", "user", user, "format=DefaultAccount"])
+                    site = replace(site, account=found.out.strip().rpartition("\n")[2] if found.ok else "")
+        return site if nodes.ok and site.partitions else None
 
     async def version(self) -> Result:
         return await self.call(["sbatch", "--version"])

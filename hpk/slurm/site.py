@@ -58,8 +58,7 @@ def site_of(partitions: Iterable[Partition]) -> Site:
         memory += count * kind.memory
         for gpu_type, number in kind.gpus.items():
             gpus.update(dict.fromkeys(gpu_resources(gpu_type), count * number))
-    groups = _own_groups() if any(each.groups for each in tidy) else ()
-    return Site(cpus, memory, dict(gpus), this_architecture(), tidy, groups)
+    return Site(cpus, memory, dict(gpus), this_architecture(), tidy)
 
 
 def read_gpus(gres: str) -> dict[str, int]:
@@ -120,7 +119,8 @@ def _number(text: str | None) -> int:
     return int(text) if text and text.isascii() and text.isdigit() else 0
 
 
-def _own_groups() -> tuple[str, ...]:
+def own_groups() -> tuple[str, ...]:
+    """This blocks, since the names may come from LDAP."""
     names = []
     for number in sorted({os.getgid(), *os.getgroups()}):
         with contextlib.suppress(KeyError):

@@ -7,7 +7,7 @@ from hpk.base.machine import DEFAULT_PATH
 from hpk.base.records import Json
 from hpk.base.units import parse_quantity
 from hpk.core.podspec.env import expand, pod_variables, without_nul
-from hpk.core.podspec.resources import GPU_RESOURCES
+from hpk.core.podspec.resources import container_gpus
 from hpk.core.podspec.sources import BlockedError, Sources
 from hpk.core.podspec.volumes import FILE_KINDS, kind_of
 from hpk.model.cause import Cause
@@ -27,7 +27,7 @@ def plan_container(pod: Json, role: Role, spec: Json, sources: Sources) -> Conta
         tty=spec.get("tty", False),
         memory_limit=_amount(limits, "memory") or _amount(pod_limits, "memory"),
         storage_limit=_amount(limits, "ephemeral-storage"),
-        gpus={name: count for name in GPU_RESOURCES if (count := _amount(limits, name))},
+        gpus=container_gpus(spec),
         message_path=spec.get("terminationMessagePath", "/dev/termination-log"),
         message_from_logs=spec.get("terminationMessagePolicy") == "FallbackToLogsOnError",
         startup=_probe(spec, "startupProbe"),

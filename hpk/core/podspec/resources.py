@@ -6,8 +6,9 @@ from fractions import Fraction
 
 from hpk.base.records import Json
 from hpk.base.units import parse_quantity
+from hpk.model.site import AMD, MIG, NVIDIA
 
-GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+GPU_RESOURCES = (NVIDIA, AMD)
 AGENT_MEMORY = 64 << 20
 
 
@@ -35,9 +36,32 @@ def memory(spec: Json, default: int) -> int:
 
 def gpus(spec: Json) -> dict[str, int]:
     def count(name: str) -> int:
-        return math.ceil(_effective(spec, lambda container: _amount(container, "limits", name) or Fraction(0)))
+        return math.ceil(_effective(spec, lambda container: Fraction(container_gpus(container).get(name, 0))))
 
     return {name: number for name in GPU_RESOURCES if (number := count(name))}
+
+
+def container_gpus(container: Json) -> dict[str, int]:
+    """Slurm and the driver treat a MIG slice as a GPU of a type of its own."""
+    found: dict[str, int] = {}
+    for name in (container.get("resources") or {}).get("limits") or ():
+        if (name in GPU_RESOURCES or name.startswith(MIG)) and (amount := _amount(container, "limits", name)):
+            resource = NVIDIA if name.startswith(MIG) else name
+            found[resource] = found.get(resource, 0) + math.ceil(amount)
+    return found
+
+
+def gpu_limit_names(spec: Json) -> set[str]:
+    return {
+        name
+        for container in (*(spec.get("initContainers") or ()), *spec["containers"])
+        for name in (container.get("resources") or {}).get("limits") or ()
+        if (name in GPU_RESOURCES or name.startswith(MIG)) and _amount(container, "limits", name)
+    }
+
+
+def mig_profiles(spec: Json) -> set[str]:
+    return {name.removeprefix(MIG) for name in gpu_limit_names(spec) if name.startswith(MIG)}
 
 
 def _effective(spec: Json, need: Callable[[Json], Fraction]) -> Fraction:

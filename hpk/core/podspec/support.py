@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from hpk.base.records import Json
-from hpk.core.podspec.resources import GPU_RESOURCES
+from hpk.core.podspec.resources import GPU_RESOURCES, gpu_limit_names, mig_profiles
 from hpk.core.podspec.sources import claim_name, containers_of, mounted_volumes
 from hpk.core.podspec.volumes import KINDS, kind_of
 from hpk.model.cause import Cause, RefusedError
+from hpk.model.site import MIG
 
 TAINT = "virtual-kubelet.io/provider"  # of the Node, in someone else's cluster
 _RESOURCES = {"cpu", "memory", "ephemeral-storage", *GPU_RESOURCES}
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _NODE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
@@ -19,8 +21,9 @@ def check_supported(pod: Json, *, joined: bool) -> None:
         raise RefusedError("Unsupported", problem)
 
 
-def support_warnings(pod: Json, *, joined: bool) -> list[Cause]:
-    warnings = [Cause("IgnoredField", message) for message in _ignored(pod)]
+def support_warnings(pod: Json, *, joined: bool, local: bool = False) -> list[Cause]:
+    ignored = (*_ignored(pod), *_ignored_placement(pod["spec"], local))
+    warnings = [Cause("IgnoredField", message) for message in ignored]
     if joined and (missing := [taint for taint in _NODE_TAINTS if not _tolerates_for_ever(pod, taint)]):
         message = (
             f"spec.tolerations does not tolerate {' and '.join(missing)} without a time limit, "
@@ -47,6 +50,8 @@ def _refusals(pod: Json, joined: bool) -> Iterator[str]:
         yield f"spec.tolerations: a DaemonSet runs at the Slurm site only if it tolerates {TAINT} by name"
     if spec.get("os", {}).get("name", "linux") != "linux":
         yield "spec.os.name: hpk runs only Linux containers"
+    if mig_profiles(spec) and len(names := gpu_limit_names(spec)) > 1:
+        yield f"resources.limits: a pod can have one kind of MIG slice, and not {' and '.join(sorted(names))}"
     if spec.get("resourceClaims"):
         yield "spec.resourceClaims: hpk has no dynamic resource allocation; ask for nvidia.com/gpu or amd.com/gpu"
     for _, container in containers_of(pod):
@@ -66,13 +71,28 @@ def _ignored(pod: Json) -> Iterator[str]:
         field = f"containers[{container['name']}]"
         yield from _ignored_security(f"{field}.securityContext", container.get("securityContext", {}))
         for name in sorted(container.get("resources", {}).get("limits", {}).keys() - _RESOURCES):
-            yield f"{field}.resources.limits.{name} is ignored: ask Slurm for it with the flags annotation"
+            if not name.startswith(MIG):
+                yield f"{field}.resources.limits.{name} is ignored: ask Slurm for it with the flags annotation"
         if not spec.get("hostNetwork") and any(port.get("hostPort") for port in container.get("ports", ())):
             yield f"{field}.ports.hostPort is ignored: use a Service, or hostNetwork"
         if any(mount.get("mountPropagation") == "Bidirectional" for mount in container.get("volumeMounts", ())):
             yield f"{field}.volumeMounts.mountPropagation is ignored: a container's mounts never reach the node"
         if any(mount.get("recursiveReadOnly") == "Enabled" for mount in container.get("volumeMounts", ())):
             yield f"{field}.volumeMounts.recursiveReadOnly is ignored: mounts below the volume stay writable"
+
+
+def _ignored_placement(spec: Json, local: bool) -> Iterator[str]:
+    if spec.get("topologySpreadConstraints"):
+        yield "spec.topologySpreadConstraints is ignored: Slurm places the job; a required anti-affinity does hold"
+    for kind, rules in spec.get("affinity", {}).items():
+        if rules.get(_PREFERRED):
+            yield f"spec.affinity.{kind}.{_PREFERRED} is ignored: Slurm places the job"
+        terms = () if kind == "nodeAffinity" else rules.get("requiredDuringSchedulingIgnoredDuringExecution", ())
+        for key in sorted({term["topologyKey"] for term in terms}):
+            if local:
+                yield f"spec.affinity.{kind} is ignored: this cluster runs all pods on one machine"
+            elif key != "kubernetes.io/hostname":
+                yield f"spec.affinity.{kind} on {key} is ignored: it holds only on kubernetes.io/hostname"
 
 
 def _ignored_security(field: str, context: Json) -> Iterator[str]:

@@ -10,7 +10,7 @@ from hpk.model.flags import FlagError, Flags, merge_flags, parse_flags, read_wor
 PREFIX = "slurm-job.hpk.io/"
 JOB_ID = f"{PREFIX}id"
 _ONE_FLAG = ("partition", "account", "qos", "time", "constraint")
-_NAMES = ("flags", *_ONE_FLAG, "mpi-flags", "mpiexec-flags", "launch", "network", "fast-path", "pool", "id")
+_NAMES = ("flags", *_ONE_FLAG, "mpi-flags", "mpiexec-flags", "launch", "network", "fast-path", "pool", "flavor", "id")
 # Other bridges' spellings, with the lowest precedence first.
 # Their mpi-flags are options for the host's mpiexec, where ours are for srun.
 _BORROWED = {
@@ -19,6 +19,7 @@ _BORROWED = {
     "slurm-job.knoc.io/mpi-flags": "mpiexec-flags",
     "slurm-job.vk.io/flags": "flags",
     "slurm-job.vk.io/mpi-flags": "mpiexec-flags",
+    "slurm-job.vk.io/flavor": "flavor",
     "slurm.hpk.io/flags": "flags",
 }
 _SPELLINGS = _BORROWED | {PREFIX + name: name for name in _NAMES}
@@ -28,7 +29,6 @@ _INSTEAD = {
     "pre-exec": "use an init container, or the runtime.prologue setting",
     "singularity-mounts": "use hostPath volumes",
     "enroot-mounts": "use hostPath volumes",
-    "flavor": f"put the flags in {PREFIX}flags on the Namespace",
 }
 
 

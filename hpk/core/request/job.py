@@ -1,5 +1,6 @@
 """What a pod asks of Slurm."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import field
@@ -10,14 +11,27 @@ from hpk.base.records import Json
 from hpk.base.units import format_duration
 from hpk.config.settings import Settings, SlurmSettings
 from hpk.core.podspec import resources as needs
-from hpk.core.request import sizes
-from hpk.core.request.annotations import read_annotations
+from hpk.core.request import placement, sizes
+from hpk.core.request.affinity import Hosts
+from hpk.core.request.annotations import PREFIX, Annotations, read_annotations
 from hpk.core.request.forms import site_flags
+from hpk.core.request.routes import Traits, rule_flags
+from hpk.core.request.selectors import (
+    HOSTNAME,
+    Selection,
+    compute_nodes,
+    has_both_makers,
+    node_terms,
+    products,
+    select,
+    wants_gpu,
+)
 from hpk.model.cause import Cause, RefusedError
 from hpk.model.flags import FlagError, Flags, merge_flags, parse_flags
-from hpk.model.site import Site
+from hpk.model.site import MIG, Site, hosts_of
 
 _TASK_FLAGS = {"ntasks", "nodes", "nodelist", "nodefile", "ntasks-per-node", "ntasks-per-socket", "ntasks-per-gpu"}
+_PLACES = {"partition", "reservation", "nodelist", "constraint"}
 _WARNING_SLACK = 60  # Slurm may send the early warning this much sooner than asked
 _WIND_UP = 5  # seconds for the agent to report, after the grace period
 
@@ -46,7 +60,7 @@ class JobRequest:
     deadline: int | None = None  # activeDeadlineSeconds
     grace: int = 30
     resources: Resources = field(default_factory=Resources)
-    own_flags: Flags = field(default_factory=dict)  # those from annotations
+    own_flags: Flags = field(default_factory=dict)  # those that the pod chose, which no pool would honour
     annotations: dict[str, str] = field(default_factory=dict)  # by short name
     warnings: tuple[Cause, ...] = ()
     owner: str = ""  # the UID of the pod's controller
@@ -71,49 +85,90 @@ class JobRequest:
         return {"cpu": self.resources.cpus, "memory": self.resources.memory}
 
 
-def job_request(pod: Json, namespace_annotations: Mapping[str, str], settings: Settings, site: Site) -> JobRequest:
-    """Annotations win over the settings, and both over what the pod's containers ask for. Raises RefusedError."""
-    spec = pod["spec"]
-    given = read_annotations(pod["metadata"].get("annotations") or {}, namespace_annotations)
-    chosen = merge_flags(default_flags(settings.slurm), given.flags)
-    deadline, grace = spec.get("activeDeadlineSeconds"), spec.get("terminationGracePeriodSeconds", 30)
+@frozen
+class NodeFacts:
+    """What the kubelet knows of the Node and of the other pods."""
+
+    labels: Mapping[str, str] | None = None  # needed only for a node affinity with several terms
+    hosts: Hosts = field(default_factory=Hosts)
+
+
+def job_request(
+    pod: Json, namespace_annotations: Mapping[str, str], settings: Settings, site: Site, facts: NodeFacts | None = None
+) -> JobRequest:
+    """Later layers win: the containers' needs, the settings, a route, the annotations. Selectors bind them all.
+
+    Raises RefusedError, or NoNodeError if `facts` leave no node for now.
+    """
     try:
-        flags, resources = _size(spec, chosen, given.flags, settings, site)
-        time = sizes.flag_time(chosen) if "time" in chosen else deadline + grace if deadline else settings.slurm.time
+        return _job_request(pod, namespace_annotations, settings, site, facts or NodeFacts())
     except FlagError as error:
         raise RefusedError("InvalidFlags", str(error)) from None
-    warnings = list(given.warnings)
+
+
+def _job_request(
+    pod: Json, defaults: Mapping[str, str], settings: Settings, site: Site, facts: NodeFacts
+) -> JobRequest:
+    about, spec, slurm, hosts = pod["metadata"], pod["spec"], settings.slurm, facts.hosts
+    given = read_annotations(about.get("annotations") or {}, defaults)
+    deadline, grace = spec.get("activeDeadlineSeconds"), spec.get("terminationGracePeriodSeconds", 30)
+    warnings, flavor = list(given.warnings), given.values.get("flavor", "")
+    by_rule = _rule_flags(pod, given, settings) if slurm.routes else {}
+    if flavor and all(flavor.lower() != rule.flavor.lower() for rule in slurm.routes):
+        message = f"annotation {PREFIX}flavor is ignored: no rule of slurm.routes has the flavor {flavor[:60]!r}"
+        warnings.append(Cause("IgnoredAnnotation", message))
+        flavor = ""
+    general = merge_flags(default_flags(slurm), by_rule)
+    selection = _selection(spec, merge_flags(general, given.flags), settings, site, facts)
+    chosen = merge_flags(placement.yielding(general, selection), given.flags)
+    sized = _sized(spec, chosen, slurm, selection)
+    flags, found = placement.place(sized, slurm, site, placement.Wishes(selection, deadline, slurm.time))
+    if hosts.only and not site.partitions:
+        flags = flags | {"nodelist": min(hosts.only)}
+    if hosts.avoid:
+        flags = placement.keep_away(flags, slurm, site, hosts.avoid)
+    site_flags(flags, slurm, Site())  # A bad number must show now, and not at the submission.
+
+    if found.misfit:
+        warnings.append(Cause(placement.DOES_NOT_FIT, placement.misfit_message(found)))
     longest = max_time(flags, site)
     if deadline and longest and deadline > longest and "time" not in chosen:
         message = f"activeDeadlineSeconds is longer than the partition's maximum of {format_duration(longest)}"
         warnings.append(Cause("TimeLimitCapped", message))
+    own = merge_flags(by_rule if flavor else {}, given.flags)
+    selected = hosts_of(kind for kinds in selection.kinds.values() for kind in kinds) if selection else hosts.only
     return JobRequest(
-        name=pod["metadata"]["name"],
+        name=about["name"],
         flags={name: value for name, value in flags.items() if name != "time"},
-        time=time,
+        time=sizes.flag_time(chosen) if "time" in chosen else deadline + grace if deadline else slurm.time,
         time_is_fixed="time" in chosen,
         deadline=deadline,
         grace=grace,
-        resources=resources,
-        own_flags=given.flags,
+        resources=_resources(spec, flags, own, settings, site),
+        own_flags=own | ({"partition": ",".join(selection.kinds)} if selection and selection.by_partition else {}),
         annotations=given.values,
         warnings=tuple(warnings),
-        owner=next((each["uid"] for each in pod["metadata"].get("ownerReferences", ()) if each.get("controller")), ""),
-        memory_form=settings.slurm.memory_form,
-        gpu_form=settings.slurm.gpu_form,
+        owner=next((each["uid"] for each in about.get("ownerReferences", ()) if each.get("controller")), ""),
+        memory_form=slurm.memory_form,
+        gpu_form=slurm.gpu_form,
+        routed=found.partition and f"A job for this pod goes to partition {found.partition}: {found.reason}",
+        misfit=placement.misfit_message(found),
+        unrouted=not site.partitions,
+        only_hosts=_in_order(selected),
+        avoid_hosts=tuple(sorted(hosts.avoid)),
     )
 
 
 def pool_request(name: str, flags: Flags, settings: SlurmSettings) -> JobRequest:
     """The request for a job that runs no pod itself. Raises FlagError."""
-    chosen = merge_flags(default_flags(settings), flags)
-    time = sizes.flag_time(chosen) if "time" in chosen else settings.time
+    general = default_flags(settings)
+    usual = merge_flags(general, flags)
+    time = sizes.flag_time(usual) if "time" in usual else settings.time
+    chosen = merge_flags(general, rule_flags(settings.routes, usual, time, Traits()), flags)
+    site_flags(chosen, settings, Site())  # A bad number must show now, and not at the submission.
+    time = sizes.flag_time(chosen) if "time" in chosen else time
     rest = {name: value for name, value in chosen.items() if name != "time"}
-    request = JobRequest(
-        name, rest, time, "time" in chosen, memory_form=settings.memory_form, gpu_form=settings.gpu_form
-    )
-    timed_flags(request, Site())  # A bad number must show now, and not at the submission.
-    return request
+    return JobRequest(name, rest, time, "time" in chosen, memory_form=settings.memory_form, gpu_form=settings.gpu_form)
 
 
 def default_flags(settings: SlurmSettings) -> Flags:
@@ -152,40 +207,88 @@ def max_time(flags: Flags, site: Site) -> int | None:
     return min((each.max_time for each in site.chosen(flags.get("partition")) if each.max_time), default=None)
 
 
-def _size(spec: Json, chosen: Flags, own: Flags, settings: Settings, site: Site) -> tuple[Flags, Resources]:
-    """The job's flags, and what they come to. `chosen` is from settings and annotations, `own` from the latter."""
-    gpu_limits, millicores = needs.gpus(spec), needs.millicores(spec)
-    tasks, nodes = sizes.shape(chosen, sum(gpu_limits.values()))
-    cpus = sizes.count(chosen, "cpus-per-task") or max(math.ceil(millicores / 1000), 1)
-    megabytes = math.ceil(needs.memory(spec, settings.slurm.memory) / (1 << 20))
+@functools.lru_cache(maxsize=64)
+def _in_order(hosts: frozenset[str]) -> tuple[str, ...]:
+    """Pods that select the same thousands of nodes share one list."""
+    return tuple(sorted(hosts))
+
+
+def _rule_flags(pod: Json, given: Annotations, settings: Settings) -> Flags:
+    """The flags of the pod's route. A rule is for many pods, so it gives none of them less than its containers need."""
+    spec, slurm, terms = pod["spec"], settings.slurm, node_terms(pod["spec"])
+    flags = _sized(spec, merge_flags(default_flags(slurm), given.flags), slurm, None)
+    if not sizes.gpu_count(flags) and wants_gpu(terms):
+        flags = merge_flags(flags, {"gres": "gpu:1"})
+    if products(terms) and sizes.gpu_count(flags):  # The product displaces slurm.gpu_type.
+        flags = placement.with_gpu_type(flags, "")
+    time = sizes.flag_time(flags) if "time" in flags else spec.get("activeDeadlineSeconds") or slurm.time
+    labels, priority_class = pod["metadata"].get("labels", {}), spec.get("priorityClassName", "")
+    traits = Traits(tuple(products(terms)), labels, priority_class, given.values.get("flavor", ""))
+    found = rule_flags(slurm.routes, flags, time, traits)
+
+    cpus, gpus = math.ceil(needs.millicores(spec) / 1000), sum(needs.gpus(spec).values())
+    if 0 < sizes.count(found, "cpus-per-task") < cpus:
+        del found["cpus-per-task"]
+    if 0 < sizes.share_of(found, *sizes.shape(found)).gpus < gpus:
+        found = placement.with_gpu_type(found, min(sizes.gpus_by_type(found)), gpus)
+    sized = _sized(spec, found, slurm, None)
+    if 0 < sizes.share_of(sized, *sizes.shape(sized)).task_memory < needs.memory(spec, 0):
+        found = {name: value for name, value in found.items() if name not in sizes.MEMORY_FLAGS}
+    return found
+
+
+def _selection(spec: Json, chosen: Flags, settings: Settings, site: Site, facts: NodeFacts) -> Selection | None:
+    """The nodes that the pod's selectors, its affinity to other pods and its kind of GPU leave."""
+    terms, more = node_terms(spec), []
+    if facts.hosts.only:
+        more.append({"key": HOSTNAME, "operator": "In", "values": facts.hosts.only})
+    limits = needs.gpus(spec)
+    if limits and not any(sizes.gpus_by_type(chosen)):
+        if profile := min(needs.mig_profiles(spec), default=""):
+            more.append({"key": MIG + profile, "operator": "Exists"})
+        # Only a site that has both makers' GPUs can give the wrong one, and flags that name a place are trusted.
+        elif len(limits) == 1 and has_both_makers(site) and not settings.slurm.gpu_type and _PLACES.isdisjoint(chosen):
+            more.append({"key": f"{min(limits)}.present", "operator": "Exists"})
+    if not site.partitions or not (more or any(terms)):
+        return None
+    return select([term + more for term in terms], compute_nodes(site, settings), settings.node.name, facts.labels)
+
+
+def _sized(spec: Json, chosen: Flags, settings: SlurmSettings, selection: Selection | None) -> Flags:
+    """The flags for what the pod's containers need, below those that settings and annotations have `chosen`."""
+    # A pod that selects a node for its GPU has no use for that node without one.
+    gpus = sum(needs.gpus(spec).values()) or int(bool(selection and selection.wants_gpu))
+    tasks, _ = sizes.shape(chosen, gpus)
+    cpus = sizes.count(chosen, "cpus-per-task") or max(math.ceil(needs.millicores(spec) / 1000), 1)
+    megabytes = math.ceil(needs.memory(spec, settings.memory) / (1 << 20))
     derived: Flags = {"ntasks": "1"} if _TASK_FLAGS.isdisjoint(chosen) else {}
     derived["cpus-per-task"] = str(cpus)
     derived |= {"mem-per-cpu": f"{math.ceil(megabytes / cpus)}M"} if tasks > 1 else {"mem": f"{megabytes}M"}
-    derived |= _gpu_flags(sum(gpu_limits.values()), settings.slurm, spread=tasks > 1)
-    flags = merge_flags(derived, chosen)
+    if gpus:
+        usual_type = min(needs.mig_profiles(spec), default=settings.gpu_type)
+        gpu_type = "" if selection and selection.wants_type else usual_type
+        amount = f"{gpu_type}:{gpus}" if gpu_type else str(gpus)
+        name = "gres" if settings.gpu_form != "gpus" else "gpus-per-node" if tasks > 1 else "gpus"
+        derived[name] = f"gpu:{amount}" if name == "gres" else amount
+    return merge_flags(derived, chosen)
 
-    site_flags(flags, settings.slurm, Site())  # A bad number must show now, and not at the submission.
+
+def _resources(spec: Json, flags: Flags, own: Flags, settings: Settings, site: Site) -> Resources:
+    """What the job's flags come to. `own` are those that the pod itself chose."""
+    tasks, nodes = sizes.shape(flags)
     share = sizes.share_of(flags, tasks, nodes)
     # Only --mem=0, which asks for all of each node's memory, leaves the amount open.
     whole_node = min((each.node_memory for each in site.chosen(flags.get("partition"))), default=0)
-    return flags, Resources(
+    needed = math.ceil(needs.memory(spec, settings.slurm.memory) / (1 << 20)) << 20
+    return Resources(
         tasks=tasks,
         nodes=nodes,
         nodes_are_fixed=nodes > 1 or "nodes" in flags,
         cpus=share.task_cpus,
-        memory=share.task_memory or whole_node // share.tasks or megabytes << 20,
+        memory=share.task_memory or whole_node // share.tasks or needed,
         gpus=sizes.gpu_count(flags),
-        gpu_limits=gpu_limits,
+        gpu_limits=needs.gpus(spec),
         # The settings' flags size jobs, so they do not change what a pod books in a pool.
-        pool_millicores=1000 * cpus if "cpus-per-task" in own else millicores,
-        pool_memory=sizes.task_memory(own, share.tasks, cpus) or needs.memory(spec, settings.pools.memory),
+        pool_millicores=1000 * share.task_cpus if "cpus-per-task" in own else needs.millicores(spec),
+        pool_memory=sizes.task_memory(own, share.tasks, share.task_cpus) or needs.memory(spec, settings.pools.memory),
     )
-
-
-def _gpu_flags(count: int, settings: SlurmSettings, *, spread: bool) -> Flags:
-    if not count:
-        return {}
-    amount = f"{settings.gpu_type}:{count}" if settings.gpu_type else str(count)
-    if settings.gpu_form != "gpus":
-        return {"gres": f"gpu:{amount}"}
-    return {"gpus-per-node" if spread else "gpus": amount}

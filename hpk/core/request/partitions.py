@@ -57,7 +57,7 @@ def route(flags: Flags, forms: Forms, site: Site, usual_time: int | None = None)
     if not all(problems.values()):
         return Route()
     if best := ranked(flags, forms, site, usual_time):
-        return Route(best[0].name, f"the default {_listed(problems)}" if chosen else "no default partition suits it")
+        return Route(best[0].name, f"the default {_listed(problems)}" if chosen else "there is no default partition")
     # The most telling are partitions that would hold the job but are closed, and then those with the most to offer.
     others = [each for each in site.partitions if not (each.default or each.hidden)]
     others.sort(key=lambda each: (bool(fit(flags, forms, site, each).problem), _offers(each, flags)))
@@ -74,12 +74,12 @@ def ranked(flags: Flags, forms: Forms, site: Site, usual_time: int | None = None
         return (
             not wants_gpus and bool(gpus or "gpu" in partition.name.lower()),
             bool(kinds) and all(any(map(mig_profile, kind.gpus)) for kind in kinds),
-            limit < min(usual_time or 0, _BRIEF),
+            limit < min(usual_time or _BRIEF, _BRIEF),
             partition.preemptible,
             partition.whole_nodes,
-            bool(partition.groups or partition.accounts or partition.qos),
             min((round(math.log2(kind.memory or 1)) for kind in kinds), default=0),  # Like sizes count as the same.
             gpus,
+            bool(partition.groups or partition.accounts or partition.qos),
             max((usual_time or 0) - limit, 0),
             limit,
             -len(hosts_of(kinds)),
@@ -175,9 +175,10 @@ def _tests(flags: Flags, forms: Forms, site: Site, partition: Partition, share: 
         return min(kind.cpus, partition.max_cpus_per_node or kind.cpus)
 
     def memory(kind: NodeKind) -> int:
-        limits = [partition.max_memory_per_node, partition.max_memory_per_cpu * cpus(kind)]
+        usable = cpus(kind) - (0 if partition.whole_nodes else cpus(kind) % share.tasks)  # Tasks have equal CPUs.
+        limits = [partition.max_memory_per_node, partition.max_memory_per_cpu * usable]
         if forms.memory_form == "none":
-            limits += [partition.default_memory_per_node, partition.default_memory_per_cpu * cpus(kind)]
+            limits += [partition.default_memory_per_node, partition.default_memory_per_cpu * usable]
         return min(filter(None, (kind.memory, *limits))) if kind.memory > _UNKNOWN_MEMORY else share.memory
 
     # A list may be a file's name, and a site's filter may turn a constraint that no node has into something else.
@@ -187,7 +188,7 @@ def _tests(flags: Flags, forms: Forms, site: Site, partition: Partition, share: 
     constraint = flags.get("constraint")
     if constraint and any(has_features(kind, constraint) for each in site.partitions for kind in each.kinds):
         yield lambda kind: has_features(kind, constraint), lambda _: f"has no node with the features {constraint}"
-    if share.gpus and not _hides_gpus(forms, site):
+    if share.gpus and not hides_gpus(forms, site):
         (gpu_type, *others) = sizes.gpus_by_type(flags)
         gpu_type = "" if others else gpu_type
 
@@ -200,18 +201,18 @@ def _tests(flags: Flags, forms: Forms, site: Site, partition: Partition, share: 
 
 
 def _objection(flags: Flags, forms: Forms, site: Site, partition: Partition) -> str:
-    by_name = _hides_gpus(forms, site) and sizes.gpu_count(flags) and any(map(_mentions_gpus, site.partitions))
-    if by_name and not _mentions_gpus(partition):
+    by_name = hides_gpus(forms, site) and sizes.gpu_count(flags) and any(map(mentions_gpus, site.partitions))
+    if by_name and not mentions_gpus(partition):
         return "shows no sign of GPUs"
     return fit(flags, forms, site, partition).problem or closed(partition, flags, site)
 
 
-def _hides_gpus(forms: Forms, site: Site) -> bool:
+def hides_gpus(forms: Forms, site: Site) -> bool:
     """A site that takes no GPU flags may not have told Slurm of its GPUs at all."""
     return forms.gpu_form == "none" and not site.gpus
 
 
-def _mentions_gpus(partition: Partition) -> bool:
+def mentions_gpus(partition: Partition) -> bool:
     return "gpu" in " ".join((partition.name, *(name for kind in partition.kinds for name in kind.features))).lower()
 
 

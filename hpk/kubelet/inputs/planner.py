@@ -1,8 +1,9 @@
 """Gathers what a pod's plan and its job's request are made from, and has hpk.core make them."""
 
+import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from hpk.base.backoff import Backoff
@@ -10,15 +11,19 @@ from hpk.base.records import Json
 from hpk.core.podspec.pod import can_begin, plan_pod, with_gpus
 from hpk.core.podspec.sources import BlockedError, Sources, claim_name, main_container, mounted_volumes, references
 from hpk.core.podspec.support import check_supported, support_warnings
-from hpk.core.request.job import JobRequest, job_request
+from hpk.core.request.affinity import Hosts, NoNodeError
+from hpk.core.request.job import JobRequest, NodeFacts, job_request
 from hpk.core.request.parallel import parallel_for
+from hpk.core.request.selectors import node_terms, posted_compute_nodes, select
 from hpk.core.sync import Planned
 from hpk.images.store import ImageStore
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.inputs import triggers
+from hpk.kubelet.inputs.neighbours import Neighbours
 from hpk.kubelet.inputs.objects import Objects
 from hpk.kubelet.inputs.pulls import PULLING, Pulls
+from hpk.kubelet.inputs.purged import PurgeWatch
 from hpk.kubelet.inputs.tokens import Tokens
 from hpk.kubelet.network.cluster import ClusterNetwork
 from hpk.model.cause import Cause, RefusedError
@@ -27,6 +32,7 @@ from hpk.model.plan import Parallel, Plan
 from hpk.model.report import Report
 
 REFUSAL_RETRY = 60  # An address may become free, or the site may change, and no trigger says so.
+_MakeRequest = Callable[[Hosts], JobRequest]
 
 
 @dataclass(slots=True)
@@ -37,19 +43,23 @@ class _Gathered:
     tokens: Tokens
     claims: dict[str, tuple[Json, Json | None]] = field(default_factory=dict)
     request: JobRequest | None = None
+    routed: str = ""  # what an Event has said of its partition
     backoff: Backoff = field(default_factory=lambda: Backoff(0.5, 15))
 
 
 class Planner:
     def __init__(self, deps: Dependencies, images: ImageStore, network: ClusterNetwork) -> None:
         self._deps, self._images, self._network = deps, images, network
-        self._objects = Objects(deps)
+        self._objects, self._neighbours = Objects(deps), Neighbours(deps)
         self._gathered: dict[str, _Gathered] = {}
         self._services: dict[str, dict[str, Json]] = {}  # by namespace and name
+        self._purges = PurgeWatch(deps, lambda: {uid: each.pulls for uid, each in self._gathered.items()})
 
     async def start(self) -> None:
         self._deps.informer("services").listen(self._on_service)
         triggers.watch(self._deps)
+        self._neighbours.start()
+        self._deps.spawn(self._purges.run())
         await self._network.start()
         for watched in triggers.WATCHED:
             await self._deps.informer(watched.resource).synced.wait()
@@ -65,15 +75,19 @@ class Planner:
             return await self._plan(pod, defaults, previous, submitted)
         except RefusedError as refusal:
             return Planned(refusal=refusal.cause, retry_at=time.time() + REFUSAL_RETRY)
+        except NoNodeError as error:
+            return Planned(problem=Cause("FailedScheduling", str(error)), retry_at=time.time() + REFUSAL_RETRY)
 
     def observe(self, uid: str, report: Report) -> None:
         self._network.observe(uid, report)
+        self._purges.observe(report)
 
     def release(self, uid: str) -> None:
         """The pod is over. It may have an address from an earlier kubelet, without having been planned by this one."""
         if gathered := self._gathered.pop(uid, None):
             gathered.pulls.cancel()
         self._objects.release(uid)
+        self._neighbours.release(uid)
         self._network.release(uid)
 
     def image_files(self) -> set[str]:
@@ -85,12 +99,17 @@ class Planner:
         settled = previous if submitted else None
         if not settled:
             check_supported(pod, joined=info.joined)
+        labels = None if submitted else await self._node_labels(pod)
+
+        def make_request(hosts: Hosts) -> JobRequest:
+            return job_request(pod, defaults, info.settings, self._deps.backend.site, NodeFacts(labels, hosts))
+
         if not (submitted and gathered.request):
-            gathered.request = self._job_request(pod, defaults, submitted)
+            gathered.request = self._job_request(pod, make_request, submitted)
         request = gathered.request
         parallel = settled.parallel if settled else parallel_for(pod, request)
         network = self._network_plan(pod, parallel, settled)
-        warnings = (*request.warnings, *support_warnings(pod, joined=info.joined))
+        warnings = (*request.warnings, *support_warnings(pod, joined=info.joined, local=info.backend == "local"))
 
         def make_plan() -> Plan:
             plan, logs = plan_pod(pod, sources, previous), info.settings.pods
@@ -107,13 +126,27 @@ class Planner:
             return Planned(problem=Cause("FailedMount", str(error)), warnings=warnings, retry_at=retry_at)
         gathered.backoff.reset()
         blocked = {container.name: container.blocked for container in plan.containers if container.blocked}
+        ready = can_begin(plan) and PULLING not in blocked.values()
+        retry_at = min(gathered.pulls.retry_at or math.inf, gathered.tokens.renew_at or math.inf)
+        if not submitted and (ready or self._deps.backend.job(pod["metadata"]["uid"])):
+            try:
+                request = gathered.request = self._among_neighbours(pod, request, make_request)
+            except NoNodeError as error:
+                self._neighbours.hold(
+                    pod["metadata"]["uid"], functools.partial(self._has_news, pod, make_request, str(error))
+                )
+                return Planned(problem=Cause("FailedScheduling", str(error)), warnings=warnings, retry_at=retry_at)
+            self._neighbours.admit(pod["metadata"]["uid"], request)
+            if request.routed not in ("", gathered.routed):
+                self._deps.events.emit(pod, "Routed", request.routed)
+            gathered.routed = request.routed
         return Planned(
             request,
             (lambda: plan) if previous else make_plan,  # A pod that has a plan already holds that much memory.
-            ready=can_begin(plan) and PULLING not in blocked.values(),
+            ready=ready,
             blocked=blocked,
             warnings=warnings,
-            retry_at=min(gathered.pulls.retry_at or math.inf, gathered.tokens.renew_at or math.inf),
+            retry_at=retry_at,
         )
 
     def _gathered_for(self, uid: str) -> _Gathered:
@@ -122,9 +155,36 @@ class Planner:
             self._gathered[uid] = _Gathered(pulls, Tokens(self._deps.api))
         return self._gathered[uid]
 
-    def _job_request(self, pod: Json, defaults: dict[str, str], submitted: bool) -> JobRequest:
+    async def _node_labels(self, pod: Json) -> dict[str, str] | None:
+        """The scheduler has checked them, so they matter only to tell which of several terms are met.
+
+        Raises NoNodeError if it bound the pod to compute nodes that this kubelet has not heard of yet.
+        """
+        terms, name = node_terms(pod["spec"]), self._deps.info.settings.node.name
+        is_early = any(terms) and self._deps.info.backend == "slurm" and not self._deps.backend.site.partitions
+        node = await self._deps.api.get(path_of("nodes", name=name)) if len(terms) > 1 or is_early else None
+        if node and is_early and select(terms, posted_compute_nodes(node), name, None):
+            raise NoNodeError("waiting for Slurm to list the compute nodes that the pod selects")
+        return node["metadata"].get("labels") if node else None
+
+    def _among_neighbours(self, pod: Json, request: JobRequest | None, make_request: _MakeRequest) -> JobRequest:
+        """The request, kept to the nodes that pod affinity leaves. Raises NoNodeError."""
+        hosts = self._neighbours.hosts(pod)
         try:
-            return job_request(pod, defaults, self._deps.info.settings, self._deps.backend.site)
+            return request if request and hosts == Hosts() else make_request(hosts)
+        except RefusedError as error:  # The pod is sound, and the other pods may yet move.
+            raise NoNodeError(f"the compute nodes that match the pod's affinity rules will not do: {error}") from None
+
+    def _has_news(self, pod: Json, make_request: _MakeRequest, said: str) -> bool:
+        try:
+            self._among_neighbours(pod, None, make_request)
+        except NoNodeError as error:
+            return str(error) != said
+        return True
+
+    def _job_request(self, pod: Json, make_request: _MakeRequest, submitted: bool) -> JobRequest:
+        try:
+            return make_request(Hosts())
         except RefusedError:
             if submitted:
                 return JobRequest(pod["metadata"]["name"])

@@ -37,9 +37,16 @@ def is_settled(job: Job | None) -> bool:
 
 
 def inputs_changed(deps: Dependencies, uids: Iterable[str]) -> None:
-    """A ConfigMap or Secret that these pods use has changed, or a pull of one of their images has ended."""
+    """A ConfigMap or Secret of these pods has changed, a pull has ended, an image is gone, or a neighbour has moved."""
     for uid in uids:
         if known := deps.known.get(uid):
+            known.replan()
+
+
+def site_changed(deps: Dependencies) -> None:
+    """Slurm has told its partitions, or they have changed. Pods without a job may belong in another."""
+    for known in deps.known.values():
+        if not known.over and not is_settled(known.job):
             known.replan()
 
 
