@@ -1,4 +1,4 @@
-"""The workflows in examples/argo, on Argo itself.
+"""The workflows in examples/argo and in the folder `workflows`, on Argo itself.
 
 $ARGO_DIR names a folder with static builds of `workflow-controller` and `argoexec`, and with the CRDs
 (argoproj.io_*.yaml) somewhere below it.
@@ -20,6 +20,7 @@ from tests.images.argo import argo_image
 
 ARGO_DIR = os.environ.get("ARGO_DIR", "").strip()
 EXAMPLES = CHECKOUT / "examples"
+CORNERS = Path(__file__).with_name("workflows")
 PATIENCE = 600
 
 pytestmark = [pytest.mark.skipif(not ARGO_DIR, reason="ARGO_DIR is not set"), pytest.mark.timeout(1500)]
@@ -90,6 +91,23 @@ def test_steps_share_a_volume(argo: Cluster) -> None:
     submit(argo, "shared-volume")
     finish(argo, "shared-volume")
     assert any("left\nright\n" in argo.logs(pod, "-c", "main") for pod in pods_of(argo, "shared-volume", "shell"))
+
+
+def test_outputs_are_collected_after_the_last_rank(argo: Cluster) -> None:
+    argo.kubectl("create", "-f", CORNERS / "late-rank.yaml")
+    (parameter,) = steps(finish(argo, "late-rank"))["late-rank"]["outputs"]["parameters"]
+    assert parameter["value"].splitlines() == ["rank 0", "rank 1"]
+
+
+def test_all_ranks_wait_for_their_containers_dependency(argo: Cluster) -> None:
+    argo.kubectl("create", "-f", CORNERS / "ranks-in-container-set.yaml")
+    finish(argo, "ranks-in-container-set")
+    assert argo.logs("ranks-in-container-set", "-c", "main").splitlines().count("ready") == 2
+
+
+def test_argoexec_itself_does_not_count_against_a_small_limit(argo: Cluster) -> None:
+    argo.kubectl("create", "-f", CORNERS / "small-limit.yaml")
+    finish(argo, "small-limit")
 
 
 def test_a_failed_step_is_retried(argo: Cluster) -> None:

@@ -94,6 +94,19 @@ def test_a_pod_over_its_jobs_memory_fails_although_it_exits_with_0(site):
     assert status["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 0
 
 
+def test_a_pod_succeeds_if_the_run_after_the_kernels_kill_does(site):
+    script = "test -e /v/again && exit 0; : >/v/again; exec dd if=/dev/zero of=/dev/null bs=400M count=1"
+    volumes = [{"name": "v", "emptyDir": {}}]
+    pod = pod_manifest("again", script, {FLAGS: "--mem=128M"}, restartPolicy="OnFailure", volumes=volumes)
+    pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "v", "mountPath": "/v"}]
+    site.apply(pod)
+    site.wait_phase("again", "Succeeded")
+    eventually(lambda: "JobState=OUT_OF_MEMORY" in site.run("scontrol", "show", "job", site.job_id("again")).stdout)
+    status = site.pod("again")["status"]
+    reasons = [status["containerStatuses"][0][state]["terminated"]["reason"] for state in ("lastState", "state")]
+    assert (status["phase"], status.get("reason"), reasons) == ("Succeeded", None, ["OOMKilled", "Completed"])
+
+
 def test_in_a_pool_only_the_pod_that_exhausts_its_memory_fails(site):
     site.hpk("pool", "start", "-c2", "--mem=500M")
     site.apply(pod_manifest("neighbour", "until [ -e /tmp/go ]; do sleep 0.5; done"))

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Protocol
 
 from hpk.agent.runtime.interface import Process, StartError
-from hpk.agent.runtime.node.memory import KILLED, Meter, Watchdog
+from hpk.agent.runtime.node.memory import KILLED, Meter, Storage, Watchdog, kernel_kills
 from hpk.agent.runtime.node.paths import disk_usage
-from hpk.agent.runtime.processes import Child, Exit
+from hpk.agent.runtime.processes import Child
 from hpk.agent.runtime.volumes import PodVolumes, size_text
 from hpk.base.frozen import frozen
 from hpk.base.threads import in_thread
-from hpk.model.plan import Container, Plan
+from hpk.model.plan import Container, Plan, Volume
 
 _MAX_MESSAGE = 4096
-_MAX_FILE_ALLOWANCE = 128 << 20
+_JUDGING_SECONDS = 20  # for a look at the files of a container whose peak was over its limit
 _STORAGE_PERIOD = 10
 
 
@@ -38,33 +38,39 @@ class Parts:
     changes: Path | None = None  # its writable layer
     pid: int = 0  # of its command, if that has namespaces to join
     overhead: int = 0  # the peak memory of what started it
+    root: Path | None = None  # its image, with the writable layer
 
 
 class StartedContainer:
     """One run of a container, as an interface.RunningContainer."""
 
-    def __init__(self, container: Container, parts: Parts, watchdog: Watchdog) -> None:
+    def __init__(self, container: Container, parts: Parts, watchdog: Watchdog, storage: Storage | None = None) -> None:
         self.container = container
         self.parts = parts
         self.out_of_memory = False
         child = parts.child
         self.stdout, self.stderr = child.stdout, child.stderr
         self.write, self.close_stdin = child.write, child.close_stdin
-        self.resize, self.signal = child.resize, child.signal
+        self.resize = child.resize
         self._watchdog = watchdog
-        self._meter = Meter(parts.list_pids, container.memory_limit, _file_allowance(container) + parts.overhead)
+        self._meter = Meter(parts.list_pids, container.memory_limit, parts.overhead, storage)
+        self._kills_mark = kernel_kills().mark
+        self._sent_kill = False
         self.usage = self._meter.usage
         self._message: str | None = None
-        self._code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._code = asyncio.create_task(self._end())
         if container.memory_limit:
             watchdog.watch(self._meter, lambda: self._code.get_loop().call_soon_threadsafe(self._over_limit))
-        child.ended.add_done_callback(lambda ended: self._ended(ended.result()))
+
+    def signal(self, number: int) -> None:
+        self._sent_kill |= number == signal.SIGKILL
+        self.parts.child.signal(number)
 
     async def wait(self) -> int:
         return await asyncio.shield(self._code)
 
     async def exec(self, argv: Sequence[str], *, stdin: bool = False, tty: bool = False) -> Process:
-        if self._code.done():
+        if self.parts.child.ended.done():
             raise StartError(f"container {self.container.name} is not running")
         if not argv or any("\0" in word for word in argv):
             raise StartError("the command is empty, or holds a NUL")
@@ -89,18 +95,26 @@ class StartedContainer:
             await self.parts.remove()
 
     def _over_limit(self) -> None:
-        if not self._code.done():
+        if not self.parts.child.ended.done():
             self.out_of_memory = True
             self.signal(signal.SIGKILL)
 
-    def _ended(self, result: Exit) -> None:
+    async def _end(self) -> int:
+        result = await asyncio.shield(self.parts.child.ended)
         self._watchdog.forget(self._meter)
-        self.out_of_memory |= result.out_of_memory or self._meter.peaked_over(result.peak_memory)
+        suspect = result.code == KILLED and not self._sent_kill
         # In a shared PID namespace, the kernel does not end a container's other processes with its command.
         for pid in self.parts.list_pids():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        self._code.set_result(KILLED if self.out_of_memory else result.code)
+        self.out_of_memory |= result.out_of_memory
+        if not self.out_of_memory and self._meter.excess(result.peak_memory):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_JUDGING_SECONDS):
+                    self.out_of_memory = await in_thread(self._meter.peaked_over, result.peak_memory)
+        failed = self.out_of_memory or result.code != 0
+        self.out_of_memory |= kernel_kills().settle(self._kills_mark, failed=failed, suspect=suspect)
+        return KILLED if self.out_of_memory else result.code
 
 
 class Runs:
@@ -112,8 +126,16 @@ class Runs:
         self._watchdog = Watchdog()
 
     def add(self, container: Container, parts: Parts) -> StartedContainer:
-        run = self._newest[container.name] = StartedContainer(container, parts, self._watchdog)
+        storage = self._storage(container, parts.root)
+        run = self._newest[container.name] = StartedContainer(container, parts, self._watchdog, storage)
         return run
+
+    def _storage(self, container: Container, root: Path | None) -> Storage:
+        mounts = memory_mounts(self._plan.volumes, container)
+        if not root or container.gpus:  # A GPU's driver maps libraries and memory of its own.
+            return Storage(mounts, None)
+        files = (self._volumes.path(each.volume) / each.sub_path for each in container.mounts if not mounts[each.path])
+        return Storage(mounts, (*files, root))
 
     async def eviction(self) -> str:
         """Wait until an emptyDir or a writable layer passes its limit."""
@@ -140,9 +162,7 @@ def signal_for_init(argv: Sequence[str]) -> int:
     return 0
 
 
-def _file_allowance(container: Container) -> int:
-    try:
-        packed = os.path.getsize(container.image.path) if container.image and container.memory_limit else 0
-    except OSError:
-        return _MAX_FILE_ALLOWANCE
-    return min(4 * packed, _MAX_FILE_ALLOWANCE)
+def memory_mounts(volumes: Sequence[Volume], container: Container) -> dict[str, bool]:
+    """Say of each mount's path whether the files there are the container's memory."""
+    emptydirs = {volume.name: volume.memory for volume in volumes if volume.kind == "empty"}
+    return {mount.path: emptydirs.get(mount.volume, mount.path.rstrip("/") == "/dev/shm") for mount in container.mounts}

@@ -53,7 +53,9 @@ def _after_report(evidence: Evidence, report: Report) -> Outcome | None:
     if evidence.stop:  # hpk itself may have cancelled the job, which says nothing about the pod.
         return Outcome((evidence.stop.cause or failure) if signalled else None)
     if job and job.cause and job.phase in ("running", "ended"):
-        return Outcome(job.cause)
+        # Slurm blames the job for any kill in its cgroup. A kill that no container's failure explains leaves a doubt.
+        explained = job.cause.reason == "OutOfMemory" and not (signalled or report.doubtful)
+        return Outcome(None if explained else job.cause)
     verdict_due = job is not None and job.phase != "ended" and evidence.since_finished < VERDICT_WAIT
     return None if (signalled or report.doubtful) and verdict_due else Outcome(failure)
 

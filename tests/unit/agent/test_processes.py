@@ -76,8 +76,6 @@ FORKS = "for _ in range(3):\n if not (pid := os.fork()): sys.stdin.read(); os._e
     ids=["touched", "shared", "reserved", "forked", "mapped file"],
 )
 def test_only_memory_that_cannot_be_reclaimed_counts(code, over, tmp_path):
-    if "FILE" in code and "tmpfs" in subprocess.check_output(["stat", "-fc", "%T", tmp_path], text=True):
-        over = True
     with holding(code.replace("FILE", repr(str(tmp_path / "file")))) as pids:
         assert Meter(lambda: pids, 48 * MIB, 0).is_over(new_processes=True) == over
 

@@ -20,6 +20,7 @@ SIGNALLED = dataclasses.replace(FINISHED, failure=Cause(TERMINATED))
 DOUBTFUL = dataclasses.replace(FINISHED, doubtful=True)
 QUEUED, RUNNING, ENDED = Job("queued", "7"), Job("running", "7", node="n1"), Job("ended", "7", node="n1")
 CANCELLED = dataclasses.replace(ENDED, cause=Cause("Cancelled"))
+OVER_MEMORY = dataclasses.replace(ENDED, cause=Cause("OutOfMemory"))
 
 
 def status_of(manifest, *containers, now=200, **facts):
@@ -36,6 +37,10 @@ def conditions(status):
     [
         (Evidence(RUNNING, FINISHED), ""),
         (Evidence(CANCELLED, FINISHED), "Cancelled"),
+        (Evidence(OVER_MEMORY, FINISHED), ""),
+        (Evidence(OVER_MEMORY, DOUBTFUL), "OutOfMemory"),
+        (Evidence(OVER_MEMORY, SIGNALLED), "OutOfMemory"),
+        (Evidence(OVER_MEMORY, LIVE, since_ended=5), "OutOfMemory"),
         (Evidence(RUNNING, SIGNALLED), None),
         (Evidence(CANCELLED, SIGNALLED), "Cancelled"),
         (Evidence(RUNNING, SIGNALLED, since_finished=VERDICT_WAIT), TERMINATED),

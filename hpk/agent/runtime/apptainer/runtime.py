@@ -79,7 +79,15 @@ class ApptainerRuntime:
             child.ended.add_done_callback(lambda _: process.signal(signal.SIGKILL))
             return process
 
-        parts = Parts(child, lambda: keeper.contained(pid), execute, root.remove, root.message, overhead=APPTAINER_PEAK)
+        parts = Parts(
+            child,
+            lambda: keeper.contained(pid),
+            execute,
+            root.remove,
+            root.message,
+            overhead=APPTAINER_PEAK,
+            root=root.path,
+        )
         return self._runs.add(container, parts)
 
     async def close(self) -> None:

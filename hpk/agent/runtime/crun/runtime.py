@@ -147,7 +147,7 @@ class CrunRuntime:
             # This is put off so that a pod that has just finished reports first, and leaves it to the batch script.
             asyncio.get_running_loop().call_later(_REMOVE_AFTER, lambda: self._tasks.spawn(bundle.remove()))
 
-        return Parts(child, _list_pids(root), execute, remove, bundle.root.message, bundle.root.changes, pid)
+        return Parts(child, _list_pids(root), execute, remove, bundle.root.message, bundle.root.changes, pid, root=root)
 
 
 def _list_pids(root: Path) -> Callable[[], list[int]]:

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from hpk.agent.runtime.apptainer.keeper import START_ERROR, Keeper, Launch, contained
-from hpk.agent.runtime.node.memory import APPTAINER_PEAK, KILLED, Meter, Watchdog
+from hpk.agent.runtime.mpi import argo
+from hpk.agent.runtime.node.memory import APPTAINER_PEAK, KILLED, Meter, Storage, Watchdog, kernel_kills
 from hpk.agent.runtime.node.paths import Bind, in_mount_order
 from hpk.agent.runtime.node.scratch import base_on_this_node, scratch_folder
 from hpk.base.errors import HpkError
@@ -18,6 +19,7 @@ from hpk.base.frozen import frozen
 from hpk.state.files import read_record
 
 OUT_OF_MEMORY = "oom"
+_MOST_COMPRESSION = 4
 _LAG_SECONDS = 120  # for a shared filesystem to show the first node's files
 _LAUNCHERS = ("SLURM_", "SLURMD_", "PMI_", "PMIX_", "OMPI_", "ORTE_", "PRTE_", "HYDRA_", "I_MPI_", "MPI_", "MPIR_")
 _FABRICS = ("PALS_", "SLINGSHOT_")
@@ -46,6 +48,8 @@ class Ranks:
     memory_limit: int | None
     signals_on_stdin: bool
     network: str = ""  # the socket of each node's member, if the ranks join the pod network
+    emissary: argo.Emissary | None = None
+    memory_mounts: tuple[str, ...] = ()  # the paths of Memory emptyDirs
 
 
 def launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
@@ -59,9 +63,7 @@ def rank_number(env: Mapping[str, str]) -> int:
 
 def rank_argv(argv: tuple[str, ...], rank: int) -> tuple[str, ...]:
     """Argo's wrapper records one exit code and one result for the container, so only the first rank keeps it."""
-    if rank and os.path.basename(argv[0]) == "argoexec" and argv[1:2] == ("emissary",) and "--" in argv[:-1]:
-        return argv[argv.index("--") + 1 :]
-    return argv
+    return (argo.wrapped(argv) or argv) if rank else argv
 
 
 def _launcher_folders(variables: Mapping[str, str]) -> list[Bind]:
@@ -90,9 +92,12 @@ def _for_this_rank(ranks: Ranks, folder: Path) -> Launch:
             flags += ["--overlay", str(folder / "root")]
     defaults = _WITHOUT_NODES_TMP | ({} if launch.apptainer.setuid and not ranks.network else _WITHOUT_PTRACE)
     gpus = {name: value for name, value in variables.items() if name in _GPUS}
+    argv = rank_argv(launch.argv, rank_number(os.environ))
+    if argv != launch.argv:
+        argv += argo.offloaded_arguments(launch.env, launch.binds)
     return dataclasses.replace(
         launch,
-        argv=rank_argv(launch.argv, rank_number(os.environ)),
+        argv=argv,
         env=defaults | {"HOSTNAME": os.uname().nodename} | variables | launch.env | gpus,
         binds=tuple(in_mount_order(binds)),
         flags=tuple(flags),
@@ -111,8 +116,17 @@ def _wait_for(path: Path) -> Ranks:
         time.sleep(0.2)
 
 
+def _meter(ranks: Ranks, folder: Path) -> Meter:
+    launch = ranks.launch
+    mounts = {bind.target: bind.target in ranks.memory_mounts for bind in launch.binds}
+    written = [folder / name for name in ("root/upper", "tmp", "work")]
+    volumes = [Path(bind.source) for bind in launch.binds if not mounts[bind.target]]
+    sources = None if launch.flags else volumes + written  # Flags mean GPUs, whose driver maps memory of its own.
+    image = _MOST_COMPRESSION * os.path.getsize(launch.image)  # Only Apptainer has it mounted.
+    return Meter(lambda: contained(os.getpid()), ranks.memory_limit, APPTAINER_PEAK + image, Storage(mounts, sources))
+
+
 def _run(ranks: Ranks, keeper: Keeper, failure: Path) -> int:
-    meter = Meter(lambda: contained(os.getpid()), ranks.memory_limit, APPTAINER_PEAK)
     killed: list[bool] = []
 
     def kill() -> None:
@@ -125,10 +139,17 @@ def _run(ranks: Ranks, keeper: Keeper, failure: Path) -> int:
             keeper.obey(0)
         else:
             signal.signal(signal.SIGTERM, lambda number, _: keeper.stop_with(number))
+        emissary = ranks.emissary if rank_number(os.environ) else None
+        if emissary and not argo.may_start(emissary, launch.env, lambda: keeper.asked_to_stop):
+            if keeper.asked_to_stop:
+                _record(failure, str(128 + signal.SIGTERM))
+            return 0  # Otherwise rank 0's emissary fails, with Argo's own code.
+        meter, kills = _meter(ranks, folder), kernel_kills()
         if ranks.memory_limit:
             Watchdog().watch(meter, kill)
         code, peak = keeper.run(launch, stdin=False)
-        out_of_memory = bool(killed) or meter.peaked_over(peak)
+        by_kernel = kills.settle(kills.mark, failed=code != 0, suspect=code == KILLED and not keeper.asked_to_stop)
+        out_of_memory = bool(killed) or by_kernel or meter.peaked_over(peak)
         if code or out_of_memory:
             _record(failure, OUT_OF_MEMORY if out_of_memory else str(code))
         keeper.kill_the_rest()
@@ -148,7 +169,7 @@ def main() -> None:
         ranks = _wait_for(path)
         keeper = Keeper()
         code = _run(ranks, keeper, path.with_suffix(".failure"))
-    except (HpkError, OSError) as error:
+    except (HpkError, OSError, ValueError) as error:
         print(f"hpk: rank {rank_number(os.environ)} on {os.uname().nodename}: {error}", file=sys.stderr)
         os._exit(START_ERROR)
     # While they are all shutting down, one rank's failure must not cut short the others' grace period.

@@ -8,14 +8,14 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from hpk.agent.runtime.apptainer.keeper import Launch
 from hpk.agent.runtime.apptainer.runtime import find_apptainer
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, Runtime, StartError
-from hpk.agent.runtime.mpi import rank, steps, sweeper
+from hpk.agent.runtime.mpi import argo, rank, steps, sweeper
 from hpk.agent.runtime.mpi.calls import MOUNT_PATH, SrunCall, SrunCalls
 from hpk.agent.runtime.mpi.rank import Ranks
 from hpk.agent.runtime.mpi.steps import Command, LauncherClient
@@ -23,13 +23,14 @@ from hpk.agent.runtime.node.memory import KILLED, Watchdog
 from hpk.agent.runtime.node.paths import Bind, host_path, in_mount_order, make_mount_points
 from hpk.agent.runtime.processes import Child, Children, Exit, HelperError, Stdio, signal_writer
 from hpk.agent.runtime.rootfs import runnable_image
-from hpk.agent.runtime.running import Parts, StartedContainer
+from hpk.agent.runtime.running import Parts, StartedContainer, memory_mounts
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.base.machine import DEFAULT_PATH
 from hpk.base.tasks import TaskSet
+from hpk.base.threads import in_thread
 from hpk.model.network import API_NAME
 from hpk.model.plan import Container, Image, Mount, Parallel, Plan, Volume
 from hpk.podnet.interface import PodNetwork
@@ -40,6 +41,7 @@ from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
 
 _KILL_SECONDS = 5
+_RELAY_SECONDS = 2
 _CALLS, _SHM = "hpk.srun", "hpk.shm"  # No volume of a pod can have these names.
 # Open MPI refuses to run as root, which here is only the user. It would also use ssh, which cannot enter a container.
 _OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_plm": "slurm"}
@@ -64,6 +66,8 @@ async def describe(container: Container, node: FirstNode, record: Path, *, membe
     record.parent.mkdir(0o700, parents=True, exist_ok=True)
     hosts, api = (None, {}) if member_socket else _on_the_nodes_network(node)
     binds = _binds(container, node, record, hosts)
+    if emissary := argo.find(container.argv, container.name, binds):
+        binds.append(argo.hide_end(emissary))
     working_dir = os.path.join("/", container.working_dir)
     if in_volume := host_path(working_dir, binds, None):
         in_volume.mkdir(parents=True, exist_ok=True)
@@ -89,6 +93,7 @@ async def describe(container: Container, node: FirstNode, record: Path, *, membe
         memory_limit=container.memory_limit,
         signals_on_stdin=by_srun,
         network=member_socket,
+        emissary=emissary,
     )
 
 
@@ -136,6 +141,7 @@ class ParallelRuntime:
         self._launcher = LauncherClient(node.scratch)
         self._base = str(node.scratch.parent)
         self._mpi: str | None = None
+        self._volumes: Sequence[Volume] = ()
         self._member_socket = ""
         self._held = contextlib.ExitStack()
         self._tasks = TaskSet()
@@ -143,6 +149,7 @@ class ParallelRuntime:
         self._caller: tuple[Container, RunningContainer] | None = None
 
     async def prepare(self, plan: Plan) -> None:
+        self._volumes = plan.volumes
         paths = {_CALLS: str(self._calls.folder), _SHM: "/dev/shm"} if self._calls else {}
         own = (Volume(name, "host", path=path) for name, path in paths.items())
         await self._node.runtime.prepare(replace(plan, volumes=(*plan.volumes, *own)))
@@ -223,15 +230,19 @@ class ParallelRuntime:
         try:
             await self._start_members()
             ranks = await describe(container, self._node, record, member_socket=self._member_socket, by_srun=by_srun)
-            write_record(record, ranks)
+            in_memory = (path for path, is_memory in memory_mounts(self._volumes, container).items() if is_memory)
+            write_record(record, replace(ranks, memory_mounts=tuple(map(os.path.normpath, in_memory))))
         except OSError as error:
             raise NotReadyError("CreateContainerError", str(error)) from error
         stdio = Stdio(stdin=by_srun)
         command = await self._hand_over([*words, *steps.task(rank.__name__, str(record))], stdio)
-        ended = asyncio.create_task(self._result(command, record))
+        result = self._result(command, record)
+        ended = asyncio.create_task(_then_publish(result, ranks.emissary) if ranks.emissary else result)
         # srun answers SIGTERM by killing its tasks, so signals travel on its standard input, which all tasks get.
         control, stdio.stdin = stdio.stdin, None
         child = Child(stdio, ended, _signaller(command, None if control is None else signal_writer(control, ended)))
+        if ranks.emissary:
+            self._tasks.spawn(_relay(ranks.emissary, child))
         return record, await child.connect()
 
     async def _hand_over(self, argv: Sequence[str], stdio: Stdio) -> Command:
@@ -267,6 +278,22 @@ class ParallelRuntime:
 
         self._tasks.spawn(remove_at_end())
         return run
+
+
+async def _then_publish(ranks: Awaitable[Exit], emissary: argo.Emissary) -> Exit:
+    result = await ranks
+    try:
+        await in_thread(argo.publish, emissary, result.code)
+    except OSError as error:
+        print(f"hpk: cannot tell Argo that the ranks have ended: {error}", file=sys.stderr)
+        return replace(result, code=result.code or 1)  # Its outputs are lost.
+    return result
+
+
+async def _relay(emissary: argo.Emissary, ranks: Child) -> None:
+    while not (await asyncio.wait([ranks.ended], timeout=_RELAY_SECONDS))[0]:
+        if number := await in_thread(argo.relay, emissary):
+            ranks.signal(number)
 
 
 async def _end_with(leader: Process, follower: Process) -> None:

@@ -2,16 +2,25 @@
 
 A thread samples the processes of the containers that have a limit. What is too brief to be sampled shows in the
 peak resident size that the kernel reports when the container ends. Address space that is only reserved never counts.
+
+Mapped files are not the container's memory, even where the node keeps them on a tmpfs, unless they lie in /dev/shm or
+in a Memory emptyDir. Where a figure may include such files, the container gets the benefit of the doubt.
 """
 
+import functools
+import os
 import re
 import signal
+import stat
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from hpk.agent.runtime.node import procfs
+from hpk.agent.runtime.node.paths import in_root
+from hpk.base.frozen import frozen
 
 KILLED = 128 + signal.SIGKILL
 APPTAINER_PEAK = 128 << 20  # more than Apptainer itself adds to the peak of a container that it starts
@@ -19,15 +28,30 @@ _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 2.0
 _CPU_BUDGET = 0.001  # the part of one core that sampling may use
 _EXACT_CPU_BUDGET = 0.01  # the same for exact counts
+_SHARED_MEMORY = ("/dev/zero", "/memfd:", "/SYSV", "[anon_shmem:")  # the kernel's names for what no folder holds
+_MOST_FILES = 20_000  # to look at, when a peak is judged
+_TICK = 0.02  # by which the times of one change to a folder may differ
+
+
+@frozen
+class Storage:
+    """Where a container's files lie."""
+
+    mounts: Mapping[str, bool]  # for each mount's path in the container, whether its files are memory
+    sources: Sequence[Path] | None = ()  # the node's paths of all that is not memory, or None if they are not known
 
 
 class Meter:
-    """Measures one container. `file_allowance` is how much of its image it may map without a sample showing it."""
+    """Measures one container. `overhead` is what its peak may include, besides the files in `storage`."""
 
-    def __init__(self, list_pids: Callable[[], Sequence[int]], limit: int | None, file_allowance: int) -> None:
+    def __init__(
+        self, list_pids: Callable[[], Sequence[int]], limit: int | None, overhead: int, storage: Storage | None = None
+    ) -> None:
         self.limit = limit
         self._list_pids = list_pids
-        self._file_allowance = file_allowance
+        self._overhead = overhead
+        self._storage = storage or Storage({})
+        self._began = time.time()
         self._pids: Sequence[int] = ()
         self._most_mapped = 0
         self._cpu_seconds = 0.0
@@ -37,9 +61,9 @@ class Meter:
     def usage(self) -> tuple[float, int]:
         """Return the CPU seconds and the bytes of memory."""
         pids = self._list_pids()
-        seconds = sum(stat.cpu_seconds for pid in pids if (stat := procfs.stat(pid)))
+        seconds = sum(found.cpu_seconds for pid in pids if (found := procfs.stat(pid)))
         self._cpu_seconds = max(self._cpu_seconds, seconds)  # An exec's time leaves the sum when it ends.
-        return self._cpu_seconds, sum(map(procfs.unreclaimable, pids))
+        return self._cpu_seconds, sum(map(self._charge, pids))
 
     def is_over(self, *, new_processes: bool) -> bool:
         assert self.limit
@@ -57,16 +81,65 @@ class Meter:
             return False
         began = time.thread_time()
         # Count twice, since the shared pages of a process that ends during a count may be charged again to others.
-        over = all(sum(map(procfs.unreclaimable, self._pids)) > self.limit for _ in range(2))
+        over = all(sum(map(self._charge, self._pids)) > self.limit for _ in range(2))
         self._next_count = time.monotonic() + (time.thread_time() - began) / _EXACT_CPU_BUDGET
         self._last_bound = bound
         return over
 
-    def peaked_over(self, peak: int) -> bool:
-        """Judge the kernel's figure. It includes mapped files, which a cgroup would drop instead of killing."""
+    def excess(self, peak: int) -> int:
+        """Return how much of the kernel's figure mapped files must explain, if the container kept to its limit."""
         if not self.limit or self._most_mapped > self.limit / 2:  # It may have mapped still more, unseen.
-            return False
-        return peak - self._most_mapped - self._file_allowance > self.limit
+            return 0
+        return max(peak - self._most_mapped - self._overhead - self.limit, 0)
+
+    def peaked_over(self, peak: int) -> bool:
+        """Whether the peak is over the limit even if the container mapped every file that it has. This blocks."""
+        excess, sources = self.excess(peak), self._storage.sources
+        return excess > 0 and sources is not None and _hold_less(sources, excess, self._began)
+
+    def _charge(self, pid: int) -> int:
+        anonymous, shared = procfs.proportions(pid)
+        if not shared:
+            return anonymous
+        root = Path(f"/proc/{pid}/root")
+        try:
+            mounts = {
+                f"/{in_root(root, path).relative_to(root)}/": is_memory
+                for path, is_memory in ({"/dev/shm": True} | dict(self._storage.mounts)).items()
+            }
+        except OSError:
+            mounts = {}
+
+        def counts(name: str) -> bool:
+            innermost = max((path for path in mounts if f"{name}/".startswith(path)), key=len, default=None)
+            return mounts[innermost] if innermost else name.startswith(_SHARED_MEMORY)
+
+        return anonymous + min(shared, sum(size for name, size in procfs.mappings(pid) if counts(name)))
+
+
+def _hold_less(sources: Sequence[Path], size: int, since: float) -> bool:
+    """Whether it is certain that the files at these paths have held less than `size` bytes."""
+    linked: set[tuple[int, int]] = set()
+    try:
+        found = [(str(source), source.stat(), since) for source in sources if os.path.lexists(source)]
+        for path, entry, parent_changed in found:
+            if stat.S_ISDIR(entry.st_mode):
+                with os.scandir(path) as listing:
+                    inside = {each.path: each.stat(follow_symlinks=False) for each in islice(listing, _MOST_FILES)}
+                found += [(name, each, entry.st_mtime) for name, each in inside.items()]
+                # A change that made neither an entry nor the folder itself removed a file, whose size nobody knows.
+                made = max((each.st_ctime for each in inside.values()), default=parent_changed)
+                if entry.st_mtime > max(since, made + _TICK) or len(found) > _MOST_FILES:
+                    return False
+            elif stat.S_ISREG(entry.st_mode):
+                identity = entry.st_size, entry.st_mtime_ns  # FUSE may give each hard link a number of its own.
+                size -= 0 if entry.st_nlink > 1 and identity in linked else entry.st_size
+                linked.add(identity)
+                if size <= 0:
+                    return False
+    except OSError:
+        return False
+    return True
 
 
 class Watchdog:
@@ -110,8 +183,45 @@ class Watchdog:
             pause = min(max(cost / _CPU_BUDGET / (10 if relist else 1), _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
+class KernelKills:
+    """Matches the kernel's out-of-memory kills with the runs that failed of them, since it only counts them."""
+
+    def __init__(self, count: Callable[[], int]) -> None:
+        self._count = count
+        self.mark = count()  # the count when a run last ended; a run that starts now has no part in those kills
+        self._named = self._explained_to = self.mark
+        self._explained = 0
+
+    def unexplained(self) -> int:
+        return self._count() - self._explained
+
+    def settle(self, mark: int, *, failed: bool, suspect: bool) -> bool:
+        """Note the end of a run that began at `mark`. Return whether it is `suspect`, and a kill is left for it.
+
+        A run that fails explains the kills of its time, since the pod's restart policy then deals with them.
+        """
+        self.mark = self._count()
+        if not failed:
+            return False
+        self._explained += max(self.mark - max(mark, self._explained_to), 0)
+        self._explained_to = self.mark
+        if killed := suspect and self.mark > max(mark, self._named):
+            self._named = max(mark, self._named) + 1
+        return killed
+
+
+@functools.cache
+def kernel_kills() -> KernelKills:
+    """A process has one cgroup, and so one account of its kills."""
+    return KernelKills(_count_kills)
+
+
 def memory_kills() -> int:
-    """Count the kernel's out-of-memory kills in the job's cgroup, or return 0 if there is none to read."""
+    """Count the kernel's out-of-memory kills in the job's cgroup that no failed run explains."""
+    return kernel_kills().unexplained()
+
+
+def _count_kills() -> int:
     try:
         groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
         if "memory" in groups:

@@ -1,5 +1,6 @@
 """Reads what /proc says of processes, any of which may end while it is being read."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -77,11 +78,24 @@ def resident(pid: int) -> tuple[int, int]:
     return (total - mapped) * PAGE, mapped * PAGE
 
 
-def unreclaimable(pid: int) -> int:
-    """Return its proportion of anonymous and shared memory. This is exact, but walks the page tables."""
+def proportions(pid: int) -> tuple[int, int]:
+    """Return its proportions of anonymous memory, and of shared memory and tmpfs files. This walks the page tables."""
     lines = (line.split() for line in read(f"/proc/{pid}/smaps_rollup").splitlines()[1:])
     sizes = {words[0]: int(words[1]) << 10 for words in lines}
     if b"Pss_Anon:" in sizes:
-        return sizes[b"Pss_Anon:"] + sizes[b"Pss_Shmem:"]
+        return sizes[b"Pss_Anon:"], sizes[b"Pss_Shmem:"]
     anonymous = resident(pid)[0]
-    return min(anonymous, sizes.get(b"Pss:", anonymous))  # before Linux 5.3
+    return min(anonymous, sizes.get(b"Pss:", anonymous)), 0  # before Linux 5.3
+
+
+def mappings(pid: int) -> Iterator[tuple[str, int]]:
+    """Yield each mapping's name, as the process sees it, and its proportion of the pages that are not anonymous."""
+    name, size = b"", 0
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps", "rb") as lines:
+        for line in lines:
+            if not line[:1].isupper():
+                name = b"".join(line.rstrip(b"\n").split(None, 5)[5:])
+            elif line.startswith(b"Pss:"):
+                size = int(line.split()[1])
+            elif line.startswith(b"Anonymous:") and (size := size - int(line.split()[1])) > 0:
+                yield os.fsdecode(name), size << 10
