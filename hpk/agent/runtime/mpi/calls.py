@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from hpk.agent.runtime.interface import NotReadyError, Process, StartError
-from hpk.agent.runtime.node.paths import in_root
+from hpk.agent.runtime.node.paths import in_root, make_folder
 from hpk.base.frozen import frozen
 from hpk.base.tasks import TaskSet
 from hpk.base.threads import on_own_thread
@@ -48,7 +48,7 @@ class SrunCalls:
         self._start = start
         self._tasks = TaskSet()
         for name in ("bin", "calls"):
-            (folder / name).mkdir(parents=True)
+            make_folder(folder / name, folder.parent, 0o755)
         (folder / "bin/srun").write_bytes(Path(__file__).with_name("srun.sh").read_bytes())
         (folder / "bin/srun").chmod(0o755)
         os.mkfifo(folder / "requests")

@@ -5,6 +5,7 @@ with the exit code. The launcher ends when its standard input does.
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -12,7 +13,10 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
+
+from hpk.base.shortage import RETRY_SECONDS, start_thread_soon
 
 SOCKET = "launcher"
 MAX_REQUEST = 1 << 17
@@ -39,7 +43,7 @@ def _serve(connection: socket.socket) -> None:
         finally:
             for stream in streams:
                 os.close(stream)
-        threading.Thread(target=_obey, args=(connection.dup(), process), daemon=True).start()
+        start_thread_soon(functools.partial(_obey, connection.dup(), process))
         with contextlib.suppress(OSError):
             connection.send(b"{}")
         code = process.wait()
@@ -59,7 +63,13 @@ def _obey(connection: socket.socket, process: "subprocess.Popen[bytes]") -> None
 
 def _accept(listener: socket.socket) -> None:
     while True:
-        threading.Thread(target=_serve, args=(listener.accept()[0],), daemon=False).start()
+        connection = listener.accept()[0]
+        while True:
+            try:  # It is no daemon, so that the launcher outlasts its commands.
+                threading.Thread(target=_serve, args=(connection,), daemon=False).start()
+                break
+            except RuntimeError:
+                time.sleep(RETRY_SECONDS)
 
 
 def main() -> None:
@@ -68,5 +78,5 @@ def main() -> None:
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(address(Path(sys.argv[1])))
     listener.listen()
-    threading.Thread(target=_accept, args=(listener,), daemon=True).start()
+    start_thread_soon(lambda: _accept(listener))
     sys.stdin.read()

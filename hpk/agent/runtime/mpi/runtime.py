@@ -20,7 +20,14 @@ from hpk.agent.runtime.mpi.calls import MOUNT_PATH, SrunCall, SrunCalls
 from hpk.agent.runtime.mpi.rank import Ranks
 from hpk.agent.runtime.mpi.steps import Command, LauncherClient
 from hpk.agent.runtime.node.memory import KILLED, Watchdog
-from hpk.agent.runtime.node.paths import Bind, host_path, in_mount_order, make_mount_points
+from hpk.agent.runtime.node.paths import (
+    Bind,
+    host_path,
+    in_mount_order,
+    make_container_folder,
+    make_folder,
+    make_mount_points,
+)
 from hpk.agent.runtime.processes import Child, Children, Exit, HelperError, Stdio, signal_writer
 from hpk.agent.runtime.rootfs import runnable_image
 from hpk.agent.runtime.running import Parts, StartedContainer, memory_mounts
@@ -63,17 +70,17 @@ class FirstNode:
 async def describe(container: Container, node: FirstNode, record: Path, *, member_socket: str, by_srun: bool) -> Ranks:
     """`record` is where the result will be written. `member_socket` is empty on the nodes' own network."""
     image = runnable_image(container)
-    record.parent.mkdir(0o700, parents=True, exist_ok=True)
+    make_folder(record.parent, node.folder.root)
     hosts, api = (None, {}) if member_socket else _on_the_nodes_network(node)
     binds = _binds(container, node, record, hosts)
     if emissary := argo.find(container.argv, container.name, binds):
         binds.append(argo.hide_end(emissary))
     working_dir = os.path.join("/", container.working_dir)
     if in_volume := host_path(working_dir, binds, None):
-        in_volume.mkdir(parents=True, exist_ok=True)
+        make_container_folder(in_volume, binds, None)
     exists = in_volume or working_dir == "/" or await _read_image(node, image, ["-match", "-ls"], [working_dir])
     tables = node.scratch / "tables" / record.stem
-    tables.mkdir(parents=True)
+    make_folder(tables, node.scratch)
     await _read_image(node, image, ["-force", "-dest", str(tables)], ["etc/passwd", "etc/group"])
     env = environment(container, find_user(tables, container.security, image.user), "", tty=False)
     env |= {name: value for name, value in api.items() if name in env}
@@ -118,7 +125,7 @@ def _binds(container: Container, node: FirstNode, record: Path, hosts: bytes | N
     # MPI's shared memory belongs in the node's own /dev/shm, not in an emptyDir on the shared filesystem.
     binds += [node.volumes.resolve(mount) for mount in container.mounts if mount.path.rstrip("/") != "/dev/shm"]
     if container.message_path and not container.message_path.startswith("/dev/"):  # /dev is the node's own
-        record.with_suffix(".message").touch()
+        record.with_suffix(".message").touch(0o600)
         binds.append(Bind(str(record.with_suffix(".message")), container.message_path))
     binds = in_mount_order(binds)
     make_mount_points(binds, None)

@@ -21,6 +21,7 @@ from pathlib import Path
 from hpk.agent.runtime.node import procfs
 from hpk.agent.runtime.node.paths import in_root
 from hpk.base.frozen import frozen
+from hpk.base.shortage import start_thread_soon
 
 KILLED = 128 + signal.SIGKILL
 APPTAINER_PEAK = 128 << 20  # more than Apptainer itself adds to the peak of a container that it starts
@@ -156,7 +157,7 @@ class Watchdog:
             self._watched[meter] = on_over
             if not self._running:
                 self._running = True
-                threading.Thread(target=self._run, daemon=True).start()
+                start_thread_soon(self._run)
 
     def forget(self, meter: Meter) -> None:
         with self._lock:
