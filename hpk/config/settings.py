@@ -158,6 +158,11 @@ class SlurmSettings(Section):
     rest_token_command: Word = ""
     """A shell command that prints the token for slurmrestd. It runs again when the token expires."""
 
+    @property
+    def exact_nodes(self) -> bool:
+        """slurmrestd cannot be asked for as few nodes of a range as will do."""
+        return bool(self.rest_url)
+
 
 class PoolSettings(Section):
     idle: Duration = Field(default=600, ge=1)

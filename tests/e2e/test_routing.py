@@ -80,11 +80,13 @@ def test_pods_go_to_the_least_special_partition_that_holds_them(site):
         pod("long", activeDeadlineSeconds=7200),
         pod("labelled", labels={"tier": "quick"}),
         pod("flavored", annotations={"slurm-job.vk.io/flavor": "roomy"}),
+        pod("ranks", {"cpu": 1}, "true", {"slurm-job.hpk.io/flags": "-n2"}),
         pod("huge", {"memory": "1Ti"}),
     )
     assert ran(site, "gpu") == ("gpu", "n3", "GPU=0,1")
     assert "partition gpu: the default partition main has no GPUs" in said(site, "gpu", "Routed")
     assert [ran(site, name)[0] for name in ("long", "labelled", "flavored")] == ["cpu", "debug", "cpu"]
+    assert ran(site, "ranks")[1] in ("n1", "n2")
     assert job_of(site, "flavored")["CPUs/Task"] == "3"
     assert "partition gpu gives at most 15.6Gi of memory" in site.wait_phase("huge", "Failed")["status"]["message"]
     assert "partition main gives at most 3.9Gi of memory" in said(site, "huge", "DoesNotFit")

@@ -20,14 +20,17 @@ def site_flags(flags: Flags, forms: Forms, site: Site) -> Flags:
     fits = [fit(flags, forms, site, each) for each in partitions]
     kinds = [kind for each in fits for kind in each.kinds]
     tasks, named = sizes.shape(flags)
-    nodes = min(sizes.node_counts(flags), default=0) or max((each.nodes for each in fits if each.kinds), default=named)
+    fewest_nodes = min((each.nodes for each in fits if each.kinds and not each.problem), default=named)
+    nodes = min(sizes.node_counts(flags), default=fewest_nodes)
     result = dict(flags)
     if "nodes" not in flags and "nodefile" not in flags:
         per_node = sizes.count(flags, "ntasks-per-node")
         nodes = max(nodes, math.ceil(tasks / per_node) if per_node else 1)
+        most = min(tasks, len(hosts_of(kinds)) or tasks, *(each.max_nodes or tasks for each in partitions))
         result["nodes"] = str(nodes)
-        if tasks > nodes and not kinds and not per_node:  # The size of a node is unknown, so Slurm must count.
-            result |= {"nodes": f"{nodes}-{tasks}", "use-min-nodes": None}
+        # This is what sbatch does without --nodes. Only Slurm knows how many of a node's CPUs are free for tasks.
+        if most > nodes and not per_node and not forms.exact_nodes:
+            result |= {"nodes": f"{nodes}-{most}"} | ({} if "spread-job" in flags else {"use-min-nodes": None})
     share = sizes.share_of(flags, tasks, nodes)
     whole = bool(partitions) and all(each.whole_nodes for each in partitions)
 
@@ -52,6 +55,9 @@ def site_flags(flags: Flags, forms: Forms, site: Site) -> Flags:
             fewest = max(tasks // max(sizes.node_counts(flags), default=nodes), 1) if "mem" in flags else share.tasks
             result = {name: value for name, value in result.items() if name not in asked}
             result = _with_memory(result, forms, share, fewest, partitions, kinds if whole else [])
+    elif whole and "mem-per-cpu" in result and any(_overflows(share, kind) for kind in kinds):
+        del result["mem-per-cpu"]
+        result["mem"] = _megabytes(share.memory)
 
     # Slurm no longer sees all that the job needs, so it must be kept from the nodes that are too small.
     if "none" in (forms.gpu_form, forms.memory_form) and kinds:
@@ -83,6 +89,11 @@ def _with_memory(
         flags = {name: value for name, value in flags.items() if name != "cpus-per-gpu"} | {"cpus-per-task": str(cpus)}
         flags = _without_item(flags, "tres-per-task", "cpu")
     return flags | ({"mem-per-cpu": _megabytes(share.memory / (cpus * tasks))} if with_flag else {})
+
+
+def _overflows(share: sizes.Share, kind: NodeKind) -> bool:
+    """Whether its memory for each CPU, times all the node's CPUs, is more than the node has."""
+    return share.memory <= kind.memory < share.task_memory / share.task_cpus * kind.cpus
 
 
 def _without_gpus(flags: Flags) -> Flags:

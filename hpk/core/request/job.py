@@ -66,6 +66,7 @@ class JobRequest:
     owner: str = ""  # the UID of the pod's controller
     memory_form: str = "mem"
     gpu_form: str = "gres"
+    exact_nodes: bool = False
     routed: str = ""  # which partition hpk picked in the place of the default one, and why
     misfit: str = ""  # which limits the pod passes, if no partition can hold it
     unrouted: bool = False  # It was made before Slurm had told its partitions.
@@ -151,6 +152,7 @@ def _job_request(
         owner=next((each["uid"] for each in about.get("ownerReferences", ()) if each.get("controller")), ""),
         memory_form=slurm.memory_form,
         gpu_form=slurm.gpu_form,
+        exact_nodes=slurm.exact_nodes,
         routed=found.partition and f"A job for this pod goes to partition {found.partition}: {found.reason}",
         misfit=placement.misfit_message(found),
         unrouted=not site.partitions,
@@ -168,7 +170,15 @@ def pool_request(name: str, flags: Flags, settings: SlurmSettings) -> JobRequest
     site_flags(chosen, settings, Site())  # A bad number must show now, and not at the submission.
     time = sizes.flag_time(chosen) if "time" in chosen else time
     rest = {name: value for name, value in chosen.items() if name != "time"}
-    return JobRequest(name, rest, time, "time" in chosen, memory_form=settings.memory_form, gpu_form=settings.gpu_form)
+    return JobRequest(
+        name,
+        rest,
+        time,
+        "time" in chosen,
+        memory_form=settings.memory_form,
+        gpu_form=settings.gpu_form,
+        exact_nodes=settings.exact_nodes,
+    )
 
 
 def default_flags(settings: SlurmSettings) -> Flags:

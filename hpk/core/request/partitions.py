@@ -26,6 +26,9 @@ class Forms(Protocol):
     @property
     def gpu_form(self) -> str: ...
 
+    @property
+    def exact_nodes(self) -> bool: ...
+
 
 @frozen
 class Fit:
@@ -175,7 +178,9 @@ def _tests(flags: Flags, forms: Forms, site: Site, partition: Partition, share: 
         return min(kind.cpus, partition.max_cpus_per_node or kind.cpus)
 
     def memory(kind: NodeKind) -> int:
-        usable = cpus(kind) - (0 if partition.whole_nodes else cpus(kind) % share.tasks)  # Tasks have equal CPUs.
+        usable = cpus(kind) - (
+            0 if partition.whole_nodes else cpus(kind) % min(share.tasks, cpus(kind) or 1)
+        )  # Tasks have equal CPUs.
         limits = [partition.max_memory_per_node, partition.max_memory_per_cpu * usable]
         if forms.memory_form == "none":
             limits += [partition.default_memory_per_node, partition.default_memory_per_cpu * usable]
@@ -196,7 +201,7 @@ def _tests(flags: Flags, forms: Forms, site: Site, partition: Partition, share: 
             return sum(number for name, number in kind.gpus.items() if gpu_type.lower() in ("", name.lower()))
 
         yield enough(f"{gpu_type} GPUs".strip(), share.gpus, gpus)
-    yield enough("CPUs", share.cpus, cpus)
+    yield enough("CPUs", 1 if "overcommit" in flags else share.cpus, cpus)
     yield enough("of memory", share.memory, memory, format_size)
 
 

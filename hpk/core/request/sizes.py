@@ -51,7 +51,8 @@ def shape(flags: Flags, gpus: int = 0) -> tuple[int, int]:
 
 def node_counts(flags: Flags) -> list[int]:
     """The numbers in --nodes, which may be a range."""
-    return [int(number) for number in re.findall(r"\d{1,9}", (flags.get("nodes") or "").partition(":")[0])]
+    numbers = re.findall(r"\d{1,9}", (flags.get("nodes") or "").partition(":")[0])
+    return [max(int(number), 1) for number in numbers]
 
 
 def named_hosts(flags: Flags, name: str) -> frozenset[str]:

@@ -257,7 +257,10 @@ WHOLE = "OverSubscribe=EXCLUSIVE"
 @pytest.mark.parametrize(
     ("slurm", "rules", "given", "expected"),
     [
-        ({}, "", "-n40 --mem-per-cpu=1G", "-N2 -n40 --mem-per-cpu=1G"),
+        ({}, "", "-n40 --mem-per-cpu=1G", "-N2-4 --use-min-nodes -n40 --mem-per-cpu=1G"),
+        ({"rest_url": "http://login"}, "", "-n40", "-N2 -n40"),
+        ({}, "MaxNodes=1", "-n400 --overcommit", "-N1 -n400 --overcommit"),
+        ({}, WHOLE, "-N1 -n2 --mem-per-cpu=8G", "-N1 -n2 --mem=16384M"),
         ({}, "", "-n6 --ntasks-per-node=2", "-N3 -n6 --ntasks-per-node=2"),
         ({}, "", "-w c[1-2]", "-N2 -w c[1-2]"),
         (PER_CPU, "", "-c3 --mem=1G", "-N1 -c3 --mem-per-cpu=342M"),
@@ -308,12 +311,31 @@ def test_every_form_gives_a_pod_at_least_its_memory():
         if not made.misfit:
             accepted += 1
             found = timed_flags(made, site)
-            on_a_node = math.ceil(tasks / int(found["nodes"]))
+            on_a_node = math.ceil(tasks / min(sizes.node_counts(found)))
             cpus = 32 if whole else on_a_node * sizes.count(found, "cpus-per-task")
             per_cpu = int(found.get("mem-per-cpu", f"{rate}M")[:-1])
             assert "mem" not in found and on_a_node * megabytes <= cpus * per_cpu <= 64000, found
             assert cpus <= 32 and per_cpu <= (most or per_cpu), found
     assert accepted > 150
+
+
+def test_a_request_that_was_accepted_can_be_submitted():
+    chance, accepted = random.Random(4), 0
+    names = ["mem", "mem-per-cpu", "mem-per-gpu", "cpus-per-task", "cpus-per-gpu", "ntasks", "nodes", "gpus", "gres"]
+    names += ["gpus-per-task", "ntasks-per-node", "ntasks-per-gpu", "tres-per-task", "nodelist", "exclude", "time"]
+    names += ["constraint", "partition"]
+    values = ["0", "1", "3", "999999999", "4g", "2-4", "gpu:2", "gpu:0", "cpu=0", "c[01-02]", "c[1-]", "big", "[a", ""]
+    for _ in range(1500):
+        own = " ".join(f"--{name}={chance.choice(values)}" for name in chance.sample(names, 3))
+        slurm = chance.choice([{}, PER_CPU, NO_MEMORY]) | chance.choice([{}, NO_GPUS, {"gpu_form": "gpus"}])
+        selector = chance.choice([{}, {}, {PRODUCT: "a100"}, {FEATURE + "new": "true"}])
+        try:
+            made = request(slurm | {"routes": ROUTES}, chance.choice([SITE, Site()]), own=own, nodeSelector=selector)
+        except RefusedError:
+            continue
+        accepted += 1
+        assert "nodes" in timed_flags(made, SITE), own
+    assert accepted > 200
 
 
 def test_host_lists_survive_a_round_trip():
