@@ -17,8 +17,8 @@ from hpk.commands.progress import detail, step
 def up(assignments: tuple[str, ...], local: bool, as_job: bool, flags: tuple[str, ...]) -> None:
     """Start the cluster, and return once it can take pods.
 
-    Values given with --set are remembered. If the cluster is running and its settings have changed, its control
-    plane restarts, and its pods run on.
+    Values given with --set are remembered. If the cluster is running with other settings or another version of hpk,
+    its control plane restarts, and its pods run on.
     """
     from hpk.commands.up import bring_up
 

@@ -17,8 +17,10 @@ from hpk.commands.home import Home
 from hpk.commands.launch import start_options
 from hpk.config.settings import Settings
 from hpk.controlplane import job
+from hpk.controlplane.changes import check_change
 from hpk.controlplane.folder import previous_info
 from hpk.controlplane.lease import OwnedError, StopRequest, newest_lease
+from hpk.controlplane.relocation import live_jobs
 from hpk.controlplane.start import start
 from hpk.controlplane.stop import stop_lease
 from hpk.slurm.open import chain_client, read_handover
@@ -83,11 +85,17 @@ def _stay(home: Home, chain: job.Chain, job_id: str) -> None:
 
 def _settings(home: Home) -> Settings:
     """A mistake in config.yaml must not end a running cluster at its hand-over."""
+    previous = previous_info(home.cluster)
     try:
         handover = read_handover(home.cluster)
-        return home.settings(defaults=handover.defaults if handover else None)
+        settings = home.settings(defaults=handover.defaults if handover else None)
+        if previous:
+            check_change(
+                previous, settings, "slurm", jobs_may_run=False, has_jobs=lambda: bool(live_jobs(home.cluster))
+            )
+        return settings
     except HpkError as error:
-        if not (previous := previous_info(home.cluster)):
+        if not previous:
             raise
         log.warning("keeping the last settings: %s", error)
         return previous.settings

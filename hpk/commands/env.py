@@ -29,6 +29,34 @@ def variables(folder: ClusterFolder, tools: Tools) -> dict[str, str]:
     }
 
 
+def suggestion() -> str:
+    """The line that sets those variables, in the shell that ran this command, or else in the user's login shell."""
+    try:
+        parent = os.readlink(f"/proc/{os.getppid()}/exe")
+    except OSError:
+        parent = ""
+    # A script's interpreter says nothing of the shell that the user types in.
+    typed_in = _is_interactive(os.getppid()) and _shell_of(parent)
+    shell = typed_in or _shell_of(os.environ.get("SHELL", ""))
+    if shell == "fish":
+        return "hpk env --shell fish | source"
+    return f'eval "`hpk env --shell {shell}`"' if shell in ("csh", "tcsh") else 'eval "$(hpk env)"'
+
+
+def _shell_of(program: str) -> str:
+    found = re.match(r"-?(?:bsd-)?(fish|t?csh|(?:ba|z|m?k|da)?sh)(?![a-z])", os.path.basename(program.strip()))
+    return found[1] if found else ""
+
+
+def _is_interactive(pid: int) -> bool:
+    """Whether a shell was started without a script or a command to run."""
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return all(word.startswith(b"-") for word in file.read().split(b"\0")[1:-1])
+    except OSError:
+        return False
+
+
 def choose_namespace(folder: ClusterFolder, given: str | None) -> str:
     """By default, the one that kubectl uses."""
     if given is not None:

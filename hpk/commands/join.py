@@ -23,20 +23,25 @@ from hpk.base.python import module_command
 from hpk.base.records import Json
 from hpk.base.streams import both_ways, copy, read_from, write_to
 from hpk.commands.home import Home
-from hpk.commands.launch import ensure_tools, require_slurm, start_options
+from hpk.commands.launch import ensure_tools, start_options
 from hpk.commands.progress import step
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane import components
+from hpk.controlplane.changes import check_change
 from hpk.controlplane.folder import previous_info
 from hpk.controlplane.lease import is_local, live_owner, newest_lease
 from hpk.controlplane.ready import Readiness
+from hpk.controlplane.relocation import live_jobs, relocate
 from hpk.controlplane.start import lifetime_request, start
 from hpk.controlplane.stop import stop
 from hpk.controlplane.supervisor import Component
 from hpk.join.invitation import GREETING, TUNNEL_SOCKET, Invitation, Joined, invite, remove_node
 from hpk.kube.api import Api
+from hpk.slurm.open import require
+from hpk.state.installation import this_version
 from hpk.state.layout import ClusterFolder
+from hpk.state.origin import is_copy
 from hpk.tools.paths import Tools
 
 MAX_INVITATION = 1 << 20
@@ -70,6 +75,8 @@ def join_directly(home: Home, settings: Settings, kubeconfig: Path) -> None:
         accepted = asyncio.run(invitation())
     ensure_tools(home)
     with step(f"Node {settings.node.name}"):
+        relocate(folder)
+        _check_settings(folder, settings)
         stop(folder, "keep")  # the credentials may be new
         asyncio.run(until_ready(_start(home, settings, accepted, _user_of(home, kubeconfig))))
 
@@ -89,8 +96,9 @@ def _user_of(home: Home, kubeconfig: Path) -> Json:
 
 def _start(home: Home, settings: Settings, invitation: Invitation, user: Json | None = None) -> ClusterInfo:
     """Keeps a control plane that runs on this host with these settings. Otherwise starts one, which adopts the jobs."""
-    require_slurm("Load its module first.")
+    require(settings.slurm, "Load its module first.")
     folder = home.joined(settings.node.name)
+    relocate(folder)
     joined, info, owner = Joined(folder), previous_info(folder), live_owner(folder)
     before = joined.invitation()
     if before and before.cluster_uid != invitation.cluster_uid:
@@ -98,7 +106,8 @@ def _start(home: Home, settings: Settings, invitation: Invitation, user: Json | 
             f"this account has joined another cluster as {invitation.node}; choose a different name, "
             f"or end that one's jobs with `hpk join --leave --node-name {invitation.node}`"
         )
-    unchanged = info and (info.settings, info.node_endpoint) == (settings, invitation.endpoint)
+    wanted_now = settings, invitation.endpoint, this_version()
+    unchanged = info and (info.settings, info.node_endpoint, info.version) == wanted_now
     if info and unchanged and owner and is_local(owner) and not owner.stopping:
         joined.accept(invitation, user, info.ports.apiserver)
         return info
@@ -109,11 +118,18 @@ def _start(home: Home, settings: Settings, invitation: Invitation, user: Json | 
         gateway = Component("gateway", argv, inherit=True, grace=0, stays=True)
         return gateway, components.coredns(folder, info), components.kubelet(folder, after=str(info.ports.apiserver))
 
+    _check_settings(folder, settings)
     stop(folder, "keep")
     options = dataclasses.replace(
         start_options(home, settings, "slurm"), joined=True, node_endpoint=invitation.endpoint
     )
     return start(folder, options, wanted)
+
+
+def _check_settings(folder: ClusterFolder, settings: Settings) -> None:
+    """This comes before the running Node is stopped, so that a refusal leaves it running."""
+    if previous := previous_info(folder):
+        check_change(previous, settings, "slurm", jobs_may_run=True, has_jobs=lambda: bool(live_jobs(folder)))
 
 
 def serve_tunnel(home: Home) -> None:
@@ -190,6 +206,9 @@ def leave_cluster(folder: ClusterFolder, node: str) -> bool:
 
     if not folder.root.exists():
         return False
+    if is_copy(folder):  # The Node and its jobs are the original's.
+        shutil.rmtree(folder.root.parent)
+        return True
     with step("Ending jobs"):
         stop(folder, "drain")
     invitation = Joined(folder).invitation()

@@ -1,21 +1,16 @@
 """The steps that commands take before they start a cluster or a program."""
 
-import shutil
 from typing import Literal
 
-from hpk.base.errors import HpkError
 from hpk.commands.home import Home
 from hpk.commands.progress import detail, step
 from hpk.config.settings import Settings
 from hpk.controlplane.start import StartOptions
+from hpk.controlplane.versions import remove_unused
 from hpk.podnet.modes.choice import choose
-from hpk.slurm.client import PROGRAMS
+from hpk.state.installation import Installation
 from hpk.tools.paths import Tools
-
-
-def require_slurm(advice: str) -> None:
-    if missing := [program for program in PROGRAMS if not shutil.which(program)]:
-        raise HpkError(f"Slurm's {missing[0]} is not on PATH. {advice}")
+from hpk.tools.rpath import follow_move
 
 
 def ensure_tools(home: Home) -> None:
@@ -24,7 +19,16 @@ def ensure_tools(home: Home) -> None:
 
         with step(f"Installing tools into {home.tools}"):
             install(home.tools, detail)
+    follow_move(Tools(home.tools))
+
+
+def remove_old_versions() -> None:
+    if installation := Installation.find():
+        for version in remove_unused(installation):
+            detail(f"Removed {version}, an old version that nothing uses any more")
 
 
 def start_options(home: Home, settings: Settings, backend: Literal["slurm", "local", "allocation"]) -> StartOptions:
+    if installation := Installation.find():
+        installation.serve(home.root)
     return StartOptions(settings, choose(settings, home.cluster), home.tools, home.images_for(settings), backend)

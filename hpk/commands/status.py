@@ -21,19 +21,22 @@ from hpk.core.request.annotations import JOB_ID
 from hpk.kube.api import Api, path_of
 from hpk.state.layout import ClusterFolder
 from hpk.state.notices import read_notices
-from hpk.state.volumes import Volumes
+from hpk.state.origin import is_copy
+from hpk.state.volumes import own_volumes
 
+COPY = "This home is a copy of another. `hpk up` makes it a cluster of its own."
 COUNTING_SECONDS = 2  # for each folder; a volume can hold millions of files
 
 
 def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
-    lease = newest_lease(folder)
+    copied = is_copy(folder)  # Then the lease and the jobs are the original's.
+    lease = None if copied else newest_lease(folder)
     alive = lease is not None and lease.alive()
     owner = lease.owner() if lease else None
     components = {}
     if owner and alive:
         components = owner.components | {"supervisor": ComponentState(owner.pid)}
-    ended = owner.ended if owner else ""
+    ended = "drain" if copied else owner.ended if owner else ""
     faults = {name: fault for name, state in components.items() if (fault := _fault(folder, name, state))}
     down = [name for name in ("etcd", "apiserver") if name in components and not _works(components[name])]
     pods, problem = asyncio.run(_pods(folder, info)) if alive and not down else ([], "")
@@ -43,7 +46,7 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
         "jobs_may_run": alive or ended != "drain",
         "host": info.host,
         "job": owner.job if owner and alive else "",
-        "as_job": read_chain(folder) is not None,
+        "as_job": not copied and read_chain(folder) is not None,
         "backend": info.backend,
         "api": "" if info.joined else f"https://{info.address}:{info.ports.apiserver}",
         "api_problem": f"{down[0]} is not running" if down else problem,
@@ -58,13 +61,13 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
             }
             for name, each in components.items()
         },
-        "notices": [*faults.values(), *read_notices(folder).values()],
+        "notices": [COPY] if copied else [*faults.values(), *read_notices(folder).values()],
         "pods": pods,
         "crash_looping": [f"{pod['namespace']}/{pod['name']}" for pod in pods if pod["crash_looping"]],
         "core_hours": {"used": round(read_usage(folder).core_hours, 4), "cap": info.settings.slurm.core_hours},
         "disk": {
             "state": _measure([folder.root], skip=info.volumes),
-            "volumes": _measure([path for path in Volumes(folder).paths() if path.exists()]),
+            "volumes": _measure([path for path in own_volumes(folder) if path.exists()]),
             "images": _measure([info.images]),
             "tools": _measure([info.tools]),
             "problem": lack_of_room(folder),

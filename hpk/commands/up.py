@@ -7,22 +7,27 @@ import os
 import time
 from collections.abc import Callable
 
-from hpk.backends.record import read_job
 from hpk.base.backoff import Backoff
 from hpk.base.errors import HpkError
 from hpk.base.python import module_command
 from hpk.base.units import format_duration
-from hpk.commands.home import Home
-from hpk.commands.launch import ensure_tools, require_slurm, start_options
+from hpk.commands.env import suggestion
+from hpk.commands.home import Home, check_files
+from hpk.commands.launch import ensure_tools, remove_old_versions, start_options
 from hpk.commands.progress import detail, note, step, warn
+from hpk.commands.relocate import settle_home
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
 from hpk.controlplane import job
+from hpk.controlplane.changes import check_change
 from hpk.controlplane.folder import check_format, create, previous_info
 from hpk.controlplane.lease import Lease, OwnedError, is_local, newest_lease
-from hpk.controlplane.start import StartOptions, check_change, lifetime_request, start
+from hpk.controlplane.relocation import live_jobs
+from hpk.controlplane.start import StartOptions, lifetime_request, start
 from hpk.controlplane.stop import stop
-from hpk.state.layout import ClusterFolder, PodFolder
+from hpk.slurm.open import require
+from hpk.state.installation import this_version
+from hpk.state.layout import ClusterFolder, PoolFolder
 
 LISTED = 20  # the most workloads that are named as about to be resubmitted
 
@@ -35,13 +40,17 @@ def bring_up(
     """`say` gets the lines of the result. Some come early, so that the user can stop workloads before they run."""
     folder = home.cluster
     check_format(folder)
-    previous = previous_info(folder)
+    settle_home(home)
+    settings = home.settings(assignments)
+    check_files(settings)
+    running, previous = _running(folder), previous_info(folder)
     if previous:
-        check_change(previous, home.settings(assignments), previous.backend, jobs_may_run=False)
-    settings = home.remember(assignments)
-    running = _running(folder)
-    if running and previous and (local or as_job):
-        check_change(previous, settings, "local" if local else "slurm", jobs_may_run=True)
+        _check_change(folder, previous, settings, running, local=local, as_job=as_job)
+    home.create()
+    taken = home.adopt(settings, as_job=as_job)
+    home.remember(assignments)  # This comes after all that can refuse the settings.
+    for line in () if local else taken:
+        say(line)
     adopted = None if running or not previous else _with_live_jobs(folder)
     if as_job:
         _start_as_job(home, settings, flags, running)
@@ -51,6 +60,8 @@ def bring_up(
         _await_job(folder)
     else:
         _start_here(home, _checked_options(home, settings, local))
+    if not running and home.running().version != this_version() and job.read_chain(folder):
+        _start_as_job(home, settings, (), newest_lease(folder))  # Another version had submitted that job.
     info = home.running()
     try:
         asyncio.run(_wait(folder, info, previous, adopted, say))
@@ -59,7 +70,40 @@ def bring_up(
         raise
     if running and (lease := newest_lease(folder)) and (request := lease.stop_request()):
         lease.set_stop_request(dataclasses.replace(request, deadline=lifetime_request(settings).deadline))
+    remove_old_versions()
     _report(info, settings.cluster.lifetime, say, fresh=not running)
+
+
+def _check_change(
+    folder: ClusterFolder,
+    previous: ClusterInfo,
+    settings: Settings,
+    running: Lease | None,
+    *,
+    local: bool,
+    as_job: bool,
+) -> None:
+    """Refuses before the settings are remembered, and before a running control plane is stopped."""
+    lease = newest_lease(folder)
+    owner = lease.owner() if lease else None
+    backend = "local" if local else previous.backend if running and not as_job else "slurm"
+    renamed = previous.settings.node.name != settings.node.name
+    can_restart = running and owner and not owner.job and not as_job
+    check_change(
+        previous,
+        settings,
+        backend,
+        jobs_may_run=bool(lease and not (owner and owner.ended == "drain")),
+        has_jobs=lambda: bool(live_jobs(folder)),
+        node_is_empty=bool(renamed and can_restart and asyncio.run(_has_no_pods(folder))),
+    )
+
+
+async def _has_no_pods(folder: ClusterFolder) -> bool:
+    from hpk.kube.api import Api, path_of
+
+    async with Api(folder.kubeconfig) as api:
+        return not (await api.request("GET", path_of("pods"), params={"limit": "1"}))["items"]
 
 
 def _running(folder: ClusterFolder) -> Lease | None:
@@ -78,7 +122,7 @@ def _running(folder: ClusterFolder) -> Lease | None:
 
 def _checked_options(home: Home, settings: Settings, local: bool) -> StartOptions:
     if not local:
-        require_slurm("Load its module, or run pods on this machine with `hpk up --local`.")
+        require(settings.slurm, "Load its module, or run pods on this machine with `hpk up --local`.")
     ensure_tools(home)
     return start_options(home, settings, "local" if local else "slurm")
 
@@ -97,15 +141,20 @@ def _start_here(home: Home, options: StartOptions) -> None:
 
 def _keep_or_restart(home: Home, settings: Settings, lease: Lease) -> None:
     info, owner = previous_info(home.cluster), lease.owner()
-    if info and _same(info.settings, settings):
+    upgrade = bool(info and info.version != this_version())
+    if info and _same(info.settings, settings) and not upgrade:
         return
     if owner and owner.job:
-        warn("the new settings apply from the next hand-over, or at once with `hpk up --as-job`")
+        if upgrade:  # Each job submits its successor with its own version, so a hand-over would change nothing.
+            _start_as_job(home, settings, (), lease)
+        else:
+            warn("the new settings apply from the next hand-over, or at once with `hpk up --as-job`")
         return
     options = _checked_options(home, settings, local=bool(info and info.backend == "local"))
-    with step("Stopping the control plane, to apply the new settings"):
+    why = "which is of another version" if upgrade else "to apply the new settings"
+    with step(f"Stopping the control plane, {why}"):
         stop(home.cluster, "keep")
-    _start_here(home, options)
+    _start_here(home, dataclasses.replace(options, node_is_empty=True))  # or its name is the same; see `_check_change`
 
 
 def _same(running: Settings, wanted: Settings) -> bool:
@@ -115,11 +164,11 @@ def _same(running: Settings, wanted: Settings) -> bool:
 
 
 def _start_as_job(home: Home, settings: Settings, words: tuple[str, ...], running: Lease | None) -> None:
-    require_slurm("Load its module.")
+    require(settings.slurm, "Load its module.")
     folder, flags = home.cluster, job.chain_flags(settings, words)
     chain, info = job.read_chain(folder), previous_info(folder)
     same = chain and (chain.flags == flags or not words)
-    if same and running and info and _same(info.settings, settings):
+    if same and running and info and _same(info.settings, settings) and info.version == this_version():
         return
     ensure_tools(home)
     create(folder)
@@ -154,8 +203,7 @@ def _await_job(folder: ClusterFolder) -> None:
 
 def _with_live_jobs(folder: ClusterFolder) -> set[str]:
     """The UIDs of the pods whose jobs were left running, and have not ended since."""
-    pods = (PodFolder(path) for path in folder.pods.glob("*"))
-    return {pod.uid for pod in pods if (record := read_job(pod)) and record.alive and not pod.exit.exists()}
+    return {each.uid for each in live_jobs(folder) if not isinstance(each, PoolFolder)}
 
 
 async def _wait(
@@ -183,7 +231,7 @@ async def _wait(
         with step(f"Node {info.settings.node.name}"):
             await ready.node()
         if previous and previous.settings.node.name != info.settings.node.name:
-            with contextlib.suppress(ApiError):  # its pods are then collected, and their controllers replace them
+            with contextlib.suppress(ApiError):
                 await api.request("DELETE", path_of("nodes", name=previous.settings.node.name))
 
 
@@ -193,4 +241,4 @@ def _report(info: ClusterInfo, lifetime: int, say: Say, *, fresh: bool) -> None:
     say(f"The cluster is {state} on {info.host}. Pods run as {way}, with the {info.network.mode} network.")
     if lifetime:
         say(f"It stops {format_duration(lifetime)} after the latest `hpk up` (cluster.lifetime).")
-    say('Next: eval "$(hpk env)"')
+    say(f"Next: {suggestion()}")

@@ -26,6 +26,7 @@ class NetworkChoice(BaseModel, frozen=True):
 class ClusterInfo(BaseModel, frozen=True):
     id: str  # random, and kept for the cluster's life; tells its jobs from the user's others
     started: float = 0  # tells this start from earlier ones
+    version: str = ""  # tells the code that started it from other code; the first release recorded none
     host: str  # where the control plane runs
     address: str  # that host's, as compute nodes see it
     ports: ClusterPorts

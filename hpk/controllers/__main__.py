@@ -1,14 +1,20 @@
 """The scheduler, the Service webhook and the volume provisioner: `python -m hpk.controllers CLUSTER_DIR`."""
 
 import asyncio
+import contextlib
 import logging
 import sys
 from pathlib import Path
 
+from hpk.base.backoff import Backoff
+from hpk.base.python import module_command
+from hpk.base.threads import in_thread
 from hpk.config.cluster import ClusterInfo
 from hpk.controllers import bootstrap, operator
+from hpk.controllers.relocation import repoint_volumes
 from hpk.controllers.scheduler import PodScheduler
 from hpk.kube.api import Api
+from hpk.state.installation import Installation
 from hpk.state.layout import ClusterFolder
 
 
@@ -17,11 +23,26 @@ async def serve(folder: ClusterFolder) -> None:
     info = ClusterInfo.model_validate_json(folder.info.read_bytes())
     async with Api(folder.service_kubeconfig) as api, asyncio.TaskGroup() as tasks:
         await bootstrap.install(api, folder, info)
+        await repoint_volumes(api, folder)
+        sweeper = tasks.create_task(_remove_old_versions())
         scheduler = tasks.create_task(PodScheduler(api, info.settings.node.name).run())
         announcer = tasks.create_task(bootstrap.announce(api, info))
         await operator.run(api, folder, info)
         scheduler.cancel()
         announcer.cancel()
+        sweeper.cancel()
+
+
+async def _remove_old_versions() -> None:
+    """A short process does the work, so that this one stays small. It is not started once they are all gone."""
+    installation, backoff = Installation.find(), Backoff(15, 600, 1.25)
+    if not installation:
+        return
+    while await in_thread(installation.old_versions):
+        await asyncio.sleep(backoff.next())
+        with contextlib.suppress(OSError):
+            process = await asyncio.create_subprocess_exec(*module_command("hpk.controlplane.versions"))
+            await process.wait()
 
 
 if __name__ == "__main__":

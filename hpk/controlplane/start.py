@@ -1,6 +1,7 @@
 """Starts a control plane: takes the lease, writes what the components will read, and starts their supervisor."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import socket
@@ -15,13 +16,16 @@ from hpk.base.frozen import frozen
 from hpk.base.python import module_command
 from hpk.config.cluster import ClusterInfo, NetworkChoice
 from hpk.config.settings import Settings
-from hpk.controlplane import components, credentials, host
+from hpk.controlplane import components, credentials, host, relocation
+from hpk.controlplane.changes import check_change
 from hpk.controlplane.folder import cluster_id, create, previous_info, settle_etcd
 from hpk.controlplane.lease import Lease, Stop, StopRequest, newest_lease, take
 from hpk.controlplane.supervisor import Component, SupervisorConfig
 from hpk.slurm.commands import clean_environment
 from hpk.state.files import write_atomically, write_record
+from hpk.state.installation import this_version
 from hpk.state.layout import ClusterFolder, Contact
+from hpk.state.origin import is_copy
 
 Components = Callable[[ClusterFolder, ClusterInfo], tuple[Component, ...]]
 
@@ -37,6 +41,7 @@ class StartOptions:
     backend: Literal["slurm", "local", "allocation"] = "slurm"
     joined: bool = False
     node_endpoint: tuple[str, int] | None = None
+    node_is_empty: bool = False  # The API server has just shown that no pod is bound to the Node.
 
 
 def lifetime_request(settings: Settings) -> StopRequest:
@@ -53,6 +58,7 @@ def start(
     job: str = "",
 ) -> ClusterInfo:
     """Returns once the supervisor runs in the background. Raises OwnedError if another has the folder."""
+    relocation.relocate(folder)
     last = newest_lease(folder)
     before = last.owner() if last else None
     with leased(folder, request or lifetime_request(options.settings), job) as (lease, ended), lease.beating():
@@ -78,6 +84,8 @@ def start(
 @contextlib.contextmanager
 def leased(folder: ClusterFolder, request: StopRequest, job: str = "") -> Iterator[tuple[Lease, Stop]]:
     """Yields the lease and how the last owner left the jobs. An error gives the folder up again."""
+    if is_copy(folder):
+        raise HpkError(f"{folder.root} is a copy; `hpk up` makes it a cluster of its own")
     create(folder)
     last = newest_lease(folder)
     owner = last.owner() if last else None
@@ -94,23 +102,32 @@ def _prepare(lease: Lease, options: StartOptions, ended: Stop, wanted: Component
     """Write all that the supervisor and its components will read."""
     folder, previous = lease.cluster, previous_info(lease.cluster)
     if previous:
-        check_change(previous, options.settings, options.backend, jobs_may_run=ended != "drain")
+        check_change(
+            previous,
+            options.settings,
+            options.backend,
+            jobs_may_run=ended != "drain",
+            has_jobs=lambda: bool(relocation.live_jobs(folder)),
+            node_is_empty=options.node_is_empty,
+        )
         remove_sockets(previous)
+    origin = relocation.record_origin(folder)
     addresses = _addresses(folder, options.settings)
     info = ClusterInfo(
         id=cluster_id(folder),
         started=time.time(),
+        version=this_version(),
         host=socket.gethostname(),
         address=addresses[0],
         ports=host.free_ports(previous.ports if previous else None),
         volumes=options.settings.volumes.folder or folder.volumes,
         sockets=host.socket_folder(previous.sockets if previous else None),
-        **vars(options),
+        **{name: value for name, value in vars(options).items() if name in ClusterInfo.model_fields},
     )
     lease.beat()
     write_atomically(folder.info, info.model_dump_json(indent=1).encode(), durable=True)
     config = SupervisorConfig(
-        components=wanted(folder, info),
+        components=_after_controllers(wanted(folder, info), info) if origin.former_homes else wanted(folder, info),
         sockets=str(info.sockets),
         drain=components.drain(folder),
         renew=module_command("hpk.controlplane.credentials", folder.root),
@@ -126,16 +143,11 @@ def _prepare(lease: Lease, options: StartOptions, ended: Stop, wanted: Component
     return info
 
 
-def check_change(previous: ClusterInfo, settings: Settings, backend: str, *, jobs_may_run: bool) -> None:
-    if previous.backend != backend and jobs_may_run:
-        way = "with --local" if previous.backend == "local" else "as Slurm jobs"
-        raise HpkError(f"pods that were started {way} may still be running; end them first with `hpk down`")
-    before = previous.settings.network.service_cidr
-    if before != settings.network.service_cidr and not previous.joined:
-        raise HpkError(
-            f"this cluster's Services have addresses from {before}; set network.service_cidr back to that, "
-            "or start afresh with `hpk delete`"
-        )
+def _after_controllers(wanted: tuple[Component, ...], info: ClusterInfo) -> tuple[Component, ...]:
+    """The controllers give the volumes of a moved home their new paths before they open the webhook's port."""
+    waiting = () if info.joined else ("controller-manager", "kubelet")
+    port = str(info.ports.webhook)
+    return tuple(dataclasses.replace(each, after=port) if each.name in waiting else each for each in wanted)
 
 
 def _environment(info: ClusterInfo) -> dict[str, str]:

@@ -15,6 +15,7 @@ from hpk.controlplane.lease import CLOCK_SKEW, Lease, is_local, newest_lease
 from hpk.controlplane.start import remove_sockets
 from hpk.controlplane.stop import request_stop, stop
 from hpk.state.layout import ClusterFolder, PodFolder
+from hpk.state.origin import displacement
 from hpk.state.volumes import remove_cluster
 
 POLL_SECONDS = 20
@@ -70,7 +71,7 @@ def _abandoned(path: Path, lease: Lease | None) -> bool:
 
 
 def _remove(folder: ClusterFolder) -> None:
-    info = previous_info(folder)
+    info = None if displacement(folder) else previous_info(folder)  # A copy names the original's sockets.
     for last_try in (False, False, False, True):  # a pod that is being killed may still write
         try:
             remove_cluster(folder)

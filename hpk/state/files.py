@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,17 +48,82 @@ def read_record(path: Path, kind: type[T]) -> T | None:
 
 
 def remove_tree(path: Path) -> None:
-    """Remove a folder that containers wrote to: read-only subfolders too, and never through a link."""
-    import shutil  # It costs an agent 5 ms to import, and few agents get here.
+    """Remove a folder that containers wrote to: read-only subfolders too, at any depth, and never through a link.
 
+    What cannot be removed does not stop the rest from going. The first such error is raised at the end.
+    """
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return
-    shutil.rmtree(path, ignore_errors=True)
-    if path.exists():
-        path.chmod(0o700)
-        for parent, folders, _ in os.walk(path):
-            for folder in (Path(parent, name) for name in folders):
-                if not folder.is_symlink():
-                    folder.chmod(0o700)
-        shutil.rmtree(path)
+    errors: list[OSError] = []
+    with _noting(errors, path, ""):
+        _empty_tree(path, errors)
+        path.rmdir()
+    if errors and os.path.lexists(path):
+        raise errors[0]
+
+
+def _empty_tree(path: Path, errors: list[OSError]) -> None:
+    """Neither recursion, paths nor a descriptor for each level would reach far enough, so it climbs back by `..`."""
+    here = _enter(str(path), None)
+    try:
+        levels = [("", os.fstat(here), _unlink_files(here, path, errors))]
+        while levels:
+            name, _, subfolders = levels[-1]
+            if subfolders:
+                with _noting(errors, path, name := subfolders.pop()):
+                    below = _enter(name, here)
+                    os.close(here)
+                    here = below
+                    levels.append((name, os.fstat(here), _unlink_files(here, path, errors)))
+                continue
+            levels.pop()
+            if levels:
+                above = os.open("..", os.O_RDONLY | os.O_DIRECTORY, dir_fd=here)
+                os.close(here)
+                here = above
+                if not os.path.samestat(os.fstat(here), levels[-1][1]):
+                    raise OSError(errno.EBUSY, "a folder was moved while it was being removed", name)
+                with _noting(errors, path, name):
+                    os.rmdir(name, dir_fd=here)
+    finally:
+        os.close(here)
+
+
+def _enter(name: str, parent: int | None) -> int:
+    """Open a folder, with the rights to empty it. It is changed by descriptor, since its name may become a link."""
+    handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        if os.fstat(handle).st_mode & 0o700 != 0o700:
+            with contextlib.suppress(OSError):  # It may be another user's, and yet open to us.
+                os.chmod(f"/proc/self/fd/{handle}", 0o700)
+        return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle)
+    finally:
+        os.close(handle)
+
+
+def _unlink_files(folder: int, top: Path, errors: list[OSError]) -> list[str]:
+    """Returns the names of the subfolders that are not empty."""
+    subfolders = []
+    with _noting(errors, top, ""):
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                try:
+                    os.rmdir(entry.name, dir_fd=folder)
+                except OSError:
+                    subfolders.append(entry.name)
+            else:
+                with _noting(errors, top, entry.name):
+                    os.unlink(entry.name, dir_fd=folder)
+    return subfolders
+
+
+@contextlib.contextmanager
+def _noting(errors: list[OSError], top: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        if not errors:
+            errors.append(OSError(error.errno, error.strerror, f"{name} in {top}" if name else str(top)))

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -17,10 +16,10 @@ from hpk.base.python import module_command
 from hpk.tools.download import CondaChannel
 from hpk.tools.lock import Package, read_lock
 from hpk.tools.paths import USER_PROGRAMS, Tools
+from hpk.tools.rpath import set_rpath
 
 Progress = Callable[[str], None]
 DOWNLOADS_AT_ONCE = 3
-BUILD_RPATH = re.compile(rb"(?<=\0)/[^\0]*_placehold[^\0/]*/lib:")
 
 
 def install(root: Path, progress: Progress = lambda text: None) -> Tools:
@@ -102,20 +101,8 @@ def _unpack(package: Package, archive: Path, draft: Path, prefix: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
             if package.absolute_rpath and not target.is_symlink():
-                _set_rpath(target, prefix)
+                set_rpath(target, prefix)
     shutil.rmtree(whole)
-
-
-def _set_rpath(path: Path, prefix: Path) -> None:
-    """crun runs again from a copy in memory unless its mount is read-only, and there $ORIGIN is of no use."""
-    wanted = b"$ORIGIN/../lib:" + os.fsencode(prefix.absolute() / "lib")
-
-    def replace(old: re.Match[bytes]) -> bytes:
-        # Only the string's head is overwritten, since a linker may have made its tail serve as another string.
-        new = wanted[: len(old[0]) - 1] + b"\0"
-        return new + old[0][len(new) :]
-
-    path.write_bytes(BUILD_RPATH.sub(replace, path.read_bytes()))
 
 
 def _rattler(*arguments: str | Path) -> str:

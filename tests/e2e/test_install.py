@@ -52,6 +52,9 @@ def test_the_launcher_brings_a_python_and_installs_from_a_git_url(folder: Path, 
     assert "Python 3.6." in output
     assert next(home.glob("versions/*/bin/python")).resolve().is_relative_to(home)
 
+    # The command, its Python and its packages all move with the home.
+    home = home.rename(folder / "moved home")
+
     # What a module for another Python leaves behind.
     for name in ("json.py", "asyncio.py", "sitecustomize.py", "libssl.so.3", "libz.so.1"):
         lab.put(f"module/{name}", "raise SystemExit('this is the module')")

@@ -10,11 +10,10 @@ import pytest
 
 from tests.harness.cluster import BUSYBOX, MIRROR, Cluster, pod_manifest, set_flags
 from tests.harness.factory import Factory
-from tests.harness.installing import PACKAGED, as_alice
-from tests.harness.lab import ROOT, Lab
+from tests.harness.installing import install, prepare_upgrade
+from tests.harness.lab import Lab
 from tests.harness.waiting import eventually
 
-RELEASE = "9c25e0d6342cd87b27cb688bc8387f364586a046"
 IMPORTED = "only-imported:1"
 POOL = "old-pool"
 TEMPLATE_VALUES = """
@@ -56,24 +55,17 @@ def folder(module_make: Factory, lab: Lab) -> Path:
     """Has the release in release/, installed into home/ by its own launcher, and the working tree in source/."""
     folder = lab.shared_folder(f"upgrade-{os.getpid()}")
     module_make.callback(shutil.rmtree, folder)
-    for name in ("release", "source"):
-        (folder / name).mkdir()
-    archive = subprocess.run(["git", "-c", f"safe.directory={ROOT}", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"this test needs the repository's whole history: {archive.stderr.decode()}"
-    subprocess.run(["tar", "-x", "-C", folder / "release"], input=archive.stdout, check=True)
-    subprocess.run(["cp", "-a", *PACKAGED, "requirements-dev.txt", folder / "source"], cwd=ROOT, check=True)
-    subprocess.run(["chown", "-R", "alice:", folder], check=True)
+    prepare_upgrade(folder)
     install(folder, "release")
     shutil.copy(folder / "home/bin/hpk", folder / "release-command")
+    subprocess.run(["cp", "-al", folder / "home/venv", folder / "release-venv"], check=True)
     return folder
 
 
 @pytest.fixture
 def old(folder: Path, lab: Lab) -> Iterator[Cluster]:
     """A cluster of the release with one of everything. The tests share a home, since an install takes long."""
-    home = folder / "home"
-    shutil.copy(folder / "release-command", home / "bin/hpk")
-    cluster = Cluster(lab, home=home, env={"PATH": f"{home}/bin:{lab.out('printenv', 'PATH')}"})
+    cluster = release_home(folder, lab)
     try:
         cluster.put("site.sh.j2", TEMPLATE)
         cluster.hpk("up", *flags(cluster))
@@ -81,13 +73,17 @@ def old(folder: Path, lab: Lab) -> Iterator[Cluster]:
         yield cluster
     finally:
         cluster.hpk("delete", "--yes", check=False)
-        shutil.rmtree(home / "images", ignore_errors=True)
+        shutil.rmtree(cluster.home / "images", ignore_errors=True)
 
 
-def install(folder: Path, source: str) -> str:
-    """The lab has no network, so the launcher installs from outside it."""
-    pins = folder / source / "requirements-dev.txt"
-    return as_alice(folder, f"{source}/launch --install", HPK_HOME=folder / "home", PIP_CONSTRAINT=pins)
+def release_home(folder: Path, lab: Lab) -> Cluster:
+    """Undoes the last test's upgrade."""
+    home = folder / "home"
+    shutil.copy(folder / "release-command", home / "bin/hpk")
+    if not (home / "venv").exists():
+        subprocess.run(["cp", "-a", folder / "release-venv", home / "venv"], check=True)
+    (home / "config.yaml").unlink(missing_ok=True)
+    return Cluster(lab, home=home, env={"PATH": f"{home}/bin:{lab.out('printenv', 'PATH')}"})
 
 
 def flags(cluster: Cluster) -> list[str]:
@@ -190,21 +186,24 @@ def assert_everything_goes_on(cluster: Cluster, before: dict[str, tuple]) -> Non
 def test_launch_while_the_cluster_runs(folder: Path, old: Cluster) -> None:
     before, release = identities(old), files_of(old.home / "venv")
     install(folder, "source")
-    versions = files_of(old.home / "versions")
-    old.run(folder / "source/launch", *flags(old))
-    assert files_of(old.home / "venv") == release
-    assert files_of(old.home / "versions") == versions, "the same source was installed twice"
+    versions = files_of(*old.home.glob("versions/[!.]*"))
 
-    # `hpk up` leaves a running control plane alone, so the release's serves the new command until it is restarted.
+    # The release's control plane serves the new command until `hpk up` restarts it.
     old.apply(pod("meanwhile", "echo meanwhile"))
     old.wait_phase("meanwhile", "Succeeded")
     assert old.logs("meanwhile") == "meanwhile\n"
     assert old.exec("running", "echo alive") == "alive"
     assert POOL in old.hpk("pool", "list").stdout
 
-    old.down("--keep-running")
-    old.hpk("up", *flags(old))
+    old.run(folder / "source/launch", *flags(old))
+    assert files_of(old.home / "venv") == release
+    assert files_of(*old.home.glob("versions/[!.]*")) == versions, "the same source was installed twice"
     assert_everything_goes_on(old, before)
+
+    # With the last of its jobs, the release goes. A control plane of this version is left alone.
+    kubelet = old.status()["components"]["kubelet"]["pid"]
+    eventually(lambda: old.hpk("up") and not (old.home / "venv").exists(), what="the release to be removed")
+    assert old.status()["components"]["kubelet"]["pid"] == kubelet
 
 
 def test_down_keep_running_and_then_launch(folder: Path, old: Cluster) -> None:
@@ -213,3 +212,47 @@ def test_down_keep_running_and_then_launch(folder: Path, old: Cluster) -> None:
     install(folder, "source")
     old.run(folder / "source/launch", *flags(old))
     assert_everything_goes_on(old, before)
+
+
+@pytest.fixture
+def small(folder: Path, lab: Lab) -> Iterator[Cluster]:
+    """A home of the release that has yet to be started."""
+    cluster = release_home(folder, lab)
+    yield cluster
+    cluster.hpk("delete", "--yes", check=False)
+
+
+@pytest.mark.slow
+def test_launch_while_the_control_plane_is_a_job(folder: Path, small: Cluster) -> None:
+    small.up({}, "--as-job", "--cpus-per-task=1", "--mem=1G")
+    small.apply(pod_manifest("running", f"{UNTIL_CUE}; echo after"))
+    small.wait_ready("running")
+    job = small.status()["job"]
+    install(folder, "source")
+    small.hpk("up")
+    assert small.status()["job"] not in ("", job)
+    assert (small.home / "venv").exists()
+    small.exec("running", "touch /tmp/cue", check=False)
+    small.wait_phase("running", "Succeeded")
+    eventually(lambda: not (small.home / "venv").exists(), 240, "the release to be removed, with no command run")
+
+
+@pytest.mark.slow
+def test_a_home_of_the_release_is_copied_and_the_copy_is_moved(folder: Path, small: Cluster, make: Factory) -> None:
+    small.up()
+    small.apply(OBJECTS, pod("first", "echo kept >/data/file", "--nodelist=n1"))
+    small.wait_phase("first", "Succeeded")
+    small.down()
+    install(folder, "source")
+    copy, home = Cluster(small.lab, home=folder / "copy"), folder / "moved home"
+    small.run("cp", "-a", small.home, copy.home)
+    assert "is a copy of" in copy.run(copy.home / "bin/hpk", "up").stderr
+    copy.run(copy.home / "bin/hpk", "down")
+    small.run("mv", copy.home, home)
+    moved = make.cluster(home=home, env={"PATH": f"{home}/bin:{small.lab.out('printenv', 'PATH')}"})
+    moved.apply(pod("second", "cat /data/file; echo changed >/data/file", "--nodelist=n1"))
+    moved.wait_phase("second", "Succeeded")
+    assert moved.logs("second") == "kept\n"
+    assert str(home / "versions") in next(moved.state.glob("owners/*/duties.json")).read_text()
+    moved.hpk("delete", "--yes")
+    assert next(small.state.glob("volumes/pvc-*/file")).read_text() == "kept\n"

@@ -1,5 +1,6 @@
 """The launcher keeps versions side by side. pip is a stand-in here; the end-to-end tests use the real one."""
 
+import subprocess
 import types
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def test_a_changed_source_goes_beside_the_last_and_can_be_changed_back(launch, s
     (source / changed).write_text("changed")
     launch.install(home)
     (second,) = versions(home) - first
-    assert first < versions(home) and str(second) in command.read_text()
+    assert first < versions(home) and f"/versions/{second.name}/" in command.read_text()
     (source / changed).write_text(changed)
     launch.install(home)
     assert command.read_text() == script and len(launch.installs) == 2
@@ -81,3 +82,20 @@ def test_an_install_that_was_killed_is_made_again(launch, home):
     (version / "complete").rename(version / "half-written")
     launch.install(home)
     assert len(launch.installs) == 2 and not (version / "half-written").exists()
+
+
+@pytest.mark.parametrize("how", ["mv", "cp -a", "link"])
+def test_the_command_runs_the_version_beside_it(launch, home, how):
+    launch.install(home)
+    new = home.with_name("new")
+    if how == "link":
+        (new / "bin").mkdir(parents=True)
+        (new / "bin/hpk").symlink_to(home / "bin/hpk")
+    else:
+        subprocess.run([*how.split(), home, new], check=True)
+    (version,) = versions(home if how == "link" else new)
+    package = next(version.glob("lib/*/site-packages")) / "hpk.py"
+    package.write_text("import sys; print(sys.prefix)")
+    assert subprocess.check_output([new / "bin/hpk"], text=True) == f"{version}\n"
+    launch.install(version.parents[1])
+    assert len(launch.installs) == 1
