@@ -12,6 +12,7 @@ from hpk.base.records import BadRecordError
 from hpk.base.units import format_duration
 from hpk.commands.home import Home
 from hpk.commands.progress import step, warn
+from hpk.commands.relocate import settle_home
 from hpk.commands.up import Say, bring_up
 from hpk.controlplane import job
 from hpk.controlplane.folder import previous_info
@@ -27,6 +28,7 @@ from hpk.model.plan import Plan
 from hpk.state import spared
 from hpk.state.files import read_record, remove_tree
 from hpk.state.layout import ClusterFolder, PodFolder
+from hpk.state.origin import is_copy, own_ids
 
 REMOTE_WAIT = 180  # NFS can take a minute to show a new file, in each direction
 _UID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -34,7 +36,8 @@ _UID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 def make_backup(folder: ClusterFolder, target: Path | None) -> Path:
     """Returns the file, which without a `target` is one of those that the cluster keeps."""
-    cluster, info, owner = _cluster_id(folder), previous_info(folder), live_owner(folder)
+    cluster, info = _cluster_id(folder), previous_info(folder)
+    owner = None if is_copy(folder) else live_owner(folder)
     if target:
         _check_target(target)
     path = target or backups.new_path(folder)
@@ -85,11 +88,12 @@ def _ask_controllers(folder: ClusterFolder, host: str) -> Path:
 def restore(home: Home, source: Path | None, confirm: Callable[[str], bool], say: Say, *, empty: bool = False) -> None:
     """Nothing is stopped or moved until the whole backup has been read, and the user has agreed."""
     folder = home.cluster
+    settle_home(home)
     cluster, info, chained = _cluster_id(folder), previous_info(folder), job.read_chain(folder)
     home.settings()  # A mistake in them would keep the cluster from starting again.
     rescue(folder)
-    path = None if empty else source or _newest(folder, cluster)
-    header = _checked(path, cluster) if path else Header(cluster, time.time(), 0)
+    path = None if empty else source or _newest(folder)
+    header = _checked(path, folder) if path else Header(cluster, time.time(), 0)
     what = f"{path}, made {format_duration(max(time.time() - header.time, 0))} ago" if path else "none at all"
     if not confirm(f"Replace the cluster's objects with {'those of ' if path else ''}{what}? Jobs go on running."):
         raise HpkError("nothing was changed; answer y, or pass --yes")
@@ -132,10 +136,10 @@ def _cluster_id(folder: ClusterFolder) -> str:
     return cluster or (info.id if info else "")
 
 
-def _newest(folder: ClusterFolder, cluster: str) -> Path:
+def _newest(folder: ClusterFolder) -> Path:
     for path in backups.kept(folder):
         try:
-            _checked(path, cluster)
+            _checked(path, folder)
             return path
         except HpkError as error:
             warn(str(error))
@@ -146,9 +150,9 @@ def _newest(folder: ClusterFolder, cluster: str) -> Path:
     )
 
 
-def _checked(path: Path, cluster: str) -> Header:
-    header = backups.read_header(path)
-    if header.cluster != cluster:
+def _checked(path: Path, folder: ClusterFolder) -> Header:
+    header, cluster = backups.read_header(path), _cluster_id(folder)
+    if header.cluster not in {cluster, *own_ids(folder)}:
         raise HpkError(f"{path} is a backup of another cluster ({header.cluster}, not {cluster})")
     for _ in backups.read_pairs(path):
         pass

@@ -25,6 +25,7 @@ from hpk.controlplane.lease import Lease, OwnedError, is_local, newest_lease
 from hpk.controlplane.relocation import live_jobs
 from hpk.controlplane.start import StartOptions, lifetime_request, start
 from hpk.controlplane.stop import stop
+from hpk.etcd.health import require_intact
 from hpk.slurm.open import require
 from hpk.state.installation import this_version
 from hpk.state.layout import ClusterFolder, PoolFolder
@@ -44,6 +45,7 @@ def bring_up(
     settings = home.settings(assignments)
     check_files(settings)
     running, previous = _running(folder), previous_info(folder)
+    require_intact(folder, running=bool(running))
     if previous:
         _check_change(folder, previous, settings, running, local=local, as_job=as_job)
     home.create()

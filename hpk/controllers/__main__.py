@@ -13,6 +13,7 @@ from hpk.config.cluster import ClusterInfo
 from hpk.controllers import bootstrap, operator
 from hpk.controllers.relocation import repoint_volumes
 from hpk.controllers.scheduler import PodScheduler
+from hpk.etcd import upkeep
 from hpk.kube.api import Api
 from hpk.state.installation import Installation
 from hpk.state.layout import ClusterFolder
@@ -27,10 +28,10 @@ async def serve(folder: ClusterFolder) -> None:
         sweeper = tasks.create_task(_remove_old_versions())
         scheduler = tasks.create_task(PodScheduler(api, info.settings.node.name).run())
         announcer = tasks.create_task(bootstrap.announce(api, info))
+        keeper = tasks.create_task(upkeep.run(folder, info))
         await operator.run(api, folder, info)
-        scheduler.cancel()
-        announcer.cancel()
-        sweeper.cancel()
+        for task in (scheduler, announcer, keeper, sweeper):
+            task.cancel()
 
 
 async def _remove_old_versions() -> None:

@@ -50,7 +50,7 @@ def lack_of_room(folder: ClusterFolder) -> str:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return f"The disk or quota of {folder.root} is full ({error.strerror}). {_WITHOUT_ROOM}"
     if shutil.disk_usage(folder.root).free < ETCD_ROOM:
-        return f"The disk of {folder.root} is nearly full, and etcd takes 64 MiB at a time. {_WITHOUT_ROOM}"
+        return f"The disk of {folder.root} is nearly full. {_WITHOUT_ROOM}"
     return ""
 
 

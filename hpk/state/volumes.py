@@ -7,6 +7,7 @@ from pathlib import Path
 from hpk.state.files import remove_tree
 from hpk.state.layout import ClusterFolder
 from hpk.state.origin import displacement, is_same_file, rehomed
+from hpk.state.spared import require_unused
 
 
 class Volumes:
@@ -25,6 +26,7 @@ class Volumes:
 
     def remove(self, name: str) -> None:
         record = self._records / name
+        require_unused(self._folder, name)
         if record.is_symlink():
             if (path := record.readlink()).name == name:
                 remove_tree(path)
