@@ -51,6 +51,7 @@ class Dependencies:
     tasks: asyncio.TaskGroup
     pods: Informer  # those bound to this Node
     known: dict[str, KnownPod] = field(default_factory=dict)  # by UID
+    unread: set[str] = field(default_factory=set)  # pods whose folders have not been read since the start
     _informers: dict[str, Informer] = field(default_factory=dict)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

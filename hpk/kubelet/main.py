@@ -126,8 +126,10 @@ async def _serve(kubelet: _Kubelet) -> None:
     deps, workers = kubelet.deps, kubelet.workers
     for uid, plan in workers.plans().items():
         kubelet.network.adopt(uid, plan.network)
+    unread = set(deps.unread)
     await kubelet.planner.start()
     await deps.pods.synced.wait()
+    await kubelet.network.reserve(unread)
     workers.follow()
     await deps.links.start(deps.info.ports.link)
     await app.start(deps)

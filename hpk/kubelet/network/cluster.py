@@ -3,13 +3,14 @@
 import asyncio
 import dataclasses
 import logging
+from collections.abc import Iterable
 
 from hpk.base import records
 from hpk.base.addresses import nth
 from hpk.base.records import Json
 from hpk.base.threads import in_thread
 from hpk.kubelet.dependencies import Dependencies
-from hpk.kubelet.network import planning
+from hpk.kubelet.network import addresses, planning
 from hpk.kubelet.network.directory import NOTHING, DirectoryPublisher, Members, read_entries
 from hpk.kubelet.network.proxy import NetworkProxy
 from hpk.kubelet.network.services import HomeEndpoints, Names, Services, cluster_ip_of
@@ -56,6 +57,7 @@ class ClusterNetwork:
         deps.links.subscribe(self._on_message)
         deps.spawn(self._publisher.write_files())
         deps.spawn(self._keep_hosts())
+        deps.spawn(addresses.keep(deps.folder.addresses, self._members))
         asyncio.get_running_loop().call_later(INHERITANCE, self._publisher.drop_inherited)
         if self._common.mode != "overlay":
             self._ensure_hosts()
@@ -90,6 +92,13 @@ class ClusterNetwork:
     def adopt(self, uid: str, plan: NetworkPlan) -> None:
         if plan.ip:
             self._members.adopt(uid, plan.member_ips or (plan.ip,))
+
+    async def reserve(self, uids: Iterable[str]) -> None:
+        """Hold the addresses of pods whose plans have not been read. Call it before any pod is planned."""
+        pods = (pod for pod in self._deps.pods.objects.values() if not pod["spec"].get("hostNetwork"))
+        shown = {pod["metadata"]["uid"]: pod.get("status", {}).get("podIP", "") for pod in pods}
+        if self._common.mode == "overlay":
+            await addresses.reserve(self._deps.folder.addresses, self._members, {uid: shown.get(uid, "") for uid in uids})
 
     def api_address(self, plan: NetworkPlan) -> tuple[str, int]:
         if plan.mode == "overlay":
@@ -193,4 +202,4 @@ class ClusterNetwork:
 
 
 def _merged(groups: dict[str, Names]) -> Names:
-    return {name: addresses for names in groups.values() for name, addresses in names.items()}
+    return {name: ips for names in groups.values() for name, ips in names.items()}

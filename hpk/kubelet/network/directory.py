@@ -123,6 +123,7 @@ class _Holding:
 class Members:
     def __init__(self, cidr: str, publisher: DirectoryPublisher) -> None:
         self.owners: dict[str, str] = {}  # by address
+        self.assigned = asyncio.Event()  # set whenever an address is given out
         self._cidr, self._publisher = cidr, publisher
         self._range = span(cidr)[2:-1]  # The first usable address is the gateway's.
         self._last = -1
@@ -141,7 +142,15 @@ class Members:
             ips = self._free(count)
             self._members[owner] = _Holding(ips)
             self.owners.update(dict.fromkeys(ips, owner))
+            self.assigned.set()
         return self._members[owner].ips
+
+    def addresses(self) -> dict[str, tuple[str, ...]]:
+        return {owner: member.ips for owner, member in self._members.items()}
+
+    def skip_ahead(self) -> None:
+        """For when a pod's address is unknown. They are given out in order, so it is near those that are known."""
+        self._last += len(self._range) // 2
 
     def identify(self, owner: str, identity: PodIdentity) -> None:
         self._members[owner].identity = identity

@@ -31,6 +31,7 @@ from hpk.state.layout import PodFolder
 log = logging.getLogger(__name__)
 
 STORE_RETRY = 2
+ADOPT_WAIT = 3  # seconds for which the kubelet's start waits for a pod's folder
 _CALL_THE_API = (Do.PLAN, Do.PUBLISH, Do.DELETE_POD)
 _ORDINARY_WAITS = ("SlurmPending", "JobCap", "SubmissionPaced", "PoolFull", "PoolStarting")
 
@@ -71,17 +72,35 @@ class Worker:
     # News.
 
     async def adopt(self) -> None:
-        """Read what an earlier kubelet left in the folder."""
+        """Read what an earlier kubelet left in the folder. If that takes long, it goes on while this pod alone waits."""
+        self._deps.unread.add(self._uid)
+        await asyncio.wait([self._deps.spawn(self._read_what_is_left())], timeout=ADOPT_WAIT)
+
+    async def _read_what_is_left(self) -> None:
         facts, backoff = self.facts, Backoff(0.1, 10)
         while True:
             try:
-                facts.plan = await in_thread(files.read_plan, self.folder)
+                plan = await in_thread(files.read_plan, self.folder)
                 break
             except OSError as error:  # To plan the pod afresh could give it a second address.
                 log.warning("pod %s: %s", self._uid, error)
+                self._emit("adopt", Cause("StateFolderError", f"Cannot read {self.folder.plan}: {error.strerror}"))
                 await asyncio.sleep(backoff.next())
-        facts.report, facts.folder = await in_thread(files.read_news, self.folder, job_ended=False)
-        facts.stop = facts.plan.stop if facts.plan else None
+        report, facts.folder = await in_thread(files.read_news, self.folder, job_ended=False)
+        facts.plan, facts.stop = plan, plan.stop if plan else None
+        if report and not (facts.report and facts.report.sequence >= report.sequence):  # The link may have been faster.
+            facts.report = report
+            self._take_over_report()
+        self._deps.unread.discard(self._uid)
+        self._send_plan()
+        self._wake(self._uid)
+
+    def _take_over_report(self) -> None:
+        """The last kubelet has emitted the report's Events, if it got as far as writing the status."""
+        pod, report = self.facts.pod, self.facts.report
+        if pod and report:
+            self._events.relay(pod, report, quietly=has_run(pod))
+            self._planner.observe(self._uid, report)
 
     def see_pod(self, pod: Json) -> None:
         facts, old = self.facts, self.facts.pod
@@ -90,9 +109,7 @@ class Worker:
         facts.pod = pod
         if not old:
             facts.seen_at = time.time()
-            if facts.report:  # The last kubelet has emitted its Events, if it got as far as writing the status.
-                self._events.relay(pod, facts.report, quietly=has_run(pod))
-                self._planner.observe(self._uid, facts.report)
+            self._take_over_report()
         elif triggers.pod_changed(old, pod):
             facts.plan_at = 0
 
@@ -131,6 +148,8 @@ class Worker:
 
         Only calls to the API server wait for a `turn`, so a pod whose folder hangs takes no turn from the others.
         """
+        if self._uid in self._deps.unread:
+            return math.inf
         self.facts.published = False
         while not isinstance(action := self._decide(), Sleep):
             if action in _CALL_THE_API:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 from random import Random
 
 from hpk.backends.router import Router
@@ -22,7 +23,7 @@ from tests.unit.slurm.fake import FakeSlurm
 
 class Images:
     def find(self, name):
-        return IMAGE
+        return replace(IMAGE, path=__file__)  # The kubelet checks that the file is there.
 
 
 class Network:
