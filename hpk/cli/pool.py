@@ -49,7 +49,13 @@ def _row(pool: PoolSummary) -> tuple[object, ...]:
         return pool.name, job.id or "-", "Waiting", *"------"
     used, held = _sums([booking for step in pool.steps for booking in step.bookings]), _sums(allocation.nodes)
     return (
-        *(pool.name, job.id, "Ending" if pool.ending else "Ready", job.node, len(pool.steps)),
+        *(
+            pool.name,
+            job.id,
+            "Ending" if pool.ending else "Suspended" if job.suspended else "Ready",
+            job.node,
+            len(pool.steps),
+        ),
         f"{used[0] / 1000:g}/{held[0] // 1000}",
         f"{format_size(used[1])}/{format_size(held[1])}",
         f"{used[2]}/{held[2]}",

@@ -59,7 +59,7 @@ def list_pools(cluster: ClusterFolder) -> Iterator[PoolSummary]:
     for folder in pools:
         state = read_state(folder)
         has_time = state.allocation and state.allocation.has_time(30, 0, time.time())
-        ending = folder.stop.exists() or state.job.state != "RUNNING" or not has_time
+        ending = folder.stop.exists() or not (state.job.state == "RUNNING" or state.job.suspended) or not has_time
         steps = [record for record in records if record and record.alive and record.pool == folder.uid]
         yield PoolSummary(folder.name, state, ending, steps)
 

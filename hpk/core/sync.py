@@ -33,7 +33,8 @@ LINGER = 60  # how long a job may outlast its pod, since a job that ends by itse
 LAST_READERS = 3  # a deleted pod's logs stay this long for those who follow them
 LOST = Cause("StateLost", "The pod has run, but its files in the state folder are gone, so hpk will not run it again.")
 _NO_IMAGE = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
-_FROM_OUTSIDE = ("Cancelled", "Preempted", "TimeLimit", "BudgetExhausted", TERMINATED)  # These say nothing of a node.
+# These failures say nothing of a node.
+_FROM_OUTSIDE = ("Cancelled", "Preempted", "TimeLimit", "BudgetExhausted", TERMINATED, DEADLINE.reason)
 
 Milestone = Literal["queued", "starting", "reported", "finished", "ended", "over", "gone"]
 
@@ -236,10 +237,11 @@ def _lacks_image(facts: PodFacts) -> Cause | None:
     planned, job, report = facts.planned, facts.job, facts.report
     if planned.ready or not job or not facts.has_job or facts.finished or facts.stop:
         return None
-    idle = not _has_runs(report) if report else job.phase == "held"
-    first = facts.plan.containers[0] if facts.plan else None
-    names = [first.name] if first and first.role != "main" else list(planned.blocked)
-    causes = [planned.blocked[name] for name in names if name in planned.blocked]
+    first = next(iter(facts.plan.containers), None) if facts.plan else None
+    names = [name for name in planned.blocked if not first or first.role == "main" or name == first.name]
+    causes = [planned.blocked[name] for name in names]
+    stuck = report and not _has_runs(report) and all(report.container(name).waiting for name in names)
+    idle = stuck or job.phase == "held"
     if idle and causes and all(cause.reason in _NO_IMAGE for cause in causes):
         return Cause(IMAGE_MISSING, f"The pod gives up its job until it has an image. {causes[0].message}")
     return None
@@ -278,8 +280,11 @@ def start_of(facts: PodFacts) -> Start | None:
     about, job, report = facts.pod["metadata"], facts.job, facts.report
     owner = _controller(facts.pod)
     uid, name = (owner["uid"], f"{owner['kind']} {about['namespace']}/{owner['name']}") if owner else ("", "")
-    if report and any(each.run and each.run.reason != "StartError" for each in report.containers):
+    runs = [each.run for each in report.containers if each.run] if report else []
+    if report and any(run.reason != "StartError" for run in runs):
         return Start(uid, name, report.node)
+    if report and (full := next((run for run in runs if "no space left" in run.message.lower()), None)):
+        return Start(uid, name, report.node, Cause(full.reason, full.message))  # Other such errors are the pod's own.
     if not (failure := _early_failure(facts)):
         return None
     node = (
@@ -295,6 +300,8 @@ def _controller(pod: Json) -> Json | None:
 def _early_failure(facts: PodFacts) -> Cause | None:
     """Why the pod's job ended before any container had started, if it did."""
     if facts.stop or not facts.job or facts.job.phase == "refused" or _has_runs(facts.report):
+        return None
+    if facts.folder.exit_status == 0 and not facts.finished:  # The agent ended well, and only its report is lost.
         return None
     return facts.outcome.failure if facts.outcome and facts.pod and not has_run(facts.pod) else None
 

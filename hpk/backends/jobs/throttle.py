@@ -22,6 +22,13 @@ class _Gate:
     until: float
 
 
+@dataclass
+class _Setback:
+    scope: Scope
+    at: float
+    overtaken: bool  # Another kind of job in that scope has been accepted since.
+
+
 class Throttle:
     """One refusal closes a gate on all jobs that would meet the same refusal, and only one of them tries again."""
 
@@ -30,9 +37,7 @@ class Throttle:
         self._bucket = Bucket(60 / per_minute, max(per_minute // 30, 1))
         self._paced = Cause("SubmissionPaced", f"waiting for its turn: slurm.submits_per_minute is {per_minute}")
         self._gates: dict[Hashable, _Gate] = {}
-        self._blocked: dict[
-            JobKind, tuple[Scope, bool]
-        ] = {}  # each kind's last setback, and whether others got past it
+        self._setbacks: dict[JobKind, _Setback] = {}
 
     def next(self, now: float) -> Lane[JobKind] | float:
         """The lane whose first entry is to be submitted now, or else the time at which to ask again."""
@@ -61,17 +66,16 @@ class Throttle:
         names = _gate_names(kind).values()
         for name in names:
             self._gates.pop(name, None)
-        self._blocked = {
-            other: (scope, passed or _gate_names(other)[scope] in names)
-            for other, (scope, passed) in self._blocked.items()
-            if other != kind and other in self._line.jobs
-        }
+        self._setbacks.pop(kind, None)
+        for other, setback in self._setbacks.items():
+            setback.overtaken |= _gate_names(other)[setback.scope] in names
 
     def block(self, kind: JobKind, scope: Scope, cause: Cause, now: float) -> None:
         """If other kinds have been accepted since this one last met the same answer, the answer is for it alone."""
-        alone = self._blocked.get(kind) == (scope, True)
-        if scope != "request":
-            self._blocked[kind] = scope, alone
+        self._setbacks = {other: each for other, each in self._setbacks.items() if each.at > now - 600}
+        last = self._setbacks.get(kind)
+        alone = last is not None and last.scope == scope and last.overtaken
+        self._setbacks[kind] = _Setback(scope, now, alone)
         name = _gate_names(kind)["request" if alone else scope]
         self._gates = {name: gate for name, gate in self._gates.items() if gate.until > now - 600}
         delay = longer(self._gates[name].delay if name in self._gates else 0, *_DELAYS[scope])

@@ -188,6 +188,7 @@ class Steps:
             record = replace(entry.record, job=running.job) if child else entry.record
             if child is True:
                 self._stages[entry.key] = "relayed"
+                self.wake()
             elif child:
                 self._children[entry.key], self._stages[entry.key] = child.pid, "attended"
                 watch(child, lambda code: self._exited(entry, child.pid, code))

@@ -98,7 +98,9 @@ class ClusterNetwork:
         pods = (pod for pod in self._deps.pods.objects.values() if not pod["spec"].get("hostNetwork"))
         shown = {pod["metadata"]["uid"]: pod.get("status", {}).get("podIP", "") for pod in pods}
         if self._common.mode == "overlay":
-            await addresses.reserve(self._deps.folder.addresses, self._members, {uid: shown.get(uid, "") for uid in uids})
+            await addresses.reserve(
+                self._deps.folder.addresses, self._members, {uid: shown.get(uid, "") for uid in uids}
+            )
 
     def api_address(self, plan: NetworkPlan) -> tuple[str, int]:
         if plan.mode == "overlay":

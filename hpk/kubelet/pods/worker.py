@@ -72,7 +72,7 @@ class Worker:
     # News.
 
     async def adopt(self) -> None:
-        """Read what an earlier kubelet left in the folder. If that takes long, it goes on while this pod alone waits."""
+        """Read what an earlier kubelet left in the folder. If that takes long, this pod alone waits for it."""
         self._deps.unread.add(self._uid)
         await asyncio.wait([self._deps.spawn(self._read_what_is_left())], timeout=ADOPT_WAIT)
 

@@ -1,6 +1,8 @@
 """Back-off for owners whose jobs die early, failing nodes, and steps that Slurm does not list or will not start."""
 
+import contextlib
 import os
+import shlex
 import subprocess
 
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpk.backends.health import Health, steered
+from hpk.base.python import PACKAGE
 from hpk.model.cause import Cause
 from hpk.model.job import Start
 from hpk.model.site import NodeKind, Partition, Site, host_set
@@ -132,9 +135,29 @@ def test_the_census_finds_the_steps_of_its_own_job():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"HPK_JOB_ID": f"{job}.7"}):
         for asked, steps in ((job, {f"{job}.7"}), (job[1:], set())):
             done = subprocess.run(
-                ["/bin/bash", "-c", srun.CENSUS], env={"SLURM_JOB_ID": asked}, capture_output=True, text=True, check=True
+                ["/bin/bash", "-c", srun.CENSUS],
+                env={"SLURM_JOB_ID": asked},
+                capture_output=True,
+                text=True,
+                check=True,
             )
             assert srun.read_census(Result(0, done.stdout)) == {*steps, f"{asked}.searched"}
+
+
+@pytest.mark.parametrize(("nodes", "has_step", "ends"), [(1, False, True), (1, True, False), (2, False, False)])
+def test_a_pools_script_ends_only_once_every_node_is_found_empty(tmp_path, nodes, has_step, ends):
+    job, script = f"8{os.getpid()}", tmp_path / "job.sh"
+    head = f"pool={tmp_path} patience=0 census={shlex.quote(srun.CENSUS)} everywhere=(false)\n"
+    script.write_text(head + (PACKAGE / "templates/pool.sh").read_text())
+    variables = {"SLURM_JOB_ID": job, "SLURM_JOB_NUM_NODES": str(nodes), "PATH": os.defpath}
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"HPK_JOB_ID": f"{job}.0" if has_step else ""}),
+        subprocess.Popen(["bash", script], env=variables) as pool,
+    ):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            pool.wait(60 if ends else 2)
+        pool.terminate()
+        assert pool.wait(60) == (0 if ends else 143)
 
 
 @pytest.mark.parametrize("takes_requests", [True, False])
