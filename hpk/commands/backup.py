@@ -144,9 +144,8 @@ def _newest(folder: ClusterFolder) -> Path:
         except HpkError as error:
             warn(str(error))
     raise HpkError(
-        f"there is no backup to restore in {folder.backups}. Name a file from `hpk backup`, or put {folder.etcd} back "
-        "from your site's backup, or go on without the objects with `hpk restore --empty`, which keeps jobs, logs and "
-        "volumes."
+        f"there is no backup to restore in {folder.backups}. Name a file from `hpk backup`, or go on without the "
+        "objects with `hpk restore --empty`, which keeps jobs, logs and volumes."
     )
 
 

@@ -12,13 +12,14 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 from hpk.base import records
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
+from hpk.core.upkeep import EtcdStatus
 from hpk.etcd import store
 from hpk.etcd.bolt import DamagedError, Pair
-from hpk.etcd.client import Etcd
 from hpk.state.layout import ClusterFolder
 
 _FORMAT = b"hpk backup 1\n"
@@ -31,6 +32,14 @@ class Header:
     cluster: str  # its id
     time: float
     revision: int
+
+
+class Running(Protocol):
+    """What is needed of hpk.etcd.client, which etcd's launcher would take long to import."""
+
+    def status(self) -> EtcdStatus: ...
+
+    def contents(self, revision: int) -> Iterable[Pair]: ...
 
 
 def write(path: Path, header: Header, pairs: Iterable[Pair]) -> None:
@@ -107,7 +116,7 @@ def prune(folder: ClusterFolder, count: int) -> None:
                 draft.unlink()
 
 
-def from_running(etcd: Etcd, cluster: str, path: Path) -> None:
+def from_running(etcd: Running, cluster: str, path: Path) -> None:
     revision = etcd.status().revision
     write(path, Header(cluster, time.time(), revision), etcd.contents(revision))
 

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from hpk.base.errors import HpkError
 from hpk.base.libc import LIBC, checked, prctl
-from hpk.etcd import store
+from hpk.etcd import backups, store
 from hpk.etcd.health import require_intact
+from hpk.state import spared
 from hpk.state.layout import ClusterFolder
 
 ETCD_CLIENTS, ETCD_PEERS = "etcd:0", "etcd-peers:0"  # names of Unix sockets; etcd insists that they look like this
@@ -27,8 +28,8 @@ def main() -> None:
     folder, command = ClusterFolder(Path(sys.argv[1])), sys.argv[2:]
     try:
         if f"--data-dir={folder.etcd}" in command:  # A temporary cluster keeps its objects elsewhere.
-            require_intact(folder)
-    except HpkError as error:
+            check_files(folder)
+    except (HpkError, OSError) as error:
         sys.exit(f"error: {error}")
     size = 0
     with contextlib.suppress(OSError):
@@ -39,6 +40,15 @@ def main() -> None:
         _skip_preallocation()
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     os.execv(command[0], [*command, f"--quota-backend-bytes={quota(size, address_space)}"])
+
+
+def check_files(folder: ClusterFolder) -> None:
+    """Files that are older than a backup may be a copy that someone has put back, which lacks the newer pods."""
+    revision = require_intact(folder)
+    for path in backups.kept(folder)[:1]:
+        with contextlib.suppress(HpkError):
+            if revision is not None and revision < backups.read_header(path).revision:
+                spared.spare_all(folder)
 
 
 def quota(size: int, address_space: int) -> int:

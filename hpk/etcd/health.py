@@ -10,18 +10,22 @@ from hpk.etcd.bolt import DamagedError
 from hpk.state.layout import ClusterFolder
 
 
-def require_intact(folder: ClusterFolder, *, running: bool = False) -> None:
-    """Raise HpkError if a cluster that has run has lost its objects. `running` says that etcd may be writing."""
+def require_intact(folder: ClusterFolder, *, running: bool = False) -> int | None:
+    """Raise HpkError if a cluster that has run has lost its objects. Returns their revision, if it has read them.
+
+    `running` says that etcd may be writing.
+    """
     if not _has_run(folder) or (running and store.is_present(folder.etcd)):
-        return
+        return None
     copy = folder.etcd.with_suffix(".new")  # A start that died between two renames has left the files there.
     data = copy if copy.exists() and not folder.etcd.exists() else folder.etcd
     before = _modified(data)
     try:
-        store.verify(data)
+        return store.verify(data)
     except DamagedError as error:
         if _modified(data) == before:  # Otherwise another `hpk up` has started etcd meanwhile.
             raise HpkError(_advice(folder, str(error))) from error
+        return None
 
 
 def _advice(folder: ClusterFolder, damage: str) -> str:

@@ -20,12 +20,16 @@ _KEY, _CREATED, _MODIFIED, _VERSION, _VALUE, _LEASE = range(1, 7)  # the fields 
 _LOG_ENTRY, _LOG_CHECKSUM = 2, 4  # kinds of record
 
 
-def verify(data: Path) -> None:
-    """Read all of the database and the newest file of the log, and see that they belong together."""
+def verify(data: Path) -> int:
+    """Read all of the database and the newest file of the log, see that they belong together, and give the revision."""
     with _database(data) as buckets:
-        for _ in _revisions(buckets):
-            pass
+        revision = max((each for each, _ in _revisions(buckets)), default=b"")
         applied = int.from_bytes(dict(buckets[b"meta"]).get(b"consistent_index", b""))
+    _verify_log(data, applied)
+    return int.from_bytes(revision[:8])
+
+
+def _verify_log(data: Path, applied: int) -> None:
     logs = sorted((data / LOG).glob("*.wal"))
     if not logs:
         if applied:  # Otherwise `create` has just made it.

@@ -1,4 +1,4 @@
-"""etcd is lost, damaged and overfilled, in one cluster. The tests build on each other's backups, in order."""
+"""etcd is lost, damaged and overfilled, in one cluster."""
 
 import json
 import shutil
@@ -26,6 +26,8 @@ etcd._call("maintenance/alarm", {"action": "ACTIVATE", "memberID": member, "alar
 def site(module_make: Factory) -> Cluster:
     cluster = module_make.cluster(start=False)
     cluster.run(*LIMITED, "hpk", "up", *set_flags({**MIRROR, "cluster.backups": 2}))
+    cluster.apply(claim("shared"), writer("steady", "shared"))
+    cluster.wait_ready("steady")
     return cluster
 
 
@@ -69,8 +71,6 @@ def test_an_empty_cluster_is_small(site: Cluster) -> None:
 
 
 def test_lost_or_damaged_files_are_refused_and_the_backup_of_down_brings_all_back(site: Cluster) -> None:
-    site.apply(claim("shared"), writer("steady", "shared"))
-    site.wait_ready("steady")
     job = site.job_id("steady")
     site.api(CONFIG_MAPS, "POST", {"metadata": {"name": "last"}, "data": {"text": "x" * 900_000}})
     seen = version(site)
@@ -145,3 +145,33 @@ def test_the_alarm_is_cleared_and_the_room_given_back(site: Cluster) -> None:
     eventually(lambda: "cleared its alarm" in " ".join(site.status()["notices"]))
     site.api(f"{CONFIG_MAPS}/large", "DELETE")
     assert outside(site, "etcd/member/snap/db").stat().st_blocks * 512 < 10 << 20
+
+
+@pytest.mark.slow
+def test_large_updates_leave_nothing_behind(site: Cluster) -> None:
+    def memory() -> int:
+        pid = site.status()["components"]["etcd"]["pid"]
+        return int(site.run("ps", "-o", "rss=", "-p", pid).stdout) << 10
+
+    site.api(CONFIG_MAPS, "POST", {"metadata": {"name": "churn"}})
+    for number in range(200):
+        site.api(f"{CONFIG_MAPS}/churn", "PATCH", {"data": {"text": str(number).ljust(1_000_000)}})
+    site.api(f"{CONFIG_MAPS}/churn", "DELETE")
+    eventually(lambda: taken(outside(site, "etcd")) < 110 << 20, 300)
+    eventually(lambda: memory() < 150 << 20, 600)
+
+
+@pytest.mark.slow
+def test_a_cluster_without_backups_can_go_on_empty(make: Factory) -> None:
+    cluster = make.cluster({"cluster.backups": 0})
+    cluster.apply(pod_manifest("steady"))
+    cluster.wait_ready("steady")
+    job = cluster.job_id("steady")
+    cluster.down("--keep-running")
+    shutil.rmtree(outside(cluster, "etcd"))
+    for command in (["up"], ["restore", "--yes"]):
+        assert "hpk restore --empty" in cluster.hpk(*command, check=False).stderr
+    assert f"job {job} (running)" in cluster.hpk("restore", "--yes", "--empty").stdout
+    assert not cluster.pods() and job in [row[0] for row in cluster.lab.jobs()]
+    cluster.down()
+    assert job not in [row[0] for row in cluster.lab.jobs()]

@@ -17,8 +17,9 @@ from hpk.base.errors import HpkError
 from hpk.commands.backup import make_backup, restore
 from hpk.commands.home import Home
 from hpk.etcd import backups, bolt, store
-from hpk.etcd.guard import quota
+from hpk.etcd.guard import check_files, quota
 from hpk.etcd.health import require_intact
+from hpk.state import spared
 from hpk.state.layout import ClusterFolder
 
 PAIRS = [(b"/registry/%d" % number, Random(number).randbytes(number * 7)) for number in range(300)]
@@ -123,6 +124,15 @@ def test_what_a_crash_leaves_is_not_damage(folder: ClusterFolder) -> None:
     require_intact(folder)
     folder.etcd.rename(folder.etcd.with_suffix(".new"))
     require_intact(folder)
+
+
+def test_an_older_copy_of_the_files_is_no_evidence_that_pods_were_deleted(folder: ClusterFolder) -> None:
+    make_backup(folder, None)
+    check_files(folder)
+    assert not spared.uids(folder)
+    backups.write(backups.new_path(folder), backups.Header("c1", 1.0, 500), PAIRS)
+    check_files(folder)
+    assert spared.uids(folder) == {"uid"}
 
 
 def test_a_cluster_that_never_ran_may_start(tmp_path: Path) -> None:
