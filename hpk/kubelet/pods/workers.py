@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import time
 from dataclasses import dataclass, field
 
@@ -100,7 +101,8 @@ class Workers:
         folder.pods.mkdir(mode=0o700, exist_ok=True)
         with contextlib.suppress(OSError):
             remove_tree(folder.trash)
-        return [entry.name for entry in folder.pods.iterdir() if entry.is_dir()]
+        with os.scandir(folder.pods) as entries:  # The listing tells the type, so no pod's own folder is touched.
+            return [entry.name for entry in entries if entry.is_dir()]
 
     async def _announce_spared(self) -> None:
         """Say which jobs are left alone, for as long as there are any."""
