@@ -57,6 +57,7 @@ class Upkeep:
         self._lasting = info.backend != "allocation"  # A temporary cluster ends with its job.
         self._floor = 0
         self._marked: EtcdStatus | None = None  # what the next round compacts to, when watchers have caught up
+        self._calm = 0
         self._changes_then = 0  # when etcd was last seen small
         self._withdraw_at = 0.0
         self._backup_at: float | None = None
@@ -96,11 +97,12 @@ class Upkeep:
             self._relieve(status)
         elif marked:
             self._etcd.compact(marked.revision)
-            if status.used > marked.used + SLACK // 4:  # The writing goes on.
-                self._marked = status
+            # In one round the writing may just make up for the last compaction, so it takes two calm ones to stop.
+            self._calm = self._calm + 1 if abs(status.used - marked.used) < SLACK // 4 else 0
+            self._marked = status if self._calm < 2 else None
             self._floor = self._etcd.status().used
         elif history_has_grown(status, self._floor):
-            self._marked = status
+            self._marked, self._calm = status, 0
         elif is_hollow(status):
             sizes = self._defragment(status)
             self._say(f"etcd had grown, so hpk compacted and defragmented it {sizes}.")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from hpk.config.settings import Settings
-from hpk.core.upkeep import SLACK, EtcdStatus
+from hpk.core.upkeep import EtcdStatus
 from hpk.etcd import backups, store
 from hpk.etcd.upkeep import Upkeep
 from hpk.state.layout import ClusterFolder
@@ -61,7 +61,7 @@ def upkeep_of(folder: ClusterFolder, etcd: Model, **cluster: object) -> Upkeep:
     return Upkeep(folder, info, etcd)
 
 
-def rounds(upkeep: Upkeep, count: int = 5) -> None:
+def rounds(upkeep: Upkeep, count: int = 7) -> None:
     for _ in range(count):
         upkeep.shrink()
 
@@ -70,11 +70,11 @@ def rounds(upkeep: Upkeep, count: int = 5) -> None:
 def test_after_any_bursts_etcd_becomes_small_and_is_then_left_in_peace(folder: ClusterFolder, seed: int) -> None:
     etcd, random = Model(), Random(seed)
     upkeep = upkeep_of(folder, etcd)
-    for count in [*(random.choice([0, 1, 10, 90]) for _ in range(12)), 200]:
+    for count in [*(random.choice([0, 1, 10, 90]) for _ in range(12)), 200, 24]:
         etcd.update(count)
         upkeep.shrink()
     rounds(upkeep)
-    assert etcd.size <= etcd.live + 2 * SLACK
+    assert etcd.size == etcd.live
     assert "compacted and defragmented" in read_notices(folder)["etcd-size"]
     assert etcd.calls.count("empty change") > 5000
     etcd.calls.clear()
@@ -90,7 +90,7 @@ def test_ordinary_use_costs_no_history_and_no_empty_changes(folder: ClusterFolde
     assert not etcd.calls
     etcd.update(20_000, 4000)
     rounds(upkeep)
-    assert etcd.calls == ["compact", "defragment"]
+    assert set(etcd.calls) == {"compact", "defragment"}
 
 
 @pytest.mark.parametrize("live", [MB, 200 * MB])
