@@ -18,6 +18,7 @@ from hpk.agent.probes.prober import Prober, run_handler, run_hook
 from hpk.agent.runtime.interface import NotReadyError, RunningContainer, Runtime, StartError
 from hpk.agent.uplink import Reporter
 from hpk.base.frozen import frozen
+from hpk.base.shortage import SHORTAGE, is_shortage, short_of_tasks
 from hpk.core.lifecycle.actions import Observed, next_backoff
 from hpk.model.cause import Cause
 from hpk.model.plan import HOST_IP, POD_IP, Container, Handler, Plan, Probe
@@ -105,11 +106,8 @@ class ContainerRunner:
         pod, last = self._pod, self.observed.run
         assert spec.image
         run = Run(last.attempt + 1 if last else spec.first_attempt, spec.image_name, spec.image.id, time.time())
-        target = pod.running.get(spec.target)
         try:
-            if spec.target and not target:
-                raise NotReadyError("CreateContainerError", f"its target, container {spec.target}, is not running")
-            process = await pod.runtime.start(spec, run.attempt, target[0] if target else None)
+            process = await self._start(spec, run.attempt)
         except NotReadyError as error:
             self.problem = error.cause
             pod.reporter.event("Failed", f"Error: {error}", self.name, warning=True)
@@ -123,6 +121,19 @@ class ContainerRunner:
             await self._supervise(plan, spec, run, process)
         self.idle.set()
         pod.changed()
+
+    async def _start(self, spec: Container, attempt: int) -> RunningContainer:
+        target = self._pod.running.get(spec.target)
+        if spec.target and not target:
+            raise NotReadyError("CreateContainerError", f"its target, container {spec.target}, is not running")
+        # A start that fails for want of tasks is not a run. With Apptainer it would look like one, so ask first.
+        if not short_of_tasks():
+            try:
+                return await self._pod.runtime.start(spec, attempt, target[0] if target else None)
+            except StartError as error:
+                if not is_shortage(error):
+                    raise
+        raise NotReadyError("CreateContainerError", SHORTAGE)
 
     async def _supervise(self, plan: Plan, spec: Container, run: Run, process: RunningContainer) -> None:
         pod = self._pod

@@ -6,13 +6,16 @@ import resource
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 from typing import NoReturn
 
 from hpk.agent.pod import Pod
-from hpk.agent.runtime.node.scratch import relay_signals
+from hpk.agent.runtime.node.scratch import BatchScript
 from hpk.agent.uplink import Reporter, Uplink
 from hpk.base.errors import HpkError
+from hpk.base.shortage import RETRY_SECONDS, short_of_tasks
+from hpk.core.lifecycle.result import job_status
 from hpk.model.cause import Cause
 from hpk.model.plan import Plan
 from hpk.model.report import TERMINATED, TIME_LIMIT
@@ -22,7 +25,9 @@ from hpk.state.layout import PodFolder
 
 TWIN = 75  # the exit status when another job has the pod
 PLAN_WAIT = 120  # for a shared filesystem to show the plan on this node
-SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGCONT)
+TASKS_WAIT = 60  # for the user to have the tasks that the batch script needs to clear up
+ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT, *ENDING)
 
 
 def main() -> NoReturn:
@@ -37,8 +42,13 @@ def main() -> NoReturn:
             os._exit(TWIN)
     except (HpkError, OSError) as error:
         sys.exit(f"hpk: {error}")
-    asyncio.new_event_loop().run_until_complete(_run(folder, scratch, plan, job))
-    sys.stderr.flush()
+    script = BatchScript(scratch)
+    status = asyncio.new_event_loop().run_until_complete(_run(folder, scratch, plan, job, script))
+    deadline = time.monotonic() + TASKS_WAIT
+    while short_of_tasks() and time.monotonic() < deadline:  # bash gives up on a fork after 15 s.
+        time.sleep(RETRY_SECONDS)
+    if status and not script.leave_result(status):
+        os._exit(1 if status == TWIN else status)
     os._exit(0)  # The end of PID 1 ends all else, and tidying the interpreter would only delay the job's end.
 
 
@@ -51,7 +61,7 @@ def _wait_for_plan(folder: PodFolder) -> Plan:
             problem = HpkError(f"{folder.plan} is missing; is the state folder on a filesystem that this node shares?")
         except HpkError as error:
             problem = error
-        if time.monotonic() > deadline or signal.SIGTERM in signal.sigpending():
+        if time.monotonic() > deadline or signal.sigpending().intersection(ENDING):
             raise problem
         time.sleep(0.2)
 
@@ -70,29 +80,40 @@ def _take_lock(folder: PodFolder, job_id: str) -> bool:
     return True
 
 
-async def _run(folder: PodFolder, scratch: Path, plan: Plan, job: JobVariables) -> None:
+async def _run(folder: PodFolder, scratch: Path, plan: Plan, job: JobVariables, script: BatchScript) -> int:
+    """Return the status for the job."""
     uplink = Uplink(folder, plan)
     reporter = Reporter(folder, uplink.link, job.job_id, job.node)
     pod = Pod(folder, scratch, uplink, reporter)
 
-    def terminated() -> None:
-        reporter.give_up_soon()
-        pod.stop(Cause(TERMINATED, f"Slurm signalled job {job.job_id} to end."))
+    def signalled(number: signal.Signals) -> None:
+        if number == signal.SIGUSR1:
+            uplink.poll_soon()
+        elif number == signal.SIGUSR2:
+            pod.stop(Cause(TIME_LIMIT, f"Job {job.job_id} reached its time limit."))
+        elif number == signal.SIGCONT:
+            # Slurm sends SIGCONT before SIGTERM, and a container may get its SIGTERM, and exit, before the agent does.
+            pod.doubt()
+        else:
+            reporter.give_up_soon()
+            means = "" if number == signal.SIGTERM else f", with {number.name}"
+            pod.stop(Cause(TERMINATED, f"Slurm signalled job {job.job_id} to end{means}."))
 
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGUSR1, uplink.poll_soon)
-    loop.add_signal_handler(signal.SIGUSR2, pod.stop, Cause(TIME_LIMIT, f"Job {job.job_id} reached its time limit."))
-    loop.add_signal_handler(signal.SIGTERM, terminated)
-    # Slurm sends SIGCONT before SIGTERM, and a container may get its SIGTERM, and exit, before the agent does.
-    loop.add_signal_handler(signal.SIGCONT, pod.doubt)
+    for number in SIGNALS:
+        loop.add_signal_handler(number, signalled, number)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    relay_signals(scratch, loop)
+    script.relay_signals(loop, signalled)
     if job.warning_at:  # Slurm cannot send its warning to just the agent of a step.
-        loop.call_later(job.warning_at - time.time(), signal.raise_signal, signal.SIGUSR2)
+        loop.call_later(job.warning_at - time.time(), signalled, signal.SIGUSR2)
 
     listening, reporting = asyncio.create_task(uplink.run()), asyncio.create_task(reporter.run())
     await pod.run()
     reporting.cancel()
-    await reporter.finish(pod.logs_stored())
+    report = await reporter.finish(pod.logs_stored())
     listening.cancel()
-    await pod.close()
+    try:
+        await pod.close()
+    except Exception:  # noqa: BLE001 - the pod has its result, which this must not change
+        traceback.print_exc()
+    return job_status(uplink.plan, report)

@@ -13,20 +13,23 @@ from typing import Any
 from hpk.agent.container import NOT_READY_RETRY, ContainerRunner, PodDependencies
 from hpk.agent.runtime.interface import NotReadyError
 from hpk.agent.runtime.node.memory import memory_kills
+from hpk.agent.runtime.node.scratch import WATCH_SECONDS, ScratchWatch
 from hpk.agent.runtime.select import open_runtime
 from hpk.agent.streams import Streams
 from hpk.agent.uplink import Reporter, Uplink
 from hpk.base.errors import HpkError
+from hpk.base.shortage import RETRY_SECONDS, SHORTAGE, short_of_tasks
 from hpk.base.tasks import Alarm, TaskSet
 from hpk.core.lifecycle.actions import Actions, must_end_first, next_actions, restarts_regardless
 from hpk.model.cause import Cause
 from hpk.model.messages import Connected
 from hpk.model.plan import Plan
-from hpk.model.report import DEADLINE
+from hpk.model.report import DEADLINE, SCRATCH_PURGED
 from hpk.podnet.modes.open import open_network
 from hpk.state.layout import PodFolder
 
 DOUBT_LASTS = 60  # A SIGCONT longer ago than this was a resumption, not the start of a cancellation.
+PURGE_PATIENCE = 5  # for containers to end after a purge; the agent's exit ends any that are left
 
 
 class Pod:
@@ -44,6 +47,8 @@ class Pod:
         self._tasks = TaskSet()
         self._crash: BaseException | None = None
         self._alarm = Alarm()
+        self._watch = ScratchWatch(scratch)
+        self._leave_at = math.inf  # when to end without waiting for the containers
         uplink.on_plan = self._changed
         uplink.listen(lambda message: reporter.resend() if isinstance(message, Connected) else None)
         reporter.describe = self._describe
@@ -68,18 +73,24 @@ class Pod:
     async def run(self) -> None:
         """Returns when nothing runs any more, or when the agent cannot go on."""
         try:
-            if self._plan.stop:
-                self._failure = self._plan.stop.cause
+            while not (self._stopping or self._plan.stop) and short_of_tasks():
+                self._reporter.event("FailedCreatePodSandBox", f"Waiting, since {SHORTAGE}", warning=True)
+                await asyncio.sleep(RETRY_SECONDS)
+            if self._stopping or self._plan.stop:
+                self.stop(self._plan.stop.cause if self._plan.stop else None)
                 return
             deps = await self._set_up()
-            while not (self._stopping and all(runner.idle.is_set() for runner in self._runners.values())):
-                wake_at = await self._step(deps)
+            while time.time() < self._leave_at and not (self._stopping and self._idle()):
+                wake_at = min(await self._step(deps), self._leave_at)
                 await self._alarm.wait(asyncio.get_running_loop().time() + wake_at - time.time())
                 if self._crash:
                     raise self._crash
-        except (HpkError, NotReadyError, OSError) as error:
-            self._failure = self._failure or Cause("SetupFailed", str(error))
         except Exception as error:  # noqa: BLE001
+            if self._check_scratch():  # That explains any error.
+                return
+            if isinstance(error, HpkError | NotReadyError | OSError):
+                self._failure = self._failure or Cause("SetupFailed", str(error))
+                return
             traceback.print_exception(error)
             kind = type(error).__name__  # Its text may hold a Secret, and a pod's status is not private.
             self._failure = Cause("AgentError", f"hpk's agent failed with {kind}; see {self._folder.output}")
@@ -108,10 +119,14 @@ class Pod:
         for warning in network.warnings:
             self._reporter.event("NetworkDegraded", warning, warning=True)
         self._spawn(self._watch_storage(self._deps))
+        self._watch.mark()
+        self._watch_scratch()
         return self._deps
 
     async def _step(self, deps: PodDependencies) -> float:
         """Do what is due, and say when the next step is due if nothing happens."""
+        if self._check_scratch():
+            return math.inf
         plan = self._plan
         if plan is not self._prepared:
             await self._adopt(plan, deps)
@@ -161,6 +176,22 @@ class Pod:
         message = await deps.runtime.eviction()
         self._reporter.event("Evicted", message, warning=True)
         self.stop(Cause("Evicted", message), 0)
+
+    def _watch_scratch(self) -> None:
+        if not self._check_scratch():
+            asyncio.get_running_loop().call_later(WATCH_SECONDS, self._watch_scratch)
+
+    def _check_scratch(self) -> bool:
+        """End the pod if its scratch folder has been purged, and say whether it has."""
+        if self._leave_at == math.inf and self._watch.purged():
+            self._leave_at = time.time() + PURGE_PATIENCE
+            self._reporter.do_without_mounts()
+            self._reporter.event(SCRATCH_PURGED, self._watch.problem, warning=True)
+            self.stop(Cause(SCRATCH_PURGED, self._watch.problem), 0)
+        return self._leave_at < math.inf
+
+    def _idle(self) -> bool:
+        return all(runner.idle.is_set() for runner in self._runners.values())
 
     def _waiting(self, name: str) -> Cause | None:
         runner, plan = self._runners[name], self._plan

@@ -68,7 +68,9 @@ class Streams:
                 process.close_stdin()
                 if request.tty:
                     process.signal(signal.SIGHUP)
-        await channel.send_message(messages.Exited(await process.wait() if output.done() else 0))
+        if not output.done():
+            raise HpkError("the client left before the command had ended")
+        await channel.send_message(messages.Exited(await process.wait()))
 
     async def _attach(self, request: CommandRequest, channel: Channel) -> None:
         container, console = self._running(request.container)

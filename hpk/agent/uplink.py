@@ -5,10 +5,13 @@ The `Uplink` brings plans and other messages in, and the `Reporter` gets the rep
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
+import os
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 from hpk.base import records
@@ -101,6 +104,10 @@ class Reporter:
     def __init__(self, folder: PodFolder, link: LinkClient, job_id: str, node: str) -> None:
         self.describe: Callable[[], dict[str, Any]] = dict  # the fields that the pod fills in
         self._folder, self._link = folder, link
+        self._path = folder.report
+        self._held: int | None = None
+        with contextlib.suppress(OSError):
+            self._held = os.open(folder.root, os.O_PATH)
         self._report = Report(0, job_id, node, time.time())
         self._events: collections.deque[Event] = collections.deque(maxlen=EVENTS_KEPT)
         self._emitted: dict[tuple[str, str], tuple[str, float]] = {}
@@ -128,6 +135,17 @@ class Reporter:
     def give_up_soon(self) -> None:
         self._deadline = 0
 
+    def do_without_mounts(self) -> None:
+        """Reach the pod's folder through a descriptor from now on.
+
+        The Apptainer parent's mount points lie in the scratch folder, and the kernel detaches a mount whose point goes.
+        """
+        self.give_up_soon()
+        if self._held is not None:
+            with contextlib.suppress(OSError):
+                os.fchdir(self._held)
+                self._path = Path(self._path.name)
+
     async def run(self) -> None:
         while True:
             await self._changed.wait()
@@ -139,7 +157,7 @@ class Reporter:
                 await asyncio.sleep(RETRY)
                 self.changed()
 
-    async def finish(self, logs_stored: Awaitable[None]) -> None:
+    async def finish(self, logs_stored: Awaitable[None]) -> Report:
         """Call once `run` is cancelled. Holds the job for a while if the disk has no room for the report or logs."""
         logs = asyncio.ensure_future(logs_stored)
         self._deadline = min(self._deadline, time.monotonic() + LAST_REPORT_PATIENCE)
@@ -150,7 +168,7 @@ class Reporter:
             await self._link.flush()
             await asyncio.wait([logs], timeout=RETRY)
             if (written and logs.done()) or time.monotonic() > self._deadline:
-                return
+                return self._report
             await asyncio.sleep(RETRY)
 
     def _renew(self, **fields: Any) -> bool:
@@ -164,7 +182,7 @@ class Reporter:
         if self._writing:  # The thread of a cancelled caller must not put an older report on top of this one.
             await asyncio.wait([self._writing])
         report = self._report
-        self._writing = asyncio.ensure_future(in_thread(write_record, self._folder.report, report))
+        self._writing = asyncio.ensure_future(in_thread(write_record, self._path, report))
         try:
             await asyncio.shield(self._writing)
         except OSError as error:

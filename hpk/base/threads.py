@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from hpk.base.shortage import start_thread_soon
 from hpk.base.tasks import now
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ async def in_thread(function: Callable[P, T], *arguments: P.args, **named: P.kwa
 async def on_own_thread(work: Callable[[], T]) -> T:
     """Run `work` on a thread that ends with it, so that it may change namespaces, or block for good."""
     result: Future[T] = Future()
-    threading.Thread(target=fulfil, args=(result, work), daemon=True).start()
+    start_thread_soon(lambda: fulfil(result, work))
     return await asyncio.wrap_future(result)
 
 

@@ -2,21 +2,51 @@
 
 import contextlib
 import os
-import threading
+import queue
 from collections.abc import Callable, Mapping
-from typing import Self, TypeVar
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
 
 from hpk.base import libc
+from hpk.base.shortage import start_thread
+from hpk.base.threads import fulfil
 
 T = TypeVar("T")
 
 
-class Namespace:
-    """A thread that has entered cannot go back to the node's namespace, so each visit takes a new thread."""
+class Resident:
+    """A thread that makes calls for others, and keeps what they change: its namespace, its filter or its files."""
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
+    def __init__(self) -> None:
+        """Raises BlockingIOError if the user has no task to spare."""
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._thread = start_thread(self._serve)
+
+    def run(self, work: Callable[[], T]) -> T:
+        outcome: Future[T] = Future()
+        self._calls.put((outcome, work))
+        return outcome.result()
+
+    def close(self) -> None:
+        self._calls.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            fulfil(*call)
+            del call  # Its result may be a socket, which must not be kept open.
+
+
+class Namespace:
+    """A thread that has entered cannot go back to the node's namespace, so one stays inside and does all work there.
+
+    Probes and new connections then need no new thread, which the user may be unable to start.
+    """
+
+    def __init__(self, fd: int, resident: Resident) -> None:
+        self.fd, self._resident = fd, resident
         self.path = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
+        self.run = resident.run
 
     @classmethod
     def create(cls) -> Self:
@@ -24,19 +54,18 @@ class Namespace:
             libc.unshare(libc.CLONE_NEWNET)
             return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
-        return cls(on_new_thread(unshare))
+        resident = Resident()
+        try:
+            return cls(resident.run(unshare), resident)
+        except OSError:
+            resident.close()
+            raise
 
     def enter(self) -> None:
         libc.setns(self.fd, libc.CLONE_NEWNET)
 
-    def run(self, work: Callable[[], T]) -> T:
-        def visit() -> T:
-            self.enter()
-            return work()
-
-        return on_new_thread(visit)
-
     def close(self) -> None:
+        self._resident.close()
         os.close(self.fd)
 
 
@@ -45,21 +74,3 @@ def tune(sysctls: Mapping[str, str]) -> None:
     for name, value in sysctls.items():
         with contextlib.suppress(OSError), open(f"/proc/sys/net/{name}", "wb", buffering=0) as file:
             file.write(value.encode())
-
-
-def on_new_thread(work: Callable[[], T]) -> T:
-    results: list[T] = []
-    errors: list[Exception] = []
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except Exception as error:  # noqa: BLE001 - raised again on the calling thread
-            errors.append(error)
-
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
-    if errors:
-        raise errors[0]
-    return results[0]

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 
 from hpk.base.errors import HpkError
+from hpk.base.threads import in_thread
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder, Contact
 
@@ -47,7 +48,7 @@ async def connect(host: str, port: int, create: Callable[[int], socket.socket] =
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     except socket.gaierror:
-        found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        found = await in_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
     errors: list[OSError] = []
     for family, *_, address in found:
         with contextlib.ExitStack() as undo:

@@ -1,17 +1,22 @@
 """Runs the probes of one run of a container on their schedules, and carries out single probes and hooks."""
 
 import asyncio
+import errno
 import signal
 import time
 from collections.abc import Awaitable, Callable
 
 from hpk.agent.runtime.interface import RunningContainer, StartError
+from hpk.base.shortage import RETRY_SECONDS, SHORTAGE, is_shortage, short_of_tasks
 from hpk.core.lifecycle.actions import Tally, count
 from hpk.model.plan import Container, Handler, Probe
 from hpk.podnet.interface import PodNetwork
 
 FIRST_READINESS = 1  # A kubelet first probes a new container's readiness after about this many seconds.
 OUTPUT_KEPT = 10 << 10
+# For this long, failures during a shortage of tasks do not count. One that lasts may be the container's own leak.
+SHORTAGE_EXCUSES = 300
+_AGENTS_OWN = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)  # No container causes these.
 
 
 class Prober:
@@ -30,6 +35,7 @@ class Prober:
         self._born = time.monotonic()
         self._liveness: asyncio.Task[None] | None = None
         self._stopping = False
+        self._short_since: dict[str, float] = {}  # by kind of probe
 
     def stopping(self) -> None:
         """A container that is being stopped is probed only for readiness."""
@@ -77,6 +83,10 @@ class Prober:
         due = time.monotonic() - self._born + probe.period
         try:
             problem = await self._attempt(probe.handler, probe.timeout)
+            if not (problem and short_of_tasks()):
+                self._short_since.pop(kind, None)
+            elif time.monotonic() < self._short_since.setdefault(kind, time.monotonic()) + SHORTAGE_EXCUSES:
+                raise StartError(f"{SHORTAGE} ({problem})")
         except StartError as error:  # As on a kubelet, a probe that could not be tried does not count.
             self._on_failure(f"{kind} probe errored: {error}")
             return tally, due
@@ -89,11 +99,14 @@ class Prober:
 
 
 async def run_hook(handler: Handler, container: RunningContainer, network: PodNetwork) -> str:
-    """Return why it failed, or an empty string if it passed."""
-    try:
-        return await run_handler(handler, container, network, None)
-    except StartError as error:
-        return str(error)
+    """Return why it failed, or an empty string if it passed. One that cannot start for want of tasks waits."""
+    while True:
+        try:
+            return await run_handler(handler, container, network, None)
+        except StartError as error:
+            if not is_shortage(error):
+                return str(error)
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 async def run_handler(handler: Handler, container: RunningContainer, network: PodNetwork, timeout: float | None) -> str:
@@ -104,6 +117,8 @@ async def run_handler(handler: Handler, container: RunningContainer, network: Po
     except TimeoutError:
         return f"timed out after {timeout}s"
     except (OSError, EOFError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno in _AGENTS_OWN:
+            raise StartError(str(error)) from error
         return str(error) or type(error).__name__
 
 
@@ -125,7 +140,10 @@ async def _run(handler: Handler, container: RunningContainer, network: PodNetwor
 
 
 async def _execute(handler: Handler, container: RunningContainer) -> str:
-    process = await container.exec(handler.command)
+    try:
+        process = await container.exec(handler.command)
+    except OSError as error:
+        raise StartError(str(error)) from error
     output = bytearray()
 
     async def collect(stream: asyncio.StreamReader) -> None:

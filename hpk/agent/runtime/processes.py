@@ -21,7 +21,7 @@ from hpk.base.libc import LIBC, memfd_create
 Argv = Sequence[str | Path]
 
 # Slurm signals every process of a job, and a helper must last while the containers shut down.
-_JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SET_DEFAULTS, _SET_MASK, _SET_SESSION = 0x04, 0x08, 0x80
 _Opaque = ctypes.c_uint64 * 64  # more than any of libc's structures here
 _ORPHAN_SECONDS = 5

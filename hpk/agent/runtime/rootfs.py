@@ -3,19 +3,23 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from hpk.agent.runtime.interface import NotReadyError, StartError
 from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.node.paths import make_folder
 from hpk.agent.runtime.processes import Children, HelperError
 from hpk.base.machine import architecture_name
 from hpk.base.threads import in_thread
 from hpk.model.plan import Container, Image
+from hpk.model.report import IMAGE_MISSING
 from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
 
 
-def runnable_image(container: Container) -> Image:
+def runnable_image(container: Container, opened: Collection[str] = ()) -> Image:
+    """`opened` has the paths of images whose files are no longer needed. Raises NotReadyError or StartError."""
     image = container.image
     assert image, "a blocked container is never started"
     machine = os.uname().machine
@@ -24,6 +28,13 @@ def runnable_image(container: Container) -> Image:
         raise StartError(
             f"image {container.image_name} is built for {image.architecture}, but node {os.uname().nodename} is {node}"
         )
+    if image.path not in opened:
+        try:
+            os.close(os.open(image.path, os.O_RDONLY))  # On NFS, stat may answer from a cache.
+        except OSError as error:
+            reason = IMAGE_MISSING if isinstance(error, FileNotFoundError) else "CreateContainerError"
+            message = f"cannot open {image.path}, the file of image {container.image_name}: {error.strerror}"
+            raise NotReadyError(reason, message) from error
     return image
 
 
@@ -51,12 +62,13 @@ class Roots:
         self._images: dict[str, Path] = {}
         self._opening = asyncio.Lock()
 
-    async def make(self, image: Image, name: str) -> Root:
+    async def make(self, container: Container, name: str) -> Root:
+        image = runnable_image(container, self._images)
         root = Root(self._scratch / "roots" / name)
         try:
             lower = await self._open(image)
             for folder in (root.path, root.changes, root.folder / "work"):
-                folder.mkdir(parents=True)
+                make_folder(folder, self._scratch, 0o755)
             root.changes.chmod(0o755)
             await self._overlay(image, lower, root)
         except (OSError, HelperError) as error:
@@ -68,7 +80,7 @@ class Roots:
         async with self._opening:
             if image.path not in self._images:
                 folder = self._scratch / "images" / str(len(self._images))
-                folder.mkdir(parents=True, exist_ok=True)
+                make_folder(folder, self._scratch, 0o755)
                 # Only one user is mapped, and a file of any other could not be copied up.
                 options = f"offset={image.offset},allow_other,uid=0,gid=0"
                 try:

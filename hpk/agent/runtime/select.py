@@ -3,13 +3,13 @@
 import asyncio
 import dataclasses
 import os
-import threading
 from pathlib import Path
 
 from hpk.agent.runtime.interface import Runtime
 from hpk.agent.runtime.node.scratch import sweep
 from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.volumes import PodVolumes
+from hpk.base.shortage import start_thread_soon
 from hpk.model.plan import Plan
 from hpk.model.variables import job_variables
 from hpk.podnet.interface import PodNetwork
@@ -39,8 +39,7 @@ async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: Po
         from hpk.agent.runtime.apptainer.runtime import ApptainerRuntime
 
         runtime = ApptainerRuntime(plan, scratch, network, children, volumes)
-    sweeping = threading.Thread(target=sweep, args=(scratch.parent,), daemon=True)
-    asyncio.get_running_loop().call_later(_SWEEP_AFTER, sweeping.start)
+    asyncio.get_running_loop().call_later(_SWEEP_AFTER, start_thread_soon, lambda: sweep(scratch.parent))
     if not parallel:
         return runtime
     from hpk.agent.runtime.mpi.runtime import FirstNode, ParallelRuntime

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hpk.agent.runtime.interface import NotReadyError
 from hpk.agent.runtime.node import linux
-from hpk.agent.runtime.node.paths import Bind, disk_usage, open_sub_path
+from hpk.agent.runtime.node.paths import Bind, disk_usage, make_folder, open_sub_path
 from hpk.base.threads import in_thread
 from hpk.model.plan import File, Mount, Volume
 from hpk.state.files import remove_tree
@@ -92,7 +92,7 @@ class PodVolumes:
 
     def _make(self, volume: Volume) -> None:
         path = (self._memory if volume.kind == "files" or volume.memory else self._disk) / volume.name
-        path.mkdir(parents=True, exist_ok=True)
+        make_folder(path, path.parent.parent)
         if volume.kind == "empty" and volume.memory and self._mounts:
             linux.mount_tmpfs(path, 0o1777, volume.size_limit)
         else:

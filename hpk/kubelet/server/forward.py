@@ -35,19 +35,21 @@ class _Connection:
 
     async def run(self, deps: Dependencies, known: KnownPod, port: int, write: Write, complain: Write) -> None:
         """Return when the pod has no more to send."""
+        failure = f"error forwarding port {port} to pod {known.pod['metadata']['name']}"
         try:
             agent = await deps.links.open(known.folder.uid, ConnectRequest(port=port))
         except LinkError as error:
             self.close()
-            name = known.pod["metadata"]["name"]
-            return await complain(f"error forwarding port {port} to pod {name}: {error}".encode())
+            return await complain(f"{failure}: {error}".encode())
         inward = asyncio.create_task(copy(self._inbox.get, agent.send_data))
         inward.add_done_callback(lambda _: self.close())
         try:
-            # kubectl drops all of its connections when one reports an error, so a broken one ends silently.
-            with contextlib.suppress(LinkError):
-                while data := await agent.receive_data():
-                    await write(data)
+            while data := await agent.receive_data():
+                await write(data)
+        except LinkError as error:
+            # kubectl drops all of its connections when one reports an error, so one that the pod broke ends silently.
+            if agent.wire.closed.is_set():
+                await complain(f"{failure}: the link to the pod broke: {error}".encode())
         finally:
             inward.cancel()
             agent.close()

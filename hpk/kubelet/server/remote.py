@@ -9,11 +9,21 @@ from aiohttp import web
 from hpk.core.codecs import channels, spdy
 from hpk.core.codecs.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT, ProtocolError
 from hpk.kubelet.dependencies import Dependencies, KnownPod
-from hpk.kubelet.server.request import Spdy, SpdyUpgrade, WebSocket, find_pod, is_websocket, wait_for_link
+from hpk.kubelet.server.request import (
+    LINGER_SECONDS,
+    Spdy,
+    SpdyUpgrade,
+    WebSocket,
+    find_pod,
+    is_websocket,
+    wait_for_link,
+)
 from hpk.link.channel import CHUNK, Channel, Kind, LinkError, message_in
 from hpk.model.messages import CommandRequest, Exited, Failed, Leave, Resize
 
 SET_UP_SECONDS = 30  # for a SPDY client to open its streams
+RESIZE_SECONDS = 1  # for it to open one for resizing too, so that the command can begin with the right size
+LAST_WORD_SECONDS = 0.05  # to tell a client that the kubelet is stopping
 FAREWELL_SECONDS = 30  # for the command to take the input of a client that has left
 
 
@@ -52,8 +62,14 @@ class RemoteCommands:
         with contextlib.suppress(ConnectionError, ProtocolError, TimeoutError):
             async with upgrade.connection() as connection:
                 client = _SpdyClient(connection)
-                await client.set_up({*wanted, STATUS, RESIZE} if command.tty and version >= 3 else {*wanted, STATUS})
-                await self._run(known, command, client, version)
+                try:
+                    await client.set_up({*wanted, STATUS}, resizable=command.tty and version >= 3)
+                except ProtocolError as error:
+                    if client.has_stream(STATUS):
+                        await client.send(STATUS, _failure(command, version, error))
+                        await client.finish()
+                else:
+                    await self._run(known, command, client, version)
         return upgrade.response
 
     async def _run(self, known: KnownPod, command: CommandRequest, client: Client, version: int) -> None:
@@ -61,11 +77,21 @@ class RemoteCommands:
             with contextlib.closing(await self._deps.links.open(known.folder.uid, command)) as agent:
                 status = channels.status(version, exit_code=await _converse(client, agent))
         except (LinkError, ProtocolError) as error:
-            doing = "executing command in" if command.kind == "exec" else "attaching to"
-            status = channels.status(version, error=f"error {doing} container: {error}")
+            status = _failure(command, version, error)
+        except BaseException as error:  # Clients take a connection that ends without a status for a success.
+            why = "the kubelet is stopping" if isinstance(error, asyncio.CancelledError) else "the kubelet failed"
+            with contextlib.suppress(ConnectionError, TimeoutError):
+                async with asyncio.timeout(LAST_WORD_SECONDS):
+                    await client.send(STATUS, _failure(command, version, why))
+            raise
         if status:
             await client.send(STATUS, status)
         await client.finish()
+
+
+def _failure(command: CommandRequest, version: int, cause: object) -> bytes:
+    doing = "executing command in" if command.kind == "exec" else "attaching to"
+    return channels.status(version, error=f"error {doing} container: {cause}")
 
 
 async def _converse(client: Client, agent: Channel) -> int:
@@ -123,37 +149,63 @@ class _SpdyClient:
         self._connection = connection
         self._streams: dict[int, int] = {}  # by channel
         self._channels: dict[int, int] = {}  # by stream
+        self._early: list[tuple[int, bytes]] = []  # a message that has been read but not yet received
 
-    async def set_up(self, expected: set[int]) -> None:
-        async with asyncio.timeout(SET_UP_SECONDS):
-            while expected - self._streams.keys():
-                match await self._connection.receive():
-                    case spdy.Open(stream, headers):
-                        channel = channels.STREAM_TYPES.get(headers.get("streamtype", ""))
-                        if channel is None or channel in self._streams:
-                            raise ProtocolError(f"unexpected stream {headers}")
-                        self._streams[channel], self._channels[stream] = stream, channel
-                        await self._connection.send(spdy.Accept(stream))
-                    case spdy.Data(stream, b"") if self._channels.get(stream) != STDIN:
-                        pass
-                    case _:
-                        raise ProtocolError("the client did not open all of its streams")
+    def has_stream(self, channel: int) -> bool:
+        return channel in self._streams
+
+    async def set_up(self, needed: set[int], *, resizable: bool) -> None:
+        """Raises ProtocolError. A client with a terminal may open a stream for resizing, or for stderr, or neither."""
+        try:
+            async with asyncio.timeout(SET_UP_SECONDS):
+                while needed - self._streams.keys():
+                    if not await self._take_frame() or self._early:
+                        raise TimeoutError
+        except TimeoutError:
+            missing = [name for name, channel in channels.STREAM_TYPES.items() if channel in needed - {*self._streams}]
+            raise ProtocolError(f"the client did not open its streams for {', '.join(missing)}") from None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(RESIZE_SECONDS):
+                while resizable and self._streams.keys() == needed and not self._early and await self._take_frame():
+                    pass
 
     async def receive(self) -> tuple[int, bytes] | None:
-        while frame := await self._connection.receive():
-            if isinstance(frame, spdy.Open):
-                await self._connection.send(spdy.Reset(frame.stream, spdy.REFUSED_STREAM))
-            elif frame.stream in self._channels:
-                return self._channels[frame.stream], frame.data if isinstance(frame, spdy.Data) else b""
-        return None
+        while not self._early:
+            if not await self._take_frame():
+                return None
+        return self._early.pop()
 
     async def send(self, channel: int, data: bytes) -> None:
         await self._connection.send(spdy.Data(self._streams[channel], data))
 
     async def finish(self) -> None:
-        for channel in self._streams:
-            await self.send(channel, b"")
-        await self._connection.linger()
+        """The client hangs up first. One that is still opening a stream would wait for the answer."""
+        closed: set[int] = set()
+        async with asyncio.timeout(LINGER_SECONDS):
+            while True:
+                for channel in self._streams:
+                    if channel not in closed:
+                        await self.send(channel, b"")
+                        closed.add(channel)
+                self._early.clear()
+                if not await self._take_frame():
+                    return
+
+    async def _take_frame(self) -> bool:
+        """Accept a new stream, or keep a stream's data. Returns False once the client has left."""
+        frame = await self._connection.receive()
+        if isinstance(frame, spdy.Open):
+            channel = channels.STREAM_TYPES.get(frame.headers.get("streamtype", ""))
+            if channel is None or channel in self._streams:
+                await self._connection.send(spdy.Reset(frame.stream, spdy.REFUSED_STREAM))
+            else:
+                self._streams[channel], self._channels[frame.stream] = frame.stream, channel
+                await self._connection.send(spdy.Accept(frame.stream))
+        elif frame and (channel := self._channels.get(frame.stream)) is not None:
+            data = frame.data if isinstance(frame, spdy.Data) else b""
+            if data or channel == STDIN:
+                self._early.append((channel, data))
+        return frame is not None
 
 
 def _command_request(request: web.Request) -> CommandRequest:

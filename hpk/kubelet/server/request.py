@@ -155,11 +155,6 @@ class Spdy:
     async def send(self, frame: spdy.Frame) -> None:
         await self._pipe.write(self._encoder.encode(frame))
 
-    async def linger(self) -> None:
-        async with asyncio.timeout(LINGER_SECONDS):
-            while await self.receive():
-                pass
-
 
 class SpdyUpgrade:
     def __init__(self, request: web.Request, supported: Collection[str]) -> None:

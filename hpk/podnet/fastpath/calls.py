@@ -9,7 +9,7 @@ import socket
 import struct
 
 from hpk.podnet.fastpath import kernel
-from hpk.podnet.namespace import on_new_thread
+from hpk.podnet.namespace import Resident
 
 _RECEIVE, _SEND, _IS_VALID, _ADD_FD, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103, 0x40082104
 _NOTICE, _RESPONSE, _NEW_FD = struct.Struct("QIIIIQ6Q"), struct.Struct("QqiI"), struct.Struct("QIIII")
@@ -130,14 +130,18 @@ class Descriptor:
         fcntl.fcntl(sock, fcntl.F_SETFL, self.status)
         if os.readlink(f"/proc/{self._thread}/fd/{self._fd}") != self._link:  # Another thread has closed it.
             return False
-        with select.epoll() as probe:
+        with select.epoll() as probe, contextlib.ExitStack() as stack:
+            try:  # The thread comes first, since the swap cannot be left half done.
+                helper = stack.enter_context(contextlib.closing(Resident())) if self._watches else None
+            except BlockingIOError:
+                return False
             probe.register(self._original, select.EPOLLOUT)  # This fires for as long as anyone holds the socket.
             self._call.replace_descriptor(self._fd, sock.fileno(), self._close_on_exec)
             self._original.close()
             if probe.poll(0, 1) and self._restore():
                 return False
-        if self._watches:
-            on_new_thread(lambda: self._watch_again(sock.fileno()))
+            if helper:
+                helper.run(lambda: self._watch_again(sock.fileno()))
         return True
 
     def _info(self, fd: int) -> bytes:

@@ -10,10 +10,10 @@ import errno
 import os
 import select
 import socket
-import threading
 import time
 from dataclasses import dataclass
 
+from hpk.base.shortage import start_thread
 from hpk.podnet import handshake
 from hpk.podnet.fastpath import kernel, sockets
 from hpk.podnet.fastpath.calls import TrappedCall
@@ -241,9 +241,10 @@ class Acceptor:
             self._state.loop.start(self._server.enqueue(arrival, (self._state.ip, names.local[1])))
             raise
         if sockets.lingers(sock):  # Ours may be the last descriptor by now, and closing that one blocks.
-            threading.Thread(target=sock.close, daemon=True).start()
-        else:
-            sock.close()
+            with contextlib.suppress(BlockingIOError):
+                start_thread(sock.close)
+                return
+        sock.close()
 
 
 def _wait(call: TrappedCall, listener: socket.socket, began: float) -> Task[None]:

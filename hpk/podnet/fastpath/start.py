@@ -3,19 +3,16 @@
 import asyncio
 import contextlib
 import os
-import queue
 import select
 import signal
 import socket
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from hpk.base.errors import HpkError
-from hpk.base.threads import fulfil
+from hpk.base.shortage import start_thread
 from hpk.podnet.fastpath import kernel
-from hpk.podnet.namespace import Namespace
+from hpk.podnet.namespace import Namespace, Resident
 from hpk.podnet.node import interface_address
 from hpk.podnet.router import Router
 
@@ -50,35 +47,26 @@ class FastPath:
         self._interface = _interface_of(host_ip)
         self._listener = _listen(host_ip, self._interface)
         self.port: int = self._listener.getsockname()[1]
-        self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        # One thread starts all containers, so that they inherit one filter. As their parent, it must outlive them.
-        threading.Thread(target=self._run_work, name="spawner", daemon=True).start()
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._listener.close)
+            # One thread starts all containers, so that they inherit one filter. As their parent, it must outlive them.
+            self._spawner = Resident()
+            undo.callback(self._spawner.close)
             self._notifier = self.spawn(_install_filter)
-        except OSError:
-            self._work.put(None)
-            self._listener.close()
-            raise
-        self._stop = os.eventfd(0)
-        self._dispatching = threading.Thread(target=self._dispatch, name="fast-path", daemon=True)
-        self._dispatching.start()
+            self._stop = os.eventfd(0)
+            self._dispatching = start_thread(self._dispatch)
+            undo.pop_all()
 
     def spawn(self, start: Callable[[], T]) -> T:
         """Call `start` on the thread that has the filter, so that the processes that it starts have it too."""
-        outcome: Future[T] = Future()
-        self._work.put((outcome, start))
-        return outcome.result()
+        return self._spawner.run(start)
 
     def close(self) -> None:
         os.eventfd_write(self._stop, 1)
         self._dispatching.join()
-        self._work.put(None)
+        self._spawner.close()
         self._listener.close()
         os.close(self._stop)
-
-    def _run_work(self) -> None:
-        while work := self._work.get():
-            fulfil(*work)
 
     def _dispatch(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # A signal would cut a hand-over short.

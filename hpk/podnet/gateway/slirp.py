@@ -48,7 +48,8 @@ class Slirp:
     def _spawn(self, ready: int) -> subprocess.Popen[bytes]:
         options = f"--configure --mtu={MTU} --cidr={WAY_OUT} --disable-host-loopback --ready-fd={ready} --exit-fd=0"
         # Slurm signals every process of a job, and the pod needs its network throughout its grace period.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
+        ending = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*ending, signal.SIGUSR1, signal.SIGUSR2))
         try:
             return subprocess.Popen(
                 [self._program, *options.split(), "--netns-type=path", self._namespace.path, "tap0"],

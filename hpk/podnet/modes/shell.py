@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from hpk.base.errors import HpkError
-from hpk.base.libc import CLONE_NEWNS, LIBC, checked, unshare
+from hpk.base.libc import CLONE_NEWNET, CLONE_NEWNS, LIBC, checked, setns, unshare
 from hpk.base.records import Json
 from hpk.base.threads import in_thread
 from hpk.model.plan import Plan
 from hpk.podnet.interface import PodNetwork
 from hpk.podnet.modes import names
 from hpk.podnet.modes.member import Member
-from hpk.podnet.namespace import Namespace
 from hpk.podnet.protocol import SHELL
 from hpk.podnet.trial import enter_user_namespace
 from hpk.state.layout import ClusterFolder
@@ -100,7 +99,7 @@ def _exec_when_ready(setup: int, uid: int, gid: int, argv: Sequence[str], env: M
 
 def _move_in(setup: Json, uid: int, gid: int) -> None:
     if setup["namespace"]:
-        Namespace(os.open(setup["namespace"], os.O_RDONLY)).enter()
+        setns(os.open(setup["namespace"], os.O_RDONLY), CLONE_NEWNET)
     unshare(CLONE_NEWNS)
     for source in map(Path, setup["files"]):
         if (target := Path("/etc", source.name)).exists():

@@ -16,6 +16,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from hpk.base.errors import HpkError
+from hpk.base.shortage import start_thread_soon
 from hpk.podnet.directory import UnknownError
 from hpk.podnet.overlay.packets import ETHERNET, MAX_FRAME, Key
 from hpk.podnet.overlay.tracker import POD, Decide, Queues, Tracker
@@ -80,8 +81,8 @@ class Forwarder:
         self._running = True
         self.tracker.now = time.monotonic()
         self.attach(POD, pod)
-        self._thread = threading.Thread(target=self._run, name="forwarder", daemon=True)
-        self._thread.start()
+        self._forwarding = threading.Lock()  # held by the thread for as long as it runs
+        start_thread_soon(self._run)  # Frames wait in the device meanwhile.
 
     def post(self, work: Callable[[], object]) -> None:
         self._posted.append(work)
@@ -108,11 +109,11 @@ class Forwarder:
             await asyncio.sleep(QUIET / 2)
         self._running = False
         self.post(lambda: None)
-        self._thread.join()
-        for port in self._by_fd.values():
-            if isinstance(port, Tunnel):
-                port.close()
-        self._poll.close()
+        with self._forwarding:
+            for port in self._by_fd.values():
+                if isinstance(port, Tunnel):
+                    port.close()
+            self._poll.close()
 
     def _busy(self) -> bool:
         unsent = [
@@ -123,6 +124,10 @@ class Forwarder:
         return any(unsent) or time.monotonic() - self.tracker.now < QUIET
 
     def _run(self) -> None:
+        with self._forwarding:
+            self._forward_frames()
+
+    def _forward_frames(self) -> None:
         buffer = memoryview(mmap.mmap(-1, BUFFER, mmap.MAP_PRIVATE))  # Only the pages in use take memory.
         while self._running:
             events = self._poll.poll()

@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import termios
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from hpk.agent.runtime.node import linux, procfs
 from hpk.agent.runtime.node.paths import Bind
 from hpk.base import records
 from hpk.base.frozen import frozen
+from hpk.base.shortage import start_thread_soon
 
 _MAX_STRING = (128 << 10) - len("SINGULARITYENV_=\0")  # the kernel's limit for one variable
 CONTROL, RECORD = 3, 4  # descriptors: the pipe, and a file that holds the Launch
@@ -90,7 +90,7 @@ class Keeper:
                     self.stop_with(int(line))
             self.stop_with(signal.SIGKILL)
 
-        threading.Thread(target=listen, daemon=True).start()
+        start_thread_soon(listen)
 
     def stop_with(self, number: int) -> None:
         self.asked_to_stop = True

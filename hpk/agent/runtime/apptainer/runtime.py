@@ -17,7 +17,14 @@ from hpk.agent.runtime.apptainer.keeper import Apptainer, Launch
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux
 from hpk.agent.runtime.node.memory import APPTAINER_PEAK
-from hpk.agent.runtime.node.paths import Bind, host_path, in_mount_order, make_mount_points
+from hpk.agent.runtime.node.paths import (
+    Bind,
+    host_path,
+    in_mount_order,
+    make_container_folder,
+    make_folder,
+    make_mount_points,
+)
 from hpk.agent.runtime.processes import Child, Children, HelperError, Stdio, signal_writer, spawn
 from hpk.agent.runtime.rootfs import Root, runnable_image, unpack
 from hpk.agent.runtime.running import Parts, Runs
@@ -57,7 +64,7 @@ class ApptainerRuntime:
         image = runnable_image(container)
         root = Root(self._scratch / "roots" / f"{container.name}.{next(self._starts)}")
         try:
-            root.folder.mkdir(parents=True)
+            make_folder(root.folder, self._scratch)
             await unpack(image, root.path, self._tools, self._children)
             launch = self._describe(container, root)
             pid, child = await self._launch(launch, stdin=container.stdin, tty=container.tty)
@@ -111,7 +118,7 @@ class ApptainerRuntime:
         make_mount_points(binds, root)
         working_dir = os.path.join("/", container.working_dir)
         if place := host_path(working_dir, binds, root):
-            place.mkdir(parents=True, exist_ok=True)
+            make_container_folder(place, binds, root)
         user = find_user(root, container.security, container.image.user)
         flags = ["--pid", "--no-init", "--hostname", hostname]
         flags += [] if container.security.read_only_root else ["--writable"]

@@ -19,6 +19,7 @@ from hpk.agent.runtime.processes import Child, Children, Stdio, signaller, spawn
 from hpk.agent.runtime.users import User
 from hpk.base.records import Json
 from hpk.model.plan import Container, Security
+from hpk.state.files import write_atomically
 
 _DEFAULT_CAPABILITIES = """
     AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP SETUID
@@ -53,18 +54,18 @@ class Crun:
         self._calls = itertools.count(1)
 
     async def run(self, name: str, bundle: Path, configuration: Json, *, stdin: bool) -> tuple[int, Child]:
-        (bundle / "config.json").write_text(json.dumps(configuration, ensure_ascii=False))
+        _write_private(bundle / "config.json", configuration)
         # A keyring for each container would soon pass the user's quota of 200 keys.
         words = ["run", "--no-new-keyring", f"--bundle={bundle}"]
         return await self._detach(words, name, stdin=stdin, tty=configuration["process"]["terminal"])
 
     async def exec(self, name: str, process: Json, *, stdin: bool) -> Child:
         path = self._folder / f"{next(self._calls)}.json"
-        path.write_text(json.dumps(process, ensure_ascii=False))
+        _write_private(path, process)
         try:
             return (await self._detach(["exec", f"--process={path}"], name, stdin=stdin, tty=process["terminal"]))[1]
         finally:
-            path.unlink()
+            path.unlink(missing_ok=True)
 
     async def _detach(self, words: Sequence[str], name: str, *, stdin: bool, tty: bool) -> tuple[int, Child]:
         # crun cannot be stopped half way, so a caller that gives up (a probe's time-out) leaves it to finish.
@@ -101,6 +102,10 @@ class Crun:
             pid_file.unlink(missing_ok=True)
             console_path.unlink(missing_ok=True)
         return pid, await Child(stdio, ended, signaller(pid)).connect()
+
+
+def _write_private(path: Path, content: Json) -> None:
+    write_atomically(path, json.dumps(content, ensure_ascii=False).encode(errors="surrogateescape"), mode=0o600)
 
 
 def _abandon(task: "asyncio.Task[tuple[int, Child]]") -> None:

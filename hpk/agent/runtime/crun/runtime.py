@@ -13,9 +13,9 @@ from pathlib import Path
 from hpk.agent.runtime.crun.command import Crun, oci_configuration, oci_process
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux, procfs
-from hpk.agent.runtime.node.paths import Bind
+from hpk.agent.runtime.node.paths import Bind, make_folder
 from hpk.agent.runtime.processes import Children
-from hpk.agent.runtime.rootfs import Root, Roots, runnable_image
+from hpk.agent.runtime.rootfs import Root, Roots
 from hpk.agent.runtime.running import Parts, Runs, StartedContainer
 from hpk.agent.runtime.users import TERMINAL, adapt_to_one_user, environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes
@@ -83,7 +83,7 @@ class CrunRuntime:
 
     async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
         name = f"{container.name}.{next(self._starts)}"
-        root = await self._roots.make(runnable_image(container), name)
+        root = await self._roots.make(container, name)
         bundle = Bundle(self._memory / "bundles" / name, root, self._crun.state / name)
         try:
             parts = await self._start(container, bundle, await self._processes_to_join(target))
@@ -109,7 +109,7 @@ class CrunRuntime:
         assert container.image
         hostname, root = self._plan.hostname, bundle.root.path
         user = find_user(root, container.security, container.image.user)
-        bundle.folder.mkdir(parents=True)
+        make_folder(bundle.folder, self._memory)
         binds = self._sandbox.binds(read_only=container.security.read_only_root)
         if (user.uid, user.gid) != (0, 0):
             binds += await self._sandbox.sysfs()
@@ -215,7 +215,11 @@ class Sandbox:
     async def shared_processes(self) -> str:
         """Return the PID namespace for shareProcessNamespace, which the first call makes."""
         self._pause = self._pause or asyncio.create_task(on_own_thread(_start_pause))
-        return f"/proc/{(await asyncio.shield(self._pause)).pid}/ns/pid"
+        try:
+            return f"/proc/{(await asyncio.shield(self._pause)).pid}/ns/pid"
+        except OSError:
+            self._pause = None  # The next start tries again.
+            raise
 
     def _write_sysctls(self) -> None:
         if self._network.namespace:
