@@ -1,8 +1,11 @@
 """The container runner, with a fake runtime on the simulated clock."""
 
 import asyncio
+import errno
+import os
 import signal
 import types
+from unittest import mock
 
 import pytest
 
@@ -359,3 +362,32 @@ async def test_a_long_termination_message_keeps_its_end(rig):
     process.message = "a" * 5000 + "end"
     process.exit(1)
     assert (await ended(runner)).message == "a" * 4093 + "end"
+
+
+@simulated()
+async def test_a_start_that_finds_no_free_task_is_not_a_run(rig):
+    rig.runtime.error = StartError("clone: Resource temporarily unavailable")
+    runner, _ = await rig.start(restart="Never")
+    assert await ended(runner) is None and runner.problem.reason == "CreateContainerError"
+    assert rig.next_start(3) == "main"
+
+
+@simulated()
+async def test_probes_that_fail_in_a_shortage_of_tasks_count_only_if_it_lasts(rig):
+    rig.runtime.check_code = 2
+    with mock.patch.object(prober, "short_of_tasks", return_value=True):
+        runner, process = await rig.start(liveness=Probe(CHECK, period=10, failure_threshold=1))
+        await ended(runner)
+    assert process.signals == [(10 + prober.SHORTAGE_EXCUSES, TERM)]
+
+
+@simulated()
+async def test_a_hook_waits_for_a_free_task_and_a_probe_that_cannot_start_is_no_verdict(rig):
+    with mock.patch.object(FakeProcess, "exec", side_effect=OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))):
+        runner, process = await rig.start(post_start=CHECK, liveness=Probe(CHECK, failure_threshold=1))
+        await asyncio.sleep(20)
+        assert runner.report(None).in_hook
+    await asyncio.sleep(1)
+    with mock.patch.object(FakeProcess, "exec", side_effect=OSError(errno.ENOSPC, "full")):
+        await asyncio.sleep(1000)
+    assert runner.report(None).ready and not process.signals

@@ -13,6 +13,7 @@ import pytest
 
 from hpk.core.codecs import channels, spdy
 from hpk.core.codecs.channels import RESIZE, STATUS, STDERR, STDIN, STDOUT
+from hpk.kubelet.server import remote
 from hpk.kubelet.server import request as handlers
 from tests.unit.streams.rig import HostProcess, Rig, until
 
@@ -238,3 +239,36 @@ async def test_port_forward_over_spdy_inside_websocket(rig: Rig, shouter: int) -
         while spdy.Data(3, b"") not in frames:
             frames += decoder.feed(await socket.receive_bytes())
         assert frames[:3] == [spdy.Accept(1), spdy.Accept(3), spdy.Data(3, b"A")]
+
+
+@pytest.mark.parametrize("extra", [(), ("stderr",), ("resize",)])
+async def test_a_terminal_needs_no_resize_stream(rig: Rig, main: HostProcess, extra: tuple[str, ...]) -> None:
+    async with rig.spdy(shell("echo ran", "output=1&error=1&tty=1")) as client:
+        error, stdout, *_ = map(client.open, ("error", "stdout", *extra))
+        assert await client.all_of(stdout) == b"ran\n" and await client.all_of(error) == channels.status(4)
+        if not extra:
+            await client.expect(spdy.Accept(client.open("resize")))
+
+
+async def test_a_client_that_leaves_out_a_stream_gets_an_error(
+    rig: Rig, main: HostProcess, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(remote, "SET_UP_SECONDS", 2)
+    async with rig.spdy(shell("true")) as client:
+        error, _ = map(client.open, ("error", "stdout"))
+        status = json.loads(await client.all_of(error))
+    assert status["status"] == "Failure" and "streams for stderr" in status["message"] and not main.children
+
+
+@pytest.mark.parametrize("fault", [asyncio.CancelledError, KeyError])
+async def test_a_session_that_the_kubelet_drops_ends_with_an_error(
+    rig: Rig, main: HostProcess, monkeypatch: pytest.MonkeyPatch, fault: type[BaseException]
+) -> None:
+    async def fail(*_: object) -> None:
+        raise fault
+
+    monkeypatch.setattr(remote, "_converse", fail)
+    async with rig.spdy(shell("true", "output=1")) as client:
+        error, _ = map(client.open, ("error", "stdout"))
+        await client.expect(spdy.Accept(error))
+        assert b'"Failure"' in await client.reader.read() + repr(client.frames).encode()
