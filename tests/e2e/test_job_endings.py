@@ -1,10 +1,12 @@
 """What Slurm records of a pod's end, and pods whose node is unkind: signals, a purge, and no free task."""
 
+import json
 import re
 
 import pytest
 
 from tests.harness.cluster import BUSYBOX, Cluster, pod_manifest
+from tests.harness.factory import Factory
 from tests.harness.waiting import eventually
 
 POLITE = "trap 'exit 0' TERM; echo up; sleep 3600 & wait"
@@ -109,3 +111,26 @@ def test_a_pod_outlasts_a_shortage_of_tasks(cluster: Cluster, seconds: int) -> N
     assert any("no more processes" in event["message"] for event in cluster.events("p"))
     assert "Address" in cluster.exec("p", "nslookup kubernetes.default.svc.cluster.local", "-c", "idle")
     assert "Traceback" not in pod_file(cluster, "p", "job.out")
+
+
+@pytest.mark.slow
+def test_steps_end_with_their_pods_status_and_wait_for_a_missing_image(make: Factory) -> None:
+    cluster = make.cluster({"pools.wait": "1h"})
+    cluster.hpk("pool", "start", "--name", "p", "--mem=1G")
+    pool = {"slurm-job.hpk.io/pool": "p"}
+    cluster.apply(*(pod_manifest(f"exit{code}", f"exit {code}", pool) for code in (7, 75)))
+    for code in (7, 75):
+        status = cluster.wait_phase(f"exit{code}", "Failed")["status"]
+        assert status["containerStatuses"][0]["state"]["terminated"]["exitCode"] == code and "reason" not in status
+        eventually(lambda code=code: f"Exited with exit code {code}" in pod_file(cluster, f"exit{code}", "job.out"))
+
+    late = pod_manifest("late", "true", pool, volumes=[{"name": "v", "hostPath": {"path": f"{cluster.home}/cue"}}])
+    late["spec"]["volumes"][0]["hostPath"]["type"] = "Directory"  # Nothing starts until it exists.
+    late["spec"]["containers"][0]["volumeMounts"] = [{"name": "v", "mountPath": "/v"}]
+    cluster.apply(late)
+    eventually(lambda: any(event["reason"] == "FailedMount" for event in cluster.events("late")))
+    image = json.loads(pod_file(cluster, "late", "plan.json"))["containers"][0]["image"]["path"]
+    cluster.lab.sh(f"mv {image} {cluster.home}/aside; mkdir {cluster.home}/cue")
+    eventually(lambda: any("the file of image" in event["message"] for event in cluster.events("late")))
+    cluster.lab.sh(f"mv -n {cluster.home}/aside {image} || true")
+    assert cluster.wait_phase("late", "Succeeded")["status"]["containerStatuses"][0]["restartCount"] == 0
