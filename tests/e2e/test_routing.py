@@ -160,3 +160,13 @@ def test_a_pod_gets_its_memory_and_gpus_without_the_usual_flags(site, module_mak
     assert ran(cluster, "memory")[0] == "cpu"
     assert (job_of(cluster, "memory")["CPUs/Task"], job_of(cluster, "memory")["MinMemoryCPU"]) == (cpus, memory)
     cluster.down()
+
+
+@pytest.mark.slow
+def test_the_control_plane_and_image_conversions_take_the_sites_forms(make):
+    lab = make.lab(rules="no-mem node-count")
+    cluster = make.cluster({"slurm.memory_form": "none", "images.convert_as_job": True}, "--as-job", lab=lab)
+    cluster.apply(pod("plain"))
+    cluster.wait_phase("plain", "Succeeded")
+    assert "hpk-image-" in lab.log("jobs.txt")
+    assert ["16"] in [cpus for name, *cpus in lab.jobs(columns="%j %C") if name.startswith("hpk-control-")]
