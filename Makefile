@@ -56,7 +56,7 @@ bench: packages-bench $(ENV) ## measure speed and memory in a new lab, into buil
 	    $(IN_LAB) env -C /opt/hpk/checkout python -m benchmarks $(ARGS); status=$$?; \
 	    mkdir -p build/benchmarks; cp -r "$$(lab/lab dir)"/home/alice/hpk-benchmarks/. build/benchmarks; exit $$status; }
 
-soak: packages-test $(ENV) ## 500 pods in a new lab, with random kills (needs root)
+soak: packages-test $(ENV) ## 2,000 pods in a new lab, with random faults and an upgrade (needs root)
 	@$(BIN)/pytest -q -s tests/soak/soak.py $(ARGS)
 
 test-spark: packages-test $(ENV) ## Spark in the lab; downloads 450 MB (needs root)

@@ -1,8 +1,12 @@
-"""`make soak`: many pods in a lab of their own, with random kills. SOAK_PODS and SOAK_SEED change the run."""
+"""`make soak`: many pods in a lab of their own, with random faults. SOAK_PODS and SOAK_SEED change the run.
+
+The cluster starts on the last release and is upgraded in mid-run. From then on it also loses etcd and its /tmp.
+"""
 
 import contextlib
 import os
 import random
+import shutil
 import time
 from collections import Counter
 from typing import Any
@@ -11,11 +15,13 @@ import pytest
 
 from tests.harness.cluster import Cluster, pod_manifest
 from tests.harness.factory import Factory
+from tests.harness.installing import install, prepare_upgrade
 from tests.harness.waiting import eventually
 
-PODS = int(os.environ.get("SOAK_PODS", "500"))
+PODS = int(os.environ.get("SOAK_PODS", "2000"))
 SEED = int(os.environ.get("SOAK_SEED", "1"))
-AT_ONCE = 20
+AT_ONCE = 40
+GOING = "fieldSelector=status.phase!=Succeeded,status.phase!=Failed"
 URL = "/api/v1/namespaces/default/pods"
 # A slurmctld that is killed outright gives out job ids again, and then drains the nodes that see one twice.
 STOP_SLURMCTLD = "kill $(ps -C slurmctld -o pid=); while ps -C slurmctld -o stat= | grep -qv Z; do sleep 0.2; done"
@@ -43,10 +49,13 @@ class Soak:
         self.victims: set[str] = set()
         self.deleted: set[str] = set()
         self.faults = Counter[str]()
+        # These come once a share of the pods exists, and must succeed.
+        self.trials = [(0.15, self.upgrade), (0.3, self.clean_tmp), (0.45, self.lose_etcd)]
+        self.trials += [(0.6, self.clean_tmp), (0.75, self.lose_etcd)]
 
     def top_up(self) -> list[Any]:
         """Keeps some pods going, and returns those that are not over."""
-        going = [pod for pod in self.cluster.pods() if pod["status"]["phase"] not in ("Succeeded", "Failed")]
+        going = self.cluster.api(f"{URL}?{GOING}")["items"]
         for _ in range(min(AT_ONCE - len(going), PODS - self.created)):
             name = f"p{self.created}"
             mark = f">>/marks/{name}"
@@ -83,6 +92,34 @@ class Soak:
             self.cluster.run("kill", "-KILL", pid, check=False)
         if kind in ("supervisor", "login"):
             eventually(self.cluster.up, 300)
+
+    def try_when_due(self) -> None:
+        if self.trials and self.created >= self.trials[0][0] * PODS:
+            _, trial = self.trials.pop(0)
+            self.faults[trial.__name__] += 1
+            print(time.strftime("%X"), trial.__name__, f"({self.created} pods so far)", flush=True)
+            trial()
+
+    def upgrade(self) -> None:
+        install(self.cluster.home.parent, "source")
+        eventually(self.cluster.up, 300)
+        kubelet = eventually(lambda: self.cluster.status()["components"]["kubelet"]["pid"])
+        assert "/versions/" in self.lab.out("ps", "-ww", "-o", "args=", kubelet)
+
+    def clean_tmp(self) -> None:
+        self.lab.sh("rm -rf /tmp/hpk-*")
+
+    def lose_etcd(self) -> None:
+        """Pods go on ending between the backup and the loss, so the restored cluster knows less than the lost one."""
+        eventually(lambda: self.cluster.hpk("backup"), 300)
+        time.sleep(self.dice.uniform(2, 10))
+        self.lab.sh(STOP_SLURMCTLD, user="root")
+        self.lab.crash("login")
+        shutil.rmtree(self.lab.outside(self.cluster.state / "etcd", "n2"))
+        self.lab.boot("login")
+        refused = self.cluster.up(check=False)
+        assert refused.returncode and "hpk restore" in refused.stderr, refused
+        self.cluster.hpk("restore", "--yes", timeout=300)
 
     def strike_pod(self, kind: str, metadata: dict[str, Any]) -> None:
         name = metadata["name"]
@@ -127,14 +164,18 @@ def test_each_pod_runs_at_most_once_and_ends_truly_and_no_job_is_left():
         lab = make.lab("KillWait=5")
         lab.put("wrap/sbatch", SBATCH, mode=0o755)
         settings = {"pods.file_lag": 5, "pools.idle": 20, "pools.auto": True, "pools.auto_flags": "-c1 --mem=1G -w n2"}
-        cluster = make.cluster(settings, lab=lab, env={"PATH": f"/home/alice/wrap:{lab.sh('echo $PATH')}"})
+        home = lab.shared_folder("upgrade") / "home"
+        prepare_upgrade(home.parent)
+        path = f"{home}/bin:/home/alice/wrap:{lab.sh('echo $PATH')}"
+        cluster = make.cluster(settings, lab=lab, home=home, env={"PATH": path})
         soak, next_strike = Soak(cluster), time.monotonic() + 10
         while soak.created < PODS:
             with contextlib.suppress(AssertionError):  # the API server is often away
                 going = soak.top_up()
                 if going and time.monotonic() > next_strike:
                     soak.strike(going)
-                    next_strike = time.monotonic() + soak.dice.uniform(1, 8)
+                    next_strike = time.monotonic() + soak.dice.uniform(1, 15)
+            soak.try_when_due()
             time.sleep(1)
         try:
             eventually(lambda: not soak.top_up(), 600, "all pods to end")
