@@ -166,6 +166,7 @@ def test_each_pod_runs_at_most_once_and_ends_truly_and_no_job_is_left():
         settings = {"pods.file_lag": 5, "pools.idle": 20, "pools.auto": True, "pools.auto_flags": "-c1 --mem=1G -w n2"}
         home = lab.shared_folder("upgrade") / "home"
         prepare_upgrade(home.parent)
+        install(home.parent, "release")
         path = f"{home}/bin:/home/alice/wrap:{lab.sh('echo $PATH')}"
         cluster = make.cluster(settings, lab=lab, home=home, env={"PATH": path})
         soak, next_strike = Soak(cluster), time.monotonic() + 10
