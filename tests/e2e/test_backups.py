@@ -175,3 +175,14 @@ def test_a_cluster_without_backups_can_go_on_empty(make: Factory) -> None:
     assert not cluster.pods() and job in [row[0] for row in cluster.lab.jobs()]
     cluster.down()
     assert job not in [row[0] for row in cluster.lab.jobs()]
+
+
+@pytest.mark.slow
+def test_backup_and_restore_work_from_another_login_node(make: Factory) -> None:
+    cluster = make.cluster(lab=make.lab(nodes=1, logins=2))
+    cluster.api(CONFIG_MAPS, "POST", {"metadata": {"name": "kept"}})
+    cluster.hpk("backup", cluster.home / "file", node="login2")
+    cluster.api(f"{CONFIG_MAPS}/kept", "DELETE")
+    cluster.node = "login2"
+    cluster.hpk("restore", "--yes", cluster.home / "file")
+    assert cluster.api(f"{CONFIG_MAPS}/kept")
