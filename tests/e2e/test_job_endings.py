@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -95,20 +96,24 @@ def test_a_pod_outlasts_a_shortage_of_tasks(cluster: Cluster, seconds: int) -> N
     idle["livenessProbe"] = {"exec": {"command": ["sh", "-c", "cat /etc/hostname | cat"]}} | strict
     cluster.apply(pod_manifest("p", restartPolicy="Always", containers=[server, brief, idle]))
     node, agent, _ = agent_of(cluster, "p")
-    starve = f"""
-        tree() {{ echo $1; for child in $(ps -o pid= --ppid $1); do tree $child; done; }}
-        pids=$(tree {agent}) most=$(prlimit --pid {agent} --nproc -o SOFT --noheadings | tr -d ' ')
-        for pid in $pids; do prlimit --pid $pid --nproc=1: || true; done
-        for pid in $pids; do [ ! -p /proc/$pid/root/never ] || touch /proc/$pid/root/cue; done
-        sleep {seconds}
-        for pid in $(tree {agent}); do prlimit --pid $pid --nproc=$most: || true; done
+    tree = "tree() { echo $1; for child in $(ps -o pid= --ppid $1); do tree $child; done; }"
+    most = cluster.lab.out("prlimit", "--pid", agent, "--nproc", "-o", "SOFT", "--noheadings", node=node)
+    # The agent is the first to be short and the last to recover, as if the limit were one for all.
+    starve = f"""{tree}
+        for pid in $(tree {agent}); do prlimit --pid $pid --nproc=1: || true; done
+        for pid in $(tree {agent}); do [ ! -p /proc/$pid/root/never ] || touch /proc/$pid/root/cue; done
     """
+    eventually(lambda: cluster.exec("p", "ls /never", "-c", "brief"))
     cluster.lab.sh(starve, node=node)
+    time.sleep(seconds)
+    cluster.lab.sh(
+        f"{tree}; for pid in $(tree {agent} | tac); do prlimit --pid $pid --nproc={most}: || true; done", node=node
+    )
     cluster.wait_for("p", lambda pod: pod["status"]["containerStatuses"][0]["restartCount"])
     statuses = {entry["name"]: entry for entry in cluster.wait_ready("p")["status"]["containerStatuses"]}
     assert {name: entry["restartCount"] for name, entry in statuses.items()} == {"brief": 1, "idle": 0, "server": 0}
     assert statuses["brief"]["lastState"]["terminated"]["reason"] == "Completed"
-    assert any("no more processes" in event["message"] for event in cluster.events("p"))
+    assert any(re.search("no more processes|temporarily unavailable", each["message"]) for each in cluster.events("p"))
     assert "Address" in cluster.exec("p", "nslookup kubernetes.default.svc.cluster.local", "-c", "idle")
     assert "Traceback" not in pod_file(cluster, "p", "job.out")
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from hpk.agent.runtime.interface import NotReadyError
 from hpk.agent.runtime.node.paths import Bind, make_folder, make_mount_points
-from hpk.agent.runtime.node.scratch import FIFO, BatchScript, ScratchWatch
+from hpk.agent.runtime.node.scratch import FIFO, BatchScript, ScratchWatch, end_when_purged
 from hpk.agent.runtime.rootfs import runnable_image
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base import shortage
@@ -82,6 +82,14 @@ def test_a_purge_is_noticed_and_hpks_own_tidying_is_not(scratch, gone):
     assert not watch.purged()
     shutil.rmtree(scratch / gone) if (scratch / gone).is_dir() else (scratch / gone).unlink()
     assert watch.purged()
+
+
+def test_a_rank_is_ended_when_its_folder_is_purged(scratch, monkeypatch, capsys):
+    monkeypatch.setattr("hpk.agent.runtime.node.scratch.WATCH_SECONDS", 0.01)
+    ended = threading.Event()
+    end_when_purged(scratch, ended.set)
+    shutil.rmtree(scratch)
+    assert ended.wait(60) and "Files were removed" in capsys.readouterr().err
 
 
 async def test_nothing_makes_a_purged_folder_again(scratch):

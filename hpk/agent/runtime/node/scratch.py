@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hpk.base.shortage import start_thread_soon
 from hpk.state.files import remove_tree
 
 if TYPE_CHECKING:
@@ -112,14 +113,18 @@ class ScratchWatch:
 
 
 def end_when_purged(folder: Path, end: Callable[[], object]) -> None:
-    """Blocks. It is for a thread of a process that has no event loop, such as a rank."""
+    """Watch on a thread, for a process that has no event loop, such as a rank."""
     watch = ScratchWatch(folder)
     watch.mark()
-    while not watch.purged():
-        time.sleep(WATCH_SECONDS)
-    if folder not in _RELEASED:
-        print(f"hpk: {watch.problem}", file=sys.stderr, flush=True)
-        end()
+
+    def wait() -> None:
+        while not watch.purged():
+            time.sleep(WATCH_SECONDS)
+        if folder not in _RELEASED:
+            print(f"hpk: {watch.problem}", file=sys.stderr, flush=True)
+            end()
+
+    start_thread_soon(wait)
 
 
 class BatchScript:
