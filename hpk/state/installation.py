@@ -1,6 +1,7 @@
 """Which version of hpk runs, and the home in which `launch` installs versions side by side, for any home to use."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from hpk.base.python import PACKAGE
 
 
+@functools.cache
 def this_version() -> str:
     """Differs between any two installs, also where pip has replaced the files in place."""
     digest = hashlib.sha256(os.fsencode(PACKAGE.resolve()))
