@@ -20,7 +20,7 @@ from hpk.config.settings import SlurmSettings
 from hpk.controlplane import job
 from hpk.controlplane.folder import previous_info
 from hpk.controlplane.lease import newest_lease
-from hpk.slurm.client import Slurm
+from hpk.slurm.client import PROGRAMS, Slurm
 from hpk.slurm.open import open_client
 from hpk.slurm.replies import Unreachable
 from hpk.state.files import remove_tree
@@ -76,7 +76,7 @@ def _unused(installation: Installation) -> list[Path]:
 def _slurm_of(folders: list[ClusterFolder]) -> list[Slurm]:
     """A client for each Slurm that these clusters use, and for this host's own."""
     used = [info.settings.slurm for folder in folders if (info := previous_info(folder)) and info.backend == "slurm"]
-    used += [SlurmSettings()] if shutil.which("squeue") else []
+    used += [SlurmSettings()] if all(map(shutil.which, PROGRAMS)) else []
     return [open_client(each, 20) for each in {(each.cluster, each.rest_url): each for each in used}.values()]
 
 
