@@ -14,7 +14,6 @@ from hpk.config.document import Change, parse_assignment, parse_settings, read_c
 from hpk.config.settings import Settings
 from hpk.controlplane.folder import create, read_info
 from hpk.controlplane.lease import live_owner
-from hpk.slurm.open import read_handover
 from hpk.state.files import write_atomically
 from hpk.state.layout import ClusterFolder
 
@@ -73,6 +72,8 @@ class Home:
 
     def adopt(self, settings: Settings, *, as_job: bool) -> list[str]:
         """Keep this shell's defaults for hand-overs between jobs. Returns lines that say what was taken from it."""
+        from hpk.slurm.open import read_handover  # It imports asyncio, which most commands do without.
+
         folder, defaults = self.cluster, find_defaults()
         if folder.control_job.exists():
             before = handover.slurm.cluster if (handover := read_handover(folder)) else ""
