@@ -16,6 +16,7 @@ from hpk.controlplane.folder import create, read_info
 from hpk.controlplane.lease import live_owner
 from hpk.state.files import write_atomically
 from hpk.state.layout import ClusterFolder
+from hpk.state.origin import is_copy
 
 MAX_CONFIG = 256 << 10
 SITE_CONFIG = Path("/etc/hpk/config.yaml")
@@ -106,7 +107,7 @@ class Home:
 
     def running(self) -> ClusterInfo:
         info = read_info(self.cluster)
-        if not info or not live_owner(self.cluster):
+        if not info or not live_owner(self.cluster) or is_copy(self.cluster):  # A copy has the original's lease.
             raise HpkError("the cluster is not running; start it with `hpk up`")
         return info
 

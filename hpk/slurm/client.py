@@ -136,14 +136,6 @@ class Slurm:
     async def cancel_named(self, name: str, *options: str) -> None:
         await self.call(["scancel", f"--user={os.getuid()}", f"--name={name}", *options])
 
-    async def steps(self) -> set[str] | None:
-        """The ids of the user's live steps. None if Slurm does not answer.
-
-        A step of an array's task is not listed under the task's own job id, so it comes as *.STEP.
-        """
-        result = await self._squeue("--steps", fields="%i")
-        return {re.sub(r"^\d+[_+]\d+", "*", step) for step in result.out.split()} if _listed(result) else None
-
     async def allocation(self, job_id: str, site: Site) -> Allocation | None:
         result = await self.call(["scontrol", "--details", "show", "job", job_id])
         return read_allocation(job_id, result.out, time.time(), site.memory // max(site.cpus, 1))
@@ -178,11 +170,6 @@ class Slurm:
             return Reply("doubt", result.complaint)
         found = re.search(rf"^(\d+)\|.*{re.escape(tag)}\b", result.out, re.MULTILINE)
         return Reply("accepted", found[1]) if found else None
-
-
-def interactive_client(timeout: float = 20) -> Slurm:
-    """A client with a short deadline for each program, for a caller that someone waits for."""
-    return Slurm(functools.partial(commands.run, timeout=timeout))
 
 
 def output_pattern(path: str) -> str:

@@ -49,7 +49,7 @@ async def main():
     for flags in (
         "-A a -p main -q normal -w n1 -x n2 --exclusive -N1 -n2 -c2 --mem=1G --tmp=0 --gres=gpu:test:1 -D /tmp",
         "-s --ntasks-per-node=2 --ntasks-per-core=1 --mincpus=2 --threads-per-core=1 --mem-per-cpu=100 --gpus=1",
-        "--sockets-per-node=1 --ntasks-per-socket=1 --gpus-per-socket=1 --core-spec=0 --wckey=k --mcs-label=",
+        "--sockets-per-node=1 --ntasks-per-socket=1 --gpus-per-socket=1 --core-spec=1 --wckey=k --mcs-label=",
         "--gpus-per-node=1 --cpus-per-gpu=2 --mem-per-gpu=1G --time=5 --time-min=1 --nice=5",
         "-n2 --gpus-per-task=1 --begin=now+60 --deadline=now+9hours -d singleton --mail-user=a --mail-type=NONE",
     ):

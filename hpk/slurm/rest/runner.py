@@ -83,8 +83,6 @@ class RestRunner:
             await self._connection.request("DELETE", f"job/{result.out.strip()}")
 
     async def _squeue(self, flags: Flags, _: list[str]) -> Result:
-        if "steps" in flags:
-            return Result(NOT_FOUND, err="slurmrestd does not list steps")
         lines = (listing.job_line(job, flags["format"] or "", time.time()) for job in await self._jobs(flags))
         return Result(0, "".join(lines))
 
