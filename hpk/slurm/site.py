@@ -35,11 +35,9 @@ def read_site(nodes: str, partitions: str = "", config: str = "") -> Site:
         kind = NodeKind(hosts, int(cpus), int(megabytes) << 20, read_gpus(gres), _names(features))
         found[name] = Partition(name, bool(star), max_time, kinds=(*(found[name].kinds if name in found else ()), kind))
     general = dict(re.findall(r"^(\w+) *= (.*?) *$", config, re.MULTILINE))
-    for line in partitions.splitlines():
-        rules = dict(re.findall(r"(\w+)=(\S*)", line))
-        if (name := rules.get("PartitionName", "")) in found:
-            found[name] = _with_rules(found[name], rules, general)
-    return site_of(found.values())
+    lines = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in partitions.splitlines())
+    rules = {each.get("PartitionName"): each for each in lines}
+    return site_of(_with_rules(each, rules.get(name, {}), general) for name, each in found.items())
 
 
 def site_of(partitions: Iterable[Partition]) -> Site:

@@ -23,10 +23,12 @@ def site_flags(flags: Flags, forms: Forms, site: Site) -> Flags:
     fewest_nodes = min((each.nodes for each in fits if each.kinds and not each.problem), default=named)
     nodes = min(sizes.node_counts(flags), default=fewest_nodes)
     result = dict(flags)
-    if "nodes" not in flags and "nodefile" not in flags:
+    is_blind = "none" in (forms.gpu_form, forms.memory_form)  # Slurm does not see all that the job needs.
+    if "nodes" not in flags and "nodefile" not in flags and "/" not in (flags.get("nodelist") or ""):  # a file's name
         per_node = sizes.count(flags, "ntasks-per-node")
         nodes = max(nodes, math.ceil(tasks / per_node) if per_node else 1)
-        most = min(tasks, len(hosts_of(kinds)) or tasks, *(each.max_nodes or tasks for each in partitions))
+        usable = kinds if is_blind else [kind for each in partitions for kind in each.kinds]  # More small ones may do.
+        most = min(tasks, len(hosts_of(usable)) or tasks, *(each.max_nodes or tasks for each in partitions))
         result["nodes"] = str(nodes)
         # This is what sbatch does without --nodes. Only Slurm knows how many of a node's CPUs are free for tasks.
         if most > nodes and not per_node and not forms.exact_nodes:
@@ -59,12 +61,19 @@ def site_flags(flags: Flags, forms: Forms, site: Site) -> Flags:
         del result["mem-per-cpu"]
         result["mem"] = _megabytes(share.memory)
 
-    # Slurm no longer sees all that the job needs, so it must be kept from the nodes that are too small.
-    if "none" in (forms.gpu_form, forms.memory_form) and kinds:
-        unfit = hosts_of(kind for each in partitions for kind in each.kinds if kind not in kinds)
-        if unfit := unfit - excluded - sizes.named_hosts(flags, "nodelist"):
-            result = excluding(result, unfit)
+    if is_blind:
+        unfit = _too_small(flags, forms, site, kinds)
+        result = excluding(result, unfit - excluded - sizes.named_hosts(flags, "nodelist"))
     return result
+
+
+def _too_small(flags: Flags, forms: Forms, site: Site, fitting: list[NodeKind]) -> frozenset[str]:
+    """The nodes that Slurm might give the job although they cannot hold it. There are none if no node can."""
+    if flags.get("reservation") and not flags.get("partition"):  # The reservation may lie in any partition.
+        good = hosts_of(kind for each in site.partitions for kind in fit(flags, forms, site, each).kinds)
+        return good and hosts_of(kind for each in site.partitions for kind in each.kinds) - good
+    offered = (kind for each in site.chosen(flags.get("partition")) for kind in each.kinds)
+    return hosts_of(kind for kind in offered if fitting and kind not in fitting)
 
 
 def excluding(flags: Flags, hosts: frozenset[str]) -> Flags:

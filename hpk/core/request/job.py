@@ -27,7 +27,7 @@ from hpk.core.request.selectors import (
     wants_gpu,
 )
 from hpk.model.cause import Cause, RefusedError
-from hpk.model.flags import FlagError, Flags, merge_flags, parse_flags
+from hpk.model.flags import FlagError, Flags, asks_for_gpus, merge_flags, parse_flags
 from hpk.model.site import MIG, Site, hosts_of
 
 _TASK_FLAGS = {"ntasks", "nodes", "nodelist", "nodefile", "ntasks-per-node", "ntasks-per-socket", "ntasks-per-gpu"}
@@ -239,8 +239,10 @@ def _rule_flags(pod: Json, given: Annotations, settings: Settings) -> Flags:
     cpus, gpus = math.ceil(needs.millicores(spec) / 1000), sum(needs.gpus(spec).values())
     if 0 < sizes.count(found, "cpus-per-task") < cpus:
         del found["cpus-per-task"]
-    if 0 < sizes.share_of(found, *sizes.shape(found)).gpus < gpus:
-        found = placement.with_gpu_type(found, min(sizes.gpus_by_type(found)), gpus)
+    if gpus and (found.get("gres") or "").lower() == "none":
+        del found["gres"]
+    if asks_for_gpus(found) and sizes.share_of(found, *sizes.shape(found)).gpus < gpus:
+        found = placement.with_gpu_type(found, min(sizes.gpus_by_type(found), default=""), gpus)
     sized = _sized(spec, found, slurm, None)
     if 0 < sizes.share_of(sized, *sizes.shape(sized)).task_memory < needs.memory(spec, 0):
         found = {name: value for name, value in found.items() if name not in sizes.MEMORY_FLAGS}

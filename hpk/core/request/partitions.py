@@ -62,7 +62,8 @@ def route(flags: Flags, forms: Forms, site: Site, usual_time: int | None = None)
     if best := ranked(flags, forms, site, usual_time):
         return Route(best[0].name, f"the default {_listed(problems)}" if chosen else "there is no default partition")
     # The most telling are partitions that would hold the job but are closed, and then those with the most to offer.
-    others = [each for each in site.partitions if not (each.default or each.hidden)]
+    shown = [each for each in site.partitions if each.default or not each.hidden] or site.partitions
+    others = [each for each in shown if not each.default]
     others.sort(key=lambda each: (bool(fit(flags, forms, site, each).problem), _offers(each, flags)))
     return Route(misfit=_listed(problems | {each.name: _objection(flags, forms, site, each) for each in others}))
 

@@ -44,6 +44,10 @@ def place(flags: Flags, forms: Forms, site: Site, wishes: Wishes) -> tuple[Flags
     if selection:
         flags = _within(flags, site, narrow)
     found = route(flags, forms, narrow, wishes.usual_time)
+    # A label that names the partition is as good as --partition, so Slurm judges whether the user may use it.
+    if found.misfit and selection and selection.by_partition and len(narrow.partitions) == 1:
+        flags = {"partition": narrow.partitions[0].name} | flags
+        found = route(flags, forms, narrow)
     if wishes.deadline and "time" not in flags:
         longer = route(flags | {"time": f"{wishes.deadline}s"}, forms, narrow)
         found = found if longer.misfit else longer

@@ -34,6 +34,7 @@ Term = list[Json]  # requirements that must all be met
 class ComputeNodes:
     partitions: dict[str, tuple[NodeKind, ...]]
     fixed: tuple[str, ...] = ()  # labels that the setting node.labels gives, and that so hold for every compute node
+    hostname: str = ""  # the Node's own label, if that setting gives it
 
 
 @frozen
@@ -58,7 +59,8 @@ def compute_nodes(site: Site, settings: Settings) -> ComputeNodes:
 
     nodes = ComputeNodes({each.name: kinds(each) for each in site.partitions})
     own = summary_labels(nodes) if settings.node.labels else {}
-    return replace(nodes, fixed=tuple(key for key, value in settings.node.labels.items() if own.get(key) != value))
+    fixed = tuple(key for key, value in settings.node.labels.items() if own.get(key) != value)
+    return replace(nodes, fixed=fixed, hostname=settings.node.labels.get(HOSTNAME, ""))
 
 
 def posted_compute_nodes(node: Json) -> ComputeNodes:
@@ -94,10 +96,12 @@ def node_terms(spec: Json) -> list[Term]:
 
 def select(terms: list[Term], nodes: ComputeNodes, name: str, labels: Mapping[str, str] | None) -> Selection | None:
     """None if every compute node will do. Without the Node's `labels`, what is asked of them counts as met."""
-    keys = {key for offer in _offers(nodes) for key in _labels(*offer)} if any(terms) else set()
+    # Most charts select only on such labels as kubernetes.io/os, and a large site has thousands of its own.
+    is_asked = any(entry["key"].startswith((FEATURE, PARTITION, *_GPU_KEYS)) for term in terms for entry in term)
+    keys = {key for offer in _offers(nodes) for key in _labels(*offer)} if is_asked else set()
     keys |= {PRODUCT} if _PRESENT[NVIDIA][0] in keys else set()
     own = {**(labels or {}), "metadata.name": name}
-    names = {name, own.get(HOSTNAME, name)}
+    names = {name, own.get(HOSTNAME, nodes.hostname or name)}
 
     def is_for_compute_nodes(entry: Json) -> bool:
         if entry["key"] in (HOSTNAME, "metadata.name"):
@@ -215,6 +219,7 @@ def _labels(partition: str, kind: NodeKind, gpu_type: str | None) -> dict[str, s
     return labels
 
 
+@functools.lru_cache(maxsize=4096)
 def _label(name: str) -> str:
     """Slurm's name as a label's name or value."""
     return re.sub(r"[^-_.A-Za-z0-9]", "_", name)[:63].strip("-_.")

@@ -403,3 +403,43 @@ def test_what_is_ignored_gives_a_warning():
     }
     warnings = support_warnings(pod(affinity=rules, topologySpreadConstraints=[{}]), joined=False)
     assert [each.reason for each in warnings] == ["IgnoredField"] * 3
+
+
+@pytest.mark.parametrize("rule", ["Hidden=YES", "AllowAccounts=parent", "AllowQos=special", "State=DOWN"])
+def test_a_partition_that_is_selected_by_its_label_is_for_slurm_to_judge(rule):
+    site = read_site(NODES, f"PartitionName=big {rule}")
+    assert flags(site=site, nodeSelector={PARTITION + "big": "true"}) == {"partition": "big"}
+
+
+def test_a_pod_that_selects_a_node_of_a_hidden_partition_does_not_run_elsewhere():
+    with pytest.raises(RefusedError, match="partition big is hidden"):
+        request(site=read_site(NODES, "PartitionName=big Hidden=YES"), nodeSelector={HOSTNAME: "b1"})
+
+
+def test_a_hostname_label_from_the_settings_is_no_compute_node():
+    settings = Settings.model_validate({"node": {"labels": {HOSTNAME: "mine"}}})
+    assert not job_request(manifest(nodeSelector={HOSTNAME: "mine"}), {}, settings, SITE).only_hosts
+
+
+@pytest.mark.parametrize("given", ["--gres=gpu:0", "--gpus=0", "--gres=none"])
+def test_a_route_does_not_take_a_pods_gpu_away(given):
+    assert flags({"routes": [{"flags": given}]}, limits=GPU) == {"partition": "gpu", "gres": "gpu:1"}
+
+
+def test_a_reservation_gives_no_node_without_gpus_where_slurm_is_not_told_of_them():
+    found = flags(NO_GPUS | {"reservation": "course"}, limits=GPU)
+    assert found == parse_flags("--reservation=course --exclusive -x b1,c[01-08],h1")
+
+
+def test_tasks_may_spread_over_small_nodes_although_one_large_node_would_do():
+    site = read_site("p*|4:00:00|64|64000|(null)|big|\np*|4:00:00|32|64000|(null)|c[1-9]|")
+    assert flags(site=site, own="-n64")["nodes"] == "1-10"
+
+
+def test_a_file_of_nodes_is_not_counted_as_one_node():
+    assert "nodes" not in timed_flags(request(own="--nodelist=./hosts"), SITE)
+
+
+def test_the_general_default_memory_holds_where_scontrol_withholds_the_partitions():
+    site = read_site(NODES, "", "DefMemPerCPU = 1000")
+    assert flags(NO_MEMORY, site, own="--mem=8000M") == {"cpus-per-task": "8"}
