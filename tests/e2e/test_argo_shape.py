@@ -5,12 +5,16 @@ The script keeps to the files and the order of Argo 4.1's emissary (cmd/argoexec
 
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 
 from hpk.base.records import Json
 from tests.harness.cluster import BUSYBOX, Cluster, pod_manifest
 from tests.harness.waiting import eventually
+from tests.images import tiny
+
+LINKED = "linked:1"
 
 # As long as Argo lets a template be, with what a shell or Kubernetes might mangle.
 TEMPLATE = json.dumps({"source": "'\"\\ `id` $HOME ${x} $(UNSET) é\n" * 3000}, ensure_ascii=False).encode()
@@ -85,7 +89,7 @@ def argo_pod(name: str, script: str, ranks: int = 1, *, prepare: str = "") -> Js
     def container(role: str, command: list[str], *mounts: Json) -> Json:
         return {
             "name": role,
-            "image": BUSYBOX,
+            "image": LINKED if role == "main" else BUSYBOX,
             "command": command,
             "env": [
                 {"name": "ARGO_POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
@@ -134,9 +138,22 @@ def argo_pod(name: str, script: str, ranks: int = 1, *, prepare: str = "") -> Js
     )
 
 
+def linked_image() -> bytes:
+    """Busybox with /var/run as a link, as Debian and Alpine have it, so that Argo's mounts lie behind one."""
+    programs = ("sh", "cat", "cp", "cut", "grep", "mkdir", "sleep", "tee")
+    layer = tiny.tar(
+        *map(tiny.folder, ("bin", "etc", "run", "tmp", "var")),
+        tiny.symlink("var/run", "/run"),
+        tiny.file("bin/busybox", Path("/bin/busybox").read_bytes(), mode=0o755),
+        *(tiny.symlink(f"bin/{name}", "busybox") for name in programs),
+    )
+    return tiny.Tiny(layer).docker_archive([LINKED])
+
+
 @pytest.fixture(scope="module")
 def replay(module_cluster: Cluster) -> Cluster:
     """Starts all the pods at once."""
+    module_cluster.hpk("image", "import", module_cluster.put("linked.tar", linked_image()))
     objects = f"/api/v1/namespaces/{module_cluster.namespace}"
     program = {"metadata": {"name": "argoexec"}, "data": {"argoexec": ARGOEXEC}}
     module_cluster.api(f"{objects}/configmaps", "POST", program)
