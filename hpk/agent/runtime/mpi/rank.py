@@ -13,7 +13,7 @@ from hpk.agent.runtime.apptainer.keeper import START_ERROR, Keeper, Launch, cont
 from hpk.agent.runtime.mpi import argo
 from hpk.agent.runtime.node.memory import APPTAINER_PEAK, KILLED, Meter, Storage, Watchdog, kernel_kills
 from hpk.agent.runtime.node.paths import Bind, in_mount_order
-from hpk.agent.runtime.node.scratch import base_on_this_node, scratch_folder
+from hpk.agent.runtime.node.scratch import base_on_this_node, end_when_purged, scratch_folder
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.state.files import read_record
@@ -147,6 +147,7 @@ def _run(ranks: Ranks, keeper: Keeper, failure: Path) -> int:
         meter, kills = _meter(ranks, folder), kernel_kills()
         if ranks.memory_limit:
             Watchdog().watch(meter, kill)
+        end_when_purged(folder, lambda: keeper.signal(signal.SIGKILL))
         code, peak = keeper.run(launch, stdin=False)
         by_kernel = kills.settle(kills.mark, failed=code != 0, suspect=code == KILLED and not keeper.asked_to_stop)
         out_of_memory = bool(killed) or by_kernel or meter.peaked_over(peak)
