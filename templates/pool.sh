@@ -14,6 +14,7 @@ for name in "${!SLURM_@}" "${!SRUN_@}"; do
     *) unset "$name" ;;
     esac
 done
+everywhere+=(--{nodes,ntasks}="$SLURM_JOB_NUM_NODES")
 [[ $SLURM_JOB_NUM_NODES != 1 ]] || everywhere=()
 
 # Where the site lets only a job itself start steps, the kubelet leaves their commands here.
@@ -27,8 +28,8 @@ start_steps() {
 
 is_empty() {
     local found
-    found=$(timeout 60 "${everywhere[@]}" /bin/bash -c "$census") && [[ $found == *census* ]] &&
-        [[ $found != *"$SLURM_JOB_ID".[0-9]* ]]
+    found=$(timeout 60 "${everywhere[@]}" /bin/bash -c "$census") && [[ $found != *"$SLURM_JOB_ID".[0-9]* ]] &&
+        [[ $(grep -c '^census .*searched' <<<"$found") == "$SLURM_JOB_NUM_NODES" ]]
 }
 
 # The kubelet ends an idle pool. If the kubelet is away, this does: it rewrites `used` while the pool has steps.

@@ -253,8 +253,9 @@ def missing_images(report: Report) -> list[str]:
 
 
 def awaits_image(report: Report | None, container: str) -> bool:
-    """Whether the kubelet should check on the container's image file. Once there is an agent, it says when."""
-    return report is None or container in missing_images(report)
+    """Whether the kubelet should check on the container's image file, since the container waits to start from it."""
+    state = report.container(container) if report else None
+    return state is None or state.run is None or state.waiting is not None
 
 
 def idle_allocation(facts: PodFacts) -> Cause | None:

@@ -35,14 +35,14 @@ def on_node(node: str) -> list[str]:
 
 
 def everywhere(forms: SlurmSettings) -> list[str]:
-    """Without a number of nodes, a step gets all of the job's."""
+    """The caller adds the job's number of nodes, as --nodes and --ntasks."""
     return [*overlapping("hpk-census", forms=forms), "--ntasks-per-node=1"]
 
 
-def read_census(result: Result) -> set[str] | None:
+def read_census(result: Result, nodes: int) -> set[str] | None:
     """The ids of the job's steps that are alive. None unless every node has searched its processes."""
     lines = re.findall(r"^census (.*\.searched.*)$", result.out, re.MULTILINE)
-    return {step for line in lines for step in line.split()} if result.ok and lines else None
+    return {step for line in lines for step in line.split()} if result.ok and len(lines) == nodes else None
 
 
 def relayed(argv: Sequence[str], variables: Mapping[str, str], folder: PodFolder) -> str:

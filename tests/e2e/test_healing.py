@@ -15,8 +15,7 @@ POOL, FLAGS = "slurm-job.hpk.io/pool", "slurm-job.hpk.io/flags"
 def site(module_make: Factory) -> Cluster:
     cluster = module_make.cluster(start=False, lab=module_make.lab(rules="step-manager"))
     prologue = f'test ! -e {cluster.home}/broken-$HPK_NODE || {{ echo "no room on $HPK_NODE"; false; }}'
-    settings = {"network.mode": "host", "runtime.prologue": prologue}
-    cluster.up(settings)
+    cluster.up({"runtime.prologue": prologue, "pods.file_lag": 1})
     return cluster
 
 
@@ -26,6 +25,14 @@ def reasons(site: Cluster, pod: str) -> set[str]:
 
 def ready(pod) -> dict:
     return next(each for each in pod["status"]["conditions"] if each["type"] == "Ready")
+
+
+def orphan(site: Cluster, pod: str) -> None:
+    """Kill the pod's srun together with its helper, which leaves the step running."""
+    script = f"{site.pod(pod)['metadata']['uid']}/job.sh"
+    processes = (line.split() for line in site.run("ps", "-xww", "-o", "pgid=,args=").stdout.splitlines())
+    (group,) = {words[0] for words in processes if words[-1].endswith(script)}
+    site.run("bash", "-c", f"kill -KILL -- -{group}")
 
 
 def test_a_purged_image_is_pulled_again_for_a_queued_pod(site):
@@ -69,14 +76,26 @@ def test_suspended_pods_are_not_ready_and_orphaned_steps_end_only_when_they_are_
     for name in ("own", "kept"):
         site.wait_ready(name)
 
-    step = site.job_id("killed")
-    site.lab.crash("login")
-    site.lab.boot("login")
-    site.run("scancel", step)
-    site.up({"pods.file_lag": 1})
+    for name in ("kept", "killed"):
+        orphan(site, name)
+    site.run("scancel", site.job_id("killed"))
     site.wait_phase("killed", "Failed")
     eventually(lambda: site.exec("kept", "echo here") == "here")
     assert site.pod("kept")["status"]["phase"] == "Running"
+
+
+def test_a_folder_that_hangs_at_the_start_holds_up_only_its_pod_which_keeps_its_address(site):
+    site.apply(pod_manifest("hung", "echo ran", {FLAGS: "--hold"}))
+    job, plan = site.job_id("hung"), site.state / "pods" / site.pod("hung")["metadata"]["uid"] / "plan.json"
+    address = json.loads(site.run("cat", plan).stdout)["network"]["ip"]
+    site.down("--keep-running")
+    site.run("sh", "-c", 'mv "$0" "$0.kept" && mkfifo "$0"', plan)
+    site.up()
+    site.apply(pod_manifest("other"))
+    assert site.wait_ready("other")["status"]["podIP"] != address
+    site.run("sh", "-c", 'mv "$0" "$0.fifo" && cp "$0.kept" "$0" && cat "$0" >"$0.fifo"', plan)
+    site.run("scontrol", "release", job)
+    assert site.wait_phase("hung", "Succeeded")["status"]["podIP"] == address
 
 
 def test_where_srun_is_refused_outside_jobs_the_pool_starts_its_own_steps(make):
@@ -98,8 +117,8 @@ def test_while_the_kubelet_is_away_an_idle_pool_ends_and_a_busy_one_does_not(mak
     site.hpk("pool", "start", "--name=busy", "-N2", "-c1", "--mem=1G")
     site.wait_ready("kept")
     site.hpk("pool", "start", "--name=idle", "-N2", "-c1", "--mem=1G")
-    site.lab.crash("login")
-    site.lab.boot("login")
+    site.down("--keep-running")
+    assert len(site.lab.jobs()) == 2
     eventually(lambda: "hpk-pool-idle" not in str(site.lab.jobs()), timeout=300)
-    site.run("sleep", "120")  # The busy pool's script has looked at its nodes by then.
+    site.run("sleep", "115")  # The busy pool's script has looked at its nodes by then.
     assert [job[1:3] for job in site.lab.jobs()] == [["hpk-pool-busy", "RUNNING"]]

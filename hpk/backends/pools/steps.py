@@ -309,17 +309,16 @@ class Steps:
 
     async def _count(self, job_id: str, steps: dict[str, Entry], turns: asyncio.Semaphore) -> None:
         """A step is over only if every node of its job has answered without it, or if the job itself is over."""
-        argv = [
-            "srun",
-            f"--jobid={job_id}",
-            *srun.everywhere(self._info.settings.slurm),
-            "/bin/bash",
-            "-c",
-            srun.CENSUS,
-        ]
+        held = next(
+            (each for pool in self._pools.values() if (each := pool.allocation) and each.job_id == job_id), None
+        )
         async with turns:
-            live = srun.read_census(await self._slurm.call(argv))
-            if live is None and not any(pool.job.id == job_id for pool in self._pools.values()):
+            if held:
+                nodes = len(held.nodes)
+                shape = [f"--nodes={nodes}", f"--ntasks={nodes}", *srun.everywhere(self._info.settings.slurm)]
+                result = await self._slurm.call(["srun", f"--jobid={job_id}", *shape, "/bin/bash", "-c", srun.CENSUS])
+                live = srun.read_census(result, nodes)
+            else:
                 row = await self._slurm.job(job_id)
                 live = set() if isinstance(row, Row) and row.over else None
         for step, entry in steps.items():

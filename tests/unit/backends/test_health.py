@@ -141,7 +141,8 @@ def test_the_census_finds_the_steps_of_its_own_job():
                 text=True,
                 check=True,
             )
-            assert srun.read_census(Result(0, done.stdout)) == {*steps, f"{asked}.searched"}
+            assert srun.read_census(Result(0, done.stdout), 1) == {*steps, f"{asked}.searched"}
+            assert srun.read_census(Result(0, done.stdout), 2) is None, "one node's word is not enough for two"
 
 
 @pytest.mark.parametrize(("nodes", "has_step", "ends"), [(1, False, True), (1, True, False), (2, False, False)])
