@@ -9,7 +9,8 @@ from tests.harness.lab import Lab
 from tests.harness.rules import fix, new_user, run_pods, stored_settings
 
 WHOLE_NODES = (
-    "two-accounts node-count no-mem unlisted-gpus banner no-sbatch-on-nodes login-limits small-home noexec-tmp"
+    "two-accounts node-count no-mem unlisted-gpus banner no-sbatch-on-nodes no-srun-jobid login-limits small-home"
+    " noexec-tmp"
 )
 FILTERED = "account constraint short-qos mem-per-cpu gpus-flag serial-default step-manager no-xattrs udp-resolver"
 CLOSED = (

@@ -21,6 +21,7 @@ def stored_settings(user: Cluster) -> dict[str, object]:
 
 def fix(user: Cluster, *arguments: str) -> str:
     report = user.hpk("doctor", "--fix", *arguments, timeout=400).stdout
+    print(report)  # for the account of a failed test
     assert "✓ Trial pod:" in report, report
     return report
 

@@ -38,6 +38,7 @@ _WORDS = {
     "gpu_form": r"gres|--gpus",
     "gpu_type": r"\btype|model",
 }
+_NO_GPU_FLAGS = re.compile(r"--gres|--gpus|\bgres .*not ", re.IGNORECASE)
 _COSTS = {"time": 0.2, "memory_form": 0.3, "gpu_form": 0.3, "account": 1, "gpu_type": 1, "constraint": 1, "qos": 2}
 _PARTITION_COST = 3  # Another partition often hides a rule instead of meeting it.
 
@@ -141,7 +142,8 @@ class Fixer:
         choice, _ = _search(_options(values), refusal, _GPU_TRIES)
         # Slurm takes a job that names no GPU anywhere, so that proves nothing unless the site objects to the flags.
         if choice is None and (
-            (whole and requests.may_have_gpus) or re.search(r"--g(res|pus)|(?i:gres .*not )", first)
+            (whole and requests.may_have_gpus)
+            or all(_NO_GPU_FLAGS.search(refusal({"gpu_form": form})) for form in ("gres", "gpus"))
         ):
             choice, _ = _search(_options(values | {"gpu_form": ["none"]}), refusal, _GPU_TRIES // 2)
         if choice and choice.get("time"):

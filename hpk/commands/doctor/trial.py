@@ -43,6 +43,7 @@ echo written >/work/file && [[ $(</work/file) == written ]] || {{ echo "its empt
 [[ $(</secret/word) == mounted ]] || {{ echo "its Secret cannot be read"; exit 1; }}
 until getent ahostsv4 kubernetes.default.svc.cluster.local.; do
     ((SECONDS < DNS_PATIENCE)) || {{ echo {_NO_DNS} >/dev/termination-log; break; }}
+    read -rt 0.5 <> <(:)  # The image has no sleep.
 done
 exit 0
 """
