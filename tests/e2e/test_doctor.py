@@ -67,6 +67,15 @@ def test_a_job_that_does_not_end_in_time_is_a_finding_and_is_cancelled(make: Fac
     eventually(lambda: str(cluster.home) not in cluster.run("squeue", "--me", "--format=%o").stdout)
 
 
+def test_a_signal_ends_the_temporary_cluster(make: Factory) -> None:
+    cluster = make.cluster(start=False)
+    prologue = "[[ $pod != */runs/* ]] || sleep 300"  # holds up the trial pod, and not the probe job
+    script = 'hpk doctor "$1" & until ls "$HPK_HOME"/runs/*/pods/*/job.out; do sleep 0.2; done; kill $!; wait $!'
+    assert cluster.run("bash", "-c", script, "-", f"--set=runtime.prologue={prologue}", check=False).returncode == 1
+    assert leftovers(cluster) == []
+    eventually(lambda: str(cluster.home) not in cluster.run("squeue", "--me", "--format=%o").stdout)
+
+
 def test_fix_replaces_a_scratch_folder_that_does_not_work(make: Factory) -> None:
     cluster = make.cluster(start=False)
     broken = cluster.hpk("doctor", "--set=runtime.scratch=/nowhere/$USER", check=False)

@@ -59,9 +59,10 @@ def test_whole_nodes_behind_a_wrapper_with_two_accounts_and_a_limited_login_node
     assert "--set slurm.account=NAME" in asked.stdout
     assert stored_settings(user) == {}
 
-    report = fix(user, "-A", "physics")
+    report = user.run("script", "-qec", "hpk doctor --fix", "/dev/null", stdin="physics\n", timeout=400).stdout
+    assert "Which one (biology, physics)?" in report
     assert slurm_settings(user) == written_for(WHOLE_NODES)
-    for words in ("slurm.memory_form=none", "partition main gives whole nodes", "noexec", "! Home:"):
+    for words in ("slurm.memory_form=none", "partition main gives whole nodes", "noexec", "A few large images"):
         assert words in report
     run_pods(user, 'cp /bin/busybox /tmp/true; /tmp/true; test "$(ulimit -v) $(ulimit -t)" = "unlimited unlimited"')
 
@@ -101,6 +102,6 @@ def test_each_rule_alone(make: Factory, rule: str):
     user = new_user(make, f"{rule} site-apptainer" if rule in ("no-userns", "apparmor") else rule)
     if any(key != "slurm.gpu_form" for key in WRITTEN.get(rule, ())):
         assert user.hpk("doctor", check=False).returncode == 1
-    fix(user, *(["--set=slurm.account=physics"] if rule == "two-accounts" else []))
+    fix(user, *(["-A", "physics"] if rule == "two-accounts" else []))
     assert slurm_settings(user) == written_for(rule)
     run_pods(user)
