@@ -21,7 +21,7 @@ CLOSED = (
 WRITTEN = {
     "account": {"slurm.account": "physics"},
     "two-accounts": {"slurm.account": "physics"},
-    "constraint": {"slurm.constraint": "cpu", "slurm.routes": [{"min_gpus": 1, "flags": "--constraint=gpu"}]},
+    "constraint": {"slurm.constraint": "cpu", "slurm.routes": [{"min_gpus": "1", "flags": "--constraint=gpu"}]},
     "short-time": {"slurm.time": "2h"},
     "short-qos": {"slurm.time": "30m"},
     "no-mem": {"slurm.memory_form": "none"},

@@ -14,8 +14,9 @@ def new_user(make: Factory, rules: str) -> Cluster:
 
 
 def stored_settings(user: Cluster) -> dict[str, object]:
+    """By dotted key, with all scalars as text."""
     file = user.lab.outside(user.home / "config.yaml")
-    sections = yaml.safe_load(file.read_text()) if file.exists() else {}
+    sections = yaml.load(file.read_text(), yaml.BaseLoader) if file.exists() else {}
     return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
 
 

@@ -14,7 +14,7 @@ from hpk.controlplane.survey import filesystem_type
 
 GIB = 1 << 30
 # The least that the control plane is known to start with.
-ADDRESS_SPACE, MEMORY, TASKS, FILES = 8 * GIB, GIB, 128, 1024
+ADDRESS_SPACE, MEMORY, TASKS, FILES = 2 * GIB, 600 << 20, 64, 1024
 AS_JOB = "Run the control plane with `hpk up --as-job`."
 
 

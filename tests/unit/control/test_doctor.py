@@ -144,7 +144,7 @@ def test_limits_come_from_any_ancestor_in_either_version_of_cgroups(tmp_path):
     ("limits", "level"),
     [
         ({"ulimit -v": 8 << 30, "ulimit -u": 300, "ulimit -n": 1024}, "ok"),
-        *(({name: value}, "limit") for name, value in {"ulimit -v": 2 << 30, "tasks": 64, "ulimit -t": 600}.items()),
+        *(({name: value}, "limit") for name, value in {"ulimit -v": 1 << 30, "tasks": 32, "ulimit -t": 600}.items()),
         ({"memory": 1 << 30}, "limit"),
     ],
 )
