@@ -113,9 +113,7 @@ class Fixer:
         requests, settings = self._requests, self._settings(given)
         slurm, site = settings.slurm, requests.site
         whole = requests.gives_whole_nodes(settings)
-        if not (requests.may_have_gpus or whole or not site.partitions) or not (
-            first := requests.gpu_refusal(settings)
-        ):
+        if not (requests.may_have_gpus or whole or not site.partitions) or not requests.gpu_refusal(settings):
             return {}
         holders = [each for each in site.partitions if any(kind.gpus for kind in each.kinds)]
         kinds = [kind for each in holders for kind in each.kinds if kind.gpus]
