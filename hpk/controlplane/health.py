@@ -17,7 +17,7 @@ PROBE_EVERY = 10
 SILENT_AFTER = 6  # seconds without an answer after which a component counts as not responding
 HUNG_AFTER = 30  # and after which it is restarted
 FIRST_ANSWER = 300  # The API server listens long before it answers, and more so on a busy host.
-_SOCKETS = {"etcd": "etcd:0", "kubelet": "egress", "gateway": "tunnel"}
+_SOCKETS = {"etcd": "etcd:0", "kubelet": "egress", "gateway": "gateway"}
 _PORTS = {"apiserver": "apiserver", "coredns": "dns", "controllers": "webhook"}
 
 

@@ -23,6 +23,7 @@ from hpk.state.layout import ClusterFolder
 log = logging.getLogger("gateway")
 
 REQUEST_SECONDS = 30
+PROBE_SOCKET = "gateway"  # for the supervisor, since whoever connects to the tunnel's socket replaces its session
 
 
 class SiteEnd:
@@ -40,6 +41,7 @@ class SiteEnd:
             self._serve_pod, "0.0.0.0", ports.webhook, ssl=TlsIdentity(*files, server=True).context()
         )
         await asyncio.start_server(self._serve_api, "0.0.0.0" if self._api_is_open else "127.0.0.1", ports.apiserver)
+        await asyncio.start_unix_server(lambda _, writer: writer.close(), self._info.sockets / PROBE_SOCKET)
         invitation = self._joined.invitation()
         if invitation and not invitation.endpoint:
             await self._be_both_ends(invitation.routes)
