@@ -11,7 +11,7 @@ from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.supervisor import Component
 from hpk.core.upkeep import SNAPSHOT_COUNT
-from hpk.etcd.guard import ETCD_CLIENTS, ETCD_PEERS
+from hpk.etcd.guard import ETCD_CLIENTS, ETCD_PEERS, PYTHONS_LIBRARIES
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
 
@@ -72,10 +72,12 @@ def _etcd(folder: ClusterFolder, info: ClusterInfo) -> Component:
     }
     etcd = _go("etcd", info, "etcd", flags)
     consent = {"ETCD_UNSUPPORTED_ARCH": "arm64"} if os.uname().machine == "aarch64" else {}
+    freeing = {"GODEBUG": "madvdontneed=1"}  # or what it has freed still counts as the user's
+    libraries = {name: os.environ[name] for name in (PYTHONS_LIBRARIES,) if name in os.environ}
     return replace(
         etcd,
         argv=(*python_command("hpk.etcd.guard"), str(folder.root), *etcd.argv),
-        env=etcd.env | consent | {"GODEBUG": "madvdontneed=1"},  # or what it has freed still counts as the user's
+        env=etcd.env | consent | freeing | libraries,
         sockets=(ETCD_CLIENTS, ETCD_PEERS),
         grace=2,  # to write its last changes to the database, from which `hpk down` makes a backup
         stays=True,

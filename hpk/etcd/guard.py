@@ -19,6 +19,7 @@ from hpk.state import spared
 from hpk.state.layout import ClusterFolder
 
 ETCD_CLIENTS, ETCD_PEERS = "etcd:0", "etcd-peers:0"  # names of Unix sockets; etcd insists that they look like this
+PYTHONS_LIBRARIES = "LD_LIBRARY_PATH"  # A module's Python may need it to start, and etcd must not get it.
 _QUOTA, _HEADROOM = 2 << 30, 128 << 20
 _FALLOCATE = {"x86_64": 285, "aarch64": 47, "ppc64le": 309}
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _FILTER_MODE = 22, 38, 2
@@ -39,6 +40,7 @@ def main() -> None:
     with contextlib.suppress(OSError, KeyError):  # Without the filter, etcd only takes more room.
         _skip_preallocation()
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    os.environ.pop(PYTHONS_LIBRARIES, None)
     os.execv(command[0], [*command, f"--quota-backend-bytes={quota(size, address_space)}"])
 
 

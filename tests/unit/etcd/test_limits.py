@@ -1,14 +1,15 @@
-"""The control plane's share of a large login node."""
+"""The environment of the control plane's Go programs."""
 
 import os
+import subprocess
 
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.components import control_plane
+from hpk.controlplane.supervisor import Component
 from hpk.state.layout import ClusterFolder
 
 
-def test_go_programs_take_few_threads_on_hundreds_of_cores(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(384)))
+def go_programs(root) -> list[Component]:
     info = ClusterInfo.model_validate(
         {
             "id": "c1",
@@ -21,5 +22,20 @@ def test_go_programs_take_few_threads_on_hundreds_of_cores(tmp_path, monkeypatch
         }
         | dict.fromkeys(("tools", "images", "volumes", "sockets"), "/nowhere")
     )
-    go = [each for each in control_plane(ClusterFolder(tmp_path), info) if not each.inherit]
+    return [each for each in control_plane(ClusterFolder(root), info) if not each.inherit]
+
+
+def test_go_programs_take_few_threads_on_hundreds_of_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(384)))
+    go = go_programs(tmp_path)
     assert [(each.env["GOMAXPROCS"], each.env["MALLOC_ARENA_MAX"]) for each in go] == [("4", "1")] * 4
+
+
+def test_the_library_path_reaches_the_python_that_starts_etcd_but_not_etcd(tmp_path, monkeypatch):
+    libraries = os.environ.get("LD_LIBRARY_PATH") or "/modules/python/lib"
+    monkeypatch.setenv("LD_LIBRARY_PATH", libraries)
+    etcd = go_programs(tmp_path)[0]
+    assert etcd.env["LD_LIBRARY_PATH"] == libraries
+    guard = etcd.argv[: etcd.argv.index(str(tmp_path)) + 1]
+    seen = subprocess.check_output([*guard, "/bin/sh", "-c", "env"], env=etcd.env, text=True, timeout=60)
+    assert "GOMAXPROCS" in seen and "LD_LIBRARY_PATH" not in seen
