@@ -76,7 +76,9 @@ def read_allocation(job_id: str, text: str, now: float, memory_per_cpu: int) -> 
     for hosts, cpu_ids, megabytes, gres in _NODES.findall(text):
         cpus = len(expand_hosts(f"[{cpu_ids}]"))
         gpus = sum(int(count or counted) for count, counted in _GPUS.findall(re.sub(r"IDX:[^)]*", "", gres)))
-        memory = int(megabytes) << 20 or cpus * memory_per_cpu
+        # With RealMemory=1, Slurm's default, it knows nothing of the nodes' memory.
+        assumed = memory_per_cpu if memory_per_cpu > 1 << 20 else 1 << 30
+        memory = int(megabytes) << 20 if int(megabytes) > 1 else cpus * assumed
         nodes += (Booking(name, 1000 * cpus, memory, tuple(range(gpus))) for name in expand_hosts(hosts))
     times = _TIMES.search(text)
     if not nodes or not times:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk.slurm.allocation import Booking, Need, left_of, place
+from hpk.slurm.allocation import Booking, Need, left_of, place, read_allocation
 from tests.unit.backends.bench import simulated, start_pool
 
 
@@ -123,6 +123,12 @@ async def test_pods_get_jobs_when_automatic_pools_are_refused(bench, sruns):
     bench.ensure("a")
     await bench.wait(60)
     assert [job.uid for job in bench.slurm.live()] == ["a"] and bench.slurm.count("sbatch") == 2
+
+
+@pytest.mark.parametrize("megabytes", [0, 1])
+def test_where_slurm_knows_no_memory_a_pool_has_a_gibibyte_for_each_cpu(megabytes):
+    text = f"JobId=7 JobName=x\n   RunTime=00:00:00 TimeLimit=UNLIMITED\n     Nodes=n1 CPU_IDs=0-1 Mem={megabytes}\n"
+    assert read_allocation("7", text, 0, 1 << 15).nodes[0].memory == 2 << 30
 
 
 _needs = st.builds(
