@@ -158,11 +158,11 @@ def test_an_allocation():
         "     Nodes=n3 CPU_IDs=0 Mem=0 GRES=\n"
         "\nJobId=6 ArrayJobId=5\n     Nodes=n4 CPU_IDs=0 Mem=1 GRES=\n"
     )
-    found = read_allocation("5", text, 1000, 7)
+    found = read_allocation("5", text, 1000, 7 << 20)
     assert found.nodes == (
         Booking("n1", 3000, 512 << 20, (0, 1)),
         Booking("n2", 3000, 512 << 20, (0, 1)),
-        Booking("n3", 1000, 7),
+        Booking("n3", 1000, 7 << 20),
     )
     assert (found.ends_at, found.warning_at(30)) == (1298, 1263)
     assert found.has_time(30, 0, 1100) and not found.has_time(30, 0, 1200) and not found.has_time(30, 300, 1000)
