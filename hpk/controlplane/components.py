@@ -177,6 +177,8 @@ def _controller_manager(folder: ClusterFolder, info: ClusterInfo) -> Component:
 def coredns(folder: ClusterFolder, info: ClusterInfo) -> Component:
     """It serves only TLS with a client certificate; each pod's agent relays to it."""
     files = (folder.certificate("link-server"), folder.key("link-server"), folder.certificate("link-ca"))
+    # Queries arrive over TCP, and would leave so, but some sites' resolvers answer on UDP only.
+    forward = "forward . /etc/resolv.conf {\n        prefer_udp\n    }"
     corefile = f"""\
 tls://.:{info.ports.dns} {{
     tls {" ".join(map(_quoted, files))} {{
@@ -193,7 +195,7 @@ tls://.:{info.ports.dns} {{
         reload 1m
         fallthrough
     }}
-    {"forward . /etc/resolv.conf" if _has_resolvers() else ""}
+    {forward if _has_resolvers() else ""}
     loadbalance
 }}
 """
