@@ -49,7 +49,7 @@ def test_doctor_tries_a_compute_node_and_says_what_to_do(make: Factory) -> None:
 
 def test_a_control_plane_that_cannot_start_is_a_fault(make: Factory) -> None:
     cluster = make.cluster(start=False)
-    limited = cluster.run("bash", "-c", "ulimit -v 1000000; hpk doctor --set cluster.start_timeout=15", check=False)
+    limited = cluster.run("bash", "-c", "ulimit -v 500000; hpk doctor --set cluster.start_timeout=15", check=False)
     assert limited.returncode == 1
     for words in ("! Login limits:", "✗ Control plane:", "hpk up --as-job"):
         assert words in limited.stdout
