@@ -51,7 +51,10 @@ def _secrets(settings: Settings, environment: Mapping[str, str]) -> Iterator[str
     """What Slurm or a job may have repeated in a message."""
     yield from (value for name, value in environment.items() if _SECRET_NAME.search(name))
     yield from settings.pods.env.values()
-    for text in (settings.runtime.prologue, settings.slurm.flags.replace("--export=", " ")):
+    flags = " ".join(
+        (settings.slurm.flags, settings.images.convert_flags, *(each.flags for each in settings.slurm.routes))
+    )
+    for text in (settings.runtime.prologue, settings.slurm.rest_token_command, flags.replace("--export=", " ")):
         for name, value in _ASSIGNMENT.findall(text):
             if _SECRET_NAME.search(name):
                 yield value.strip("'\"")

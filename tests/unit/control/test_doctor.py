@@ -174,3 +174,10 @@ def test_secrets_that_a_message_repeats_are_hidden():
     )
     assert report["findings"][0]["text"] == "(hidden), (hidden), https://(hidden)@proxy, (hidden)"
     assert not any(f"in-{place}" in json.dumps(report) for place in ("output", "command", "flag"))
+
+
+def test_secrets_in_routes_and_in_the_token_command_are_hidden():
+    slurm = {"routes": [{"flags": "--export=API_TOKEN=in-route"}], "rest_token_command": "PASSWORD=in-command get"}
+    findings = [Finding("Slurm", "fault", "in-route in-command")]
+    report = make_report(findings, Settings.model_validate({"slurm": slurm}), {}, {})
+    assert report["findings"][0]["text"] == "(hidden) (hidden)"
