@@ -65,6 +65,7 @@ class Site:
     partitions: tuple[Partition, ...] = ()  # empty until Slurm has answered, and without Slurm
     groups: tuple[str, ...] = ()  # the user's
     account: str = ""  # the user's default account, if it matters to a partition and Slurm has told it
+    picks_partition: bool = False  # it has no default partition, and its filter gives each job one
 
     def chosen(self, names: str | None) -> list[Partition]:
         """The partitions that a job with this --partition may go to."""

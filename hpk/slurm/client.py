@@ -68,6 +68,8 @@ class Slurm:
                     user = (await in_thread(pwd.getpwuid, os.getuid())).pw_name
                     found = await self.call(["sacctmgr", "-nP", "show", "user", user, "format=DefaultAccount"])
                     site = replace(site, account=found.out.strip().rpartition("\n")[2] if found.ok else "")
+        if site.partitions and not site.chosen(None):
+            site = replace(site, picks_partition=not replies.asks_for_partition(await self.dry_run({"nodes": "1"})))
         return site if nodes.ok and site.partitions else None
 
     async def version(self) -> Result:

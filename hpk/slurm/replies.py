@@ -108,6 +108,11 @@ def read_dry_run(result: Result) -> Reply:
     return Reply("accepted", "") if result.ok and not _complains(result) else _read_failure(result)
 
 
+def asks_for_partition(reply: Reply) -> bool:
+    """Whether a job was refused for naming no partition. Slurm's message for a wrong account has that word too."""
+    return reply.kind == "refused" and bool(re.search(r"(?<!account/)partition|queue", reply.text, re.IGNORECASE))
+
+
 def _complains(result: Result) -> bool:
     return bool(COMPLAINING.search(plain(f"{result.out}\n{result.err}")))
 

@@ -50,7 +50,7 @@ def route(flags: Flags, forms: Forms, site: Site, usual_time: int | None = None)
     """Where a job should go. Its --time must fit. Without one, it would like `usual_time`, and can do with less."""
     chosen = site.chosen(flags.get("partition"))
     # Slurm knows better where a reservation lies, and says itself that a partition does not exist.
-    if not site.partitions or (flags.get("reservation") and not flags.get("partition")):
+    if not site.partitions or ((flags.get("reservation") or site.picks_partition) and not flags.get("partition")):
         return Route()
     if flags.get("partition"):
         problems = {each.name: fit(flags, forms, site, each).problem for each in chosen}

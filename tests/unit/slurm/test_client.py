@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from hpk.base.python import PACKAGE
+from hpk.config.settings import SlurmSettings
+from hpk.core.request.partitions import route
 from hpk.slurm import commands
 from hpk.slurm.client import Slurm
 from hpk.slurm.commands import NOT_FOUND, Result
@@ -129,3 +131,18 @@ async def test_this_process_neither_searches_path_nor_loads_the_program(tmp_path
     (tmp_path / "sinfo").chmod(0o755)
     assert await commands.run(["sinfo"]) == Result(0, "found\n")
     assert set(started) == {"/usr/bin/env"}
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "partition"),
+    [
+        (Result(0, err="sbatch: Job 1 to start at 2030-01-01T00:00:00 on nodes n1 in partition b\n"), ""),
+        (Result(1, err="allocation failure: Invalid account or account/partition combination specified\n"), ""),
+        (Result(1, err="allocation failure: No partition specified or system default partition\n"), "a"),
+        (Result(1, "ERROR: You must name a queue.\n"), "a"),
+    ],
+)
+def test_without_a_default_partition_hpk_names_one_only_if_the_site_asks_for_that(sbatch, partition):
+    listing = Result(0, "a|4:00:00|32|16000|(null)|n1\nb|4:00:00|32|16000|(null)|n2\n")
+    site = simulate(Slurm(Scripted(sinfo=[listing], scontrol=[Result(0)], sbatch=[sbatch])).site())
+    assert route({"ntasks": "1"}, SlurmSettings(), site).partition == partition
