@@ -30,7 +30,7 @@ POLL_LINKED, POLL_UNLINKED, POLL_QUEUED, POLL_ENDED = 60, 2, 15, 1
 QUIET_STARTING, QUIET_RUNNING = 1, 0.3
 KILL_MARGIN = 20  # from the end of the grace period until the job is cancelled
 LINGER = 60  # how long a job may outlast its pod, since a job that ends by itself has a clean record in Slurm
-LAST_READERS = 3  # a deleted pod's logs stay this long for those who follow them
+LAST_READERS = 3  # a deleted pod's logs stay at least this long for those who follow them
 LOST = Cause("StateLost", "The pod has run, but its files in the state folder are gone, so hpk will not run it again.")
 _NO_IMAGE = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 # These failures say nothing of a node.
@@ -105,6 +105,7 @@ class PodFacts:
     seen_at: float = math.inf
     gone: bool = False  # from the API
     shutdown_grace: int | None = None  # set while the cluster is being stopped
+    log_readers: int = 0
     job: Job | None = None
     linked: bool = False
     report: Report | None = None
@@ -427,8 +428,10 @@ def _clear_up(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
     if facts.has_job:
         return
     if facts.gone:
-        has_readers = facts.report and facts.shutdown_grace is None
-        yield _when(facts.since["gone"] + (LAST_READERS if has_readers else 0), now, Do.FORGET)
+        # The last lines of a log can take as long as any other file to show on this host.
+        kept = max(LAST_READERS, settings.file_lag if facts.log_readers else 0)
+        has_logs = facts.report and facts.shutdown_grace is None
+        yield _when(facts.since["gone"] + (kept if has_logs else 0), now, Do.FORGET)
     elif resumes(facts):
         yield Do.RESUME
     elif facts.final and not facts.tidied:

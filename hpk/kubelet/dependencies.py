@@ -36,6 +36,9 @@ class KnownPod(Protocol):
     def over(self) -> bool:
         """No container of it runs, or ever will."""
 
+    def see_log_readers(self, change: int) -> None:
+        """A request for its logs has begun (1) or ended (-1). A deleted pod's folder waits a while for those."""
+
     def replan(self) -> None:
         """Have it planned again soon. Only hpk.kubelet.inputs.triggers calls this."""
 

@@ -137,6 +137,11 @@ class Worker:
             self.facts.read_at = 0
             self._deps.backend.poll_soon(self._uid)
 
+    def see_log_readers(self, change: int) -> None:
+        self.facts.log_readers += change
+        if self.facts.gone:
+            self._wake(self._uid)
+
     def replan(self) -> None:
         self.facts.plan_at = 0
         self._wake(self._uid)
@@ -225,7 +230,7 @@ class Worker:
                 facts.removed = True
                 self._log_transition("removed", "")
                 if action is Do.RESUME:
-                    self.facts = PodFacts(facts.pod, facts.seen_at, facts.gone, facts.shutdown_grace)
+                    self.facts = PodFacts(facts.pod, facts.seen_at, facts.gone, facts.shutdown_grace, facts.log_readers)
                     self._events = PodEvents(self._deps.events)
 
     async def _plan(self) -> None:

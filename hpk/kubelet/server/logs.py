@@ -58,6 +58,7 @@ class Logs:
         await response.prepare(request)
         news, uid = asyncio.Event(), known.folder.uid
         self._followers.setdefault(uid, set()).add(news)
+        known.see_log_readers(1)
         try:
             await self._send(request, response, source, options, news)
         except ConnectionError:
@@ -65,6 +66,7 @@ class Logs:
         except OSError as error:
             await response.write(f"unable to retrieve container logs: {error}\n".encode())
         finally:
+            known.see_log_readers(-1)
             self._followers[uid].remove(news)
             if not self._followers[uid]:
                 del self._followers[uid]

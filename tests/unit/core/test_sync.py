@@ -69,6 +69,7 @@ def decide(facts, now=NOW):
         (OVER | {"pod": pod(status={"phase": "Succeeded"})}, Do.TIDY),
         (OVER | {"pod": pod(restartPolicy="Always"), "outcome": Outcome(Cause(SHUTDOWN))}, Do.RESUME),
         (OVER | {"gone": True}, Sleep(NOW + sync.LAST_READERS)),
+        (OVER | {"gone": True, "log_readers": 1}, Sleep(NOW + PodSettings().file_lag)),
         (OVER | {"gone": True, "report": None}, Do.FORGET),
     ],
 )

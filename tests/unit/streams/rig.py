@@ -130,6 +130,9 @@ class Known:
     report: Report | None = None
     over: bool = False
 
+    def see_log_readers(self, change):
+        pass
+
 
 class FakeApi:
     """Knows the token "good", and lets the user "viewer" read metrics."""
