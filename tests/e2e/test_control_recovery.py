@@ -15,7 +15,7 @@ from tests.harness.waiting import eventually
 
 # What a user's shell, or an outer job, may have set.
 NOISE = {
-    "SBATCH_PARTITION": "nowhere",
+    "SBATCH_ARRAY_INX": "1-9",
     "SBATCH_MEM_PER_NODE": "999G",
     "SLURM_JOB_ID": "4000000",
     "SLURM_NTASKS": "7",

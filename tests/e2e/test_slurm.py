@@ -31,7 +31,7 @@ echo "$name" >>"${0%/*}/calls"
 exec "/usr/bin/$name" "$@"
 """
 MISLEADING = {
-    "SBATCH_PARTITION": "debug",
+    "SBATCH_TIMELIMIT": "2",
     "SBATCH_MEM_PER_NODE": "1",
     "SQUEUE_STATES": "PD",
     "SCANCEL_STATE": "PENDING",
