@@ -117,7 +117,7 @@ def _job_request(
     by_rule = _rule_flags(pod, given, settings) if slurm.routes else {}
     if flavor and all(flavor.lower() != rule.flavor.lower() for rule in slurm.routes):
         message = f"annotation {PREFIX}flavor is ignored: no rule of slurm.routes has the flavor {flavor[:60]!r}"
-        warnings.append(Cause("IgnoredAnnotation", message))
+        warnings.append(Cause("IgnoredAnnotation", f"{message}; add one, or put the flags in {PREFIX}flags"))
         flavor = ""
     general = merge_flags(default_flags(slurm), by_rule)
     selection = _selection(spec, merge_flags(general, given.flags), settings, site, facts)
