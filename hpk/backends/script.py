@@ -17,6 +17,7 @@ from hpk.core.request.job import JobRequest
 from hpk.core.request.parallel import is_parallel
 from hpk.model.plan import Plan
 from hpk.slurm import srun
+from hpk.state.bundles import current_bundle
 from hpk.state.files import read_record, write_atomically
 from hpk.state.layout import PodFolder, PoolFolder
 from hpk.tools.paths import Tools
@@ -35,13 +36,13 @@ def write_job(folder: PodFolder, info: ClusterInfo, request: JobRequest, record:
         script += f"census={_quoted(srun.CENSUS)}\neverywhere=(srun {_quoted(srun.everywhere(info.settings.slurm))})\n"
         script += (PACKAGE / "templates/pool.sh").read_text()
     else:
-        script = render(folder, info, request, step=bool(record.pool))
+        script = render(folder, info, request, step=bool(record.pool), bundle=current_bundle(folder.cluster))
     write_atomically(folder.script, script.encode(), mode=0o700)
     store_job(folder, record)
     return True
 
 
-def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: bool) -> str:
+def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: bool, bundle: Path | None = None) -> str:
     """`step` is for a pod in a pool or an allocation. Raises HpkError if the site's template is faulty."""
     settings, tools = info.settings.runtime, Tools(info.tools)
     cni = _cni_network(folder) if info.settings.network.cni else ""
@@ -66,9 +67,9 @@ def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: b
         "site_apptainer": site_apptainer,
         "apptainer_environment": environment,
         "library_path": _python_library_path(),
-        "launcher": python_command("hpk.agent.runtime.mpi.launcher") if is_parallel(request) else [],
+        "launcher": python_command("hpk.agent.runtime.mpi.launcher", bundle) if is_parallel(request) else [],
         "mpi": info.settings.slurm.mpi,
-        "agent": python_command("hpk.agent.main"),
+        "agent": python_command("hpk.agent.main", bundle),
     }
     try:
         return _template(settings.template).render(values)

@@ -12,7 +12,12 @@ from hpk.base.python import PACKAGE
 
 @functools.cache
 def this_version() -> str:
-    """Differs between any two installs, also where pip has replaced the files in place."""
+    """The version that this process runs."""
+    return installed_version()
+
+
+def installed_version() -> str:
+    """Differs between any two installs, also where pip or an editor has replaced files in place. Blocks."""
     digest = hashlib.sha256(os.fsencode(PACKAGE.resolve()))
     for folder, subfolders, names in os.walk(PACKAGE):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})

@@ -89,6 +89,7 @@ class ClusterFolder:
         self.provisioned = root / "provisioned"  # for each volume, a link to its folder
         # The kubelet writes these.
         self.pods = root / "pods"
+        self.bundles = root / "bundles"  # the agent's code as one file, for each of the last few versions
         self.addresses = root / "addresses.json"  # the pods' addresses, for a start at which a plan cannot be read
         self.trash = root / "trash"  # pods' folders on their way out
         self.removed = root / "removed"  # the UIDs of pods that have run and whose folders are gone

@@ -32,7 +32,7 @@ class Site:
 
     def start(self, agent, env=None, **settings):
         """`agent` is shell text, with the pod's folder in $1 and the scratch folder in $2."""
-        self.monkeypatch.setattr(script, "python_command", lambda _: ["sh", "-c", agent, "agent"])
+        self.monkeypatch.setattr(script, "python_command", lambda *_: ["sh", "-c", agent, "agent"])
         self.pod.script.write_text(self.render(**settings))
         env = {"PATH": os.defpath, "SLURM_JOB_ID": "7"} | (env or {})
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
