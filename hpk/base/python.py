@@ -27,8 +27,8 @@ def python_command(module: str, bundle: Path | None = None) -> list[str]:
 
     Modules come from `bundle`, or else from the bundle that this process has, or else from their own files.
     """
-    source = bundle or getattr(hpk.__spec__.loader, "bundle", "")
-    return [sys.executable, "-ISXutf8", "-c", _START.format(module=module), str(PACKAGE.parent), str(source)]
+    source = str(bundle or "") or getattr(hpk.__spec__.loader, "bundle", "")
+    return [sys.executable, "-ISXutf8", "-c", _START.format(module=module), str(PACKAGE.parent), source]
 
 
 def module_command(module: str, *arguments: object) -> tuple[str, ...]:
