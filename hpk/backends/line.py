@@ -33,10 +33,12 @@ class StepKind:
     pool: str  # the name of the one that it asks for
     grace: int
     deadline: int
+    group: str = ""
 
     @classmethod
     def of(cls, request: JobRequest) -> "StepKind":
-        return cls(Need.of(request), request.annotations.get("pool", "").lower(), request.grace, request.deadline or 0)
+        pool = request.annotations.get("pool", "").lower()
+        return cls(Need.of(request), pool, request.grace, request.deadline or 0, request.group)
 
 
 @dataclass

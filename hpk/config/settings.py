@@ -164,6 +164,12 @@ class SlurmSettings(Section):
         return bool(self.rest_url)
 
 
+def _auto_or_off(value: object) -> object:
+    """YAML reads a bare `off` as false."""
+    word = str(value).strip().lower()
+    return "off" if word in ("false", "no", "0") else "auto" if word in ("true", "yes", "on", "1") else word
+
+
 class PoolSettings(Section):
     idle: Duration = Field(default=600, ge=1)
     """How long a pool may be without pods before it ends itself."""
@@ -171,6 +177,9 @@ class PoolSettings(Section):
     """How long pods wait for a full pool in which no pod ends, before they get jobs of their own."""
     memory: Megabytes = 64 << 20
     """The memory that a pool counts for each container that has no limit and requests less."""
+    pack: Annotated[Literal["auto", "off"], BeforeValidator(_auto_or_off)] = "auto"
+    """With `auto`, small long-running pods share jobs, and so do all pods where a partition gives whole nodes.
+    See [pools](pools.md)."""
     auto: bool = False
     """Start pools when pods wait, so that many short pods cost few jobs. They end when idle."""
     auto_flags: Flags = "--cpus-per-task=4 --mem=4G"

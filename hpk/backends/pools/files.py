@@ -21,6 +21,10 @@ class PoolSpec:
     name: str
     flags: Flags
     automatic: bool = False
+    # The rest is for a pool that hpk owns.
+    group: str = ""  # It takes only the pods of this group.
+    linger: int = 0  # seconds for which it stays without pods
+    follows: str = ""  # the key of the pool whose successor it is
 
 
 @frozen

@@ -1,4 +1,8 @@
-"""The pools of a Slurm cluster: starts them, learns what they hold, offers them to pods, and ends them when idle."""
+"""The pools of a Slurm cluster: starts them, learns what they hold, offers them to pods, and ends them when idle.
+
+A pool is started by `hpk pool`, by the setting pools.auto, or by a `PoolOwner`. An owner's pool takes only the pods of
+one group, and ends soon after the last of them. It can have a successor, to which those pods move before its limit.
+"""
 
 import functools
 import logging
@@ -14,16 +18,16 @@ from hpk.backends.ledger import Entry, Ledger
 from hpk.backends.line import Lane, StepKind, WaitingLine
 from hpk.backends.pools import files
 from hpk.backends.pools.files import PoolSpec, PoolState
-from hpk.backends.pools.pool import Pool, why_full
+from hpk.backends.pools.pool import Pool, PoolOwner, why_full
 from hpk.backends.record import JobRecord, load_job, modified_at
 from hpk.base.errors import HpkError
 from hpk.base.records import BadRecordError
 from hpk.base.tasks import Alarm, now
 from hpk.base.threads import in_thread
 from hpk.config.settings import Settings
-from hpk.core.request.job import JobRequest, pool_request
+from hpk.core.request.job import JobRequest, plain_request, pool_request
 from hpk.model.cause import Cause
-from hpk.model.flags import parse_flags
+from hpk.model.flags import Flags, parse_flags
 from hpk.model.job import Job
 from hpk.model.site import Site
 from hpk.slurm.allocation import Allocation
@@ -36,16 +40,23 @@ log = logging.getLogger(__name__)
 _KEPT = 600.0  # seconds for which the folder of an ended pool stays, so that `hpk pool` can tell how it ended
 _FEED_EVERY = 30.0  # A pool's script waits at least 90 s for a sign that the pool is in use.
 _GROW_AFTER = 2.0  # seconds of waiting for a full pool before another starts
+_REPLANNING = 120.0  # seconds that a restarted kubelet may need to bring a waiting pod back into the line
 
 
 @dataclass(kw_only=True)
-class _Managed(Pool):
+class ManagedPool(Pool):
     folder: PoolFolder
     spec: PoolSpec
     entry: Entry  # its job's
     marked_at: float = -math.inf  # when the file `used` was last written
     asked_at: float = -math.inf  # when Slurm was last asked what the job holds
     has_begun: bool = False  # whether its script has been seen to take the lock
+    successor: "ManagedPool | None" = None
+
+    @property
+    def retiring(self) -> bool:
+        """Its successor is ready, so it takes no more pods and ends with its last one."""
+        return bool(self.successor and self.successor.open and self.successor.allocation)
 
 
 class PoolManager:
@@ -64,7 +75,8 @@ class PoolManager:
         on_change: Callable[[], None],
         knows_all_pods: Callable[[], bool],
     ) -> None:
-        self.pools: dict[str, _Managed] = {}
+        self.pools: dict[str, ManagedPool] = {}
+        self.owners: dict[str, PoolOwner] = {}  # by the part of a group's name before the first dot
         self._folder, self._settings, self._slurm, self._ledger, self._line = folder, settings, slurm, ledger, line
         self._site, self._poll_soon, self._on_change, self._knows_all_pods = site, poll_soon, on_change, knows_all_pods
         self._unread: set[str] | None = None  # pools whose folders could not be read; None until the first listing
@@ -80,7 +92,11 @@ class PoolManager:
             self._unread = new.keys() - found.keys()
             for key, (spec, allocation, record) in found.items():
                 if spec:
-                    self._take_up(PoolFolder(self._folder, key), spec, allocation, record)
+                    pool = self._take_up(PoolFolder(self._folder, key), spec, allocation, record)
+                    pool.active_at += _REPLANNING if spec.group and not pool.allocation and not pool.over else 0
+            for pool in self.pools.values() if found else ():
+                if (older := self.pools.get(pool.spec.follows)) and not (older.successor and pool.over):
+                    older.successor = pool
 
     async def run(self) -> None:
         while True:
@@ -88,7 +104,44 @@ class PoolManager:
             signs = await self._signs.read({key: pool.folder for key, pool in self.pools.items() if not pool.over})
             for pool in list(self.pools.values()):
                 await self._tend(pool, signs.get(pool.key))
+            for owner in self.owners.values() if self.has_listed and self._knows_all_pods() else ():
+                owner.tend()
             await self._alarm.wait(now() + 1)
+
+    @property
+    def has_listed(self) -> bool:
+        """Whether the stored pools are known. An owner that opened one earlier might get two."""
+        return self._unread is not None and not self._unread
+
+    @property
+    def no_steps(self) -> str:
+        """Why there can be no pools, if there cannot."""
+        return self._slurm.no_steps
+
+    def pools_of(self, group: str) -> list[ManagedPool]:
+        """With those that ended in the last few minutes."""
+        return [pool for pool in self.pools.values() if pool.spec.group == group]
+
+    def open_pool(self, stem: str, flags: Flags, group: str, linger: int, follows: str = "") -> ManagedPool:
+        """Start a pool for the group. Neither the settings nor a route add to the flags."""
+        name = files.free_name(stem, [pool.name for pool in self.pools.values() if not pool.over])
+        spec = PoolSpec(name, flags, group=group, linger=linger, follows=follows)
+        return self._take_up(files.new_pool_folder(self._folder, name), spec, None, None)
+
+    def renew(self, pool: ManagedPool, flags: Flags | None = None) -> ManagedPool:
+        """Queue the pool's successor now, unless it has had one. That stays for as long as this pool has pods."""
+        if not pool.successor:
+            spec, stem = pool.spec, pool.name.rstrip("0123456789")
+            pool.successor = self.open_pool(stem, flags or spec.flags, spec.group, spec.linger, follows=pool.key)
+        return pool.successor
+
+    def close(self, pool: ManagedPool) -> None:
+        self._ledger.cancel(pool.entry)
+
+    def give_jobs(self, lane: Lane[StepKind], waiting_since: float = math.inf) -> None:
+        """Give jobs of their own to the lane's pods, or to those that have waited since that time."""
+        for entry in list(takewhile(lambda entry: entry.waiting_since <= waiting_since, lane.waiting())):
+            self._ledger.make_job(entry)
 
     def is_unread(self, key: str) -> bool:
         return files.is_pool(key) if self._unread is None else key in self._unread
@@ -115,16 +168,20 @@ class PoolManager:
                     self._publish(pool)
 
     def accepts(self, request: JobRequest) -> bool:
+        if self._owner(request.group):
+            return True
         name, has_ranks = StepKind.of(request).pool, request.resources.tasks > 1
         if name in files.OPT_OUT or has_ranks or {"mpi-flags", "mpiexec-flags"} & request.annotations.keys():
             return False
-        offered = self._settings.pools.auto or any(pool.open and pool.allocation for pool in self.pools.values())
+        offered = self._settings.pools.auto or any(pool.open and pool.allocation for pool in self.pools_of(""))
         return bool(name) or (offered and not request.own_flags and not self._slurm.no_steps)
 
     def candidates(self, kind: StepKind) -> list[Pool]:
+        if owner := self._owner(kind.group):
+            return owner.candidates(kind)
         return [
             pool
-            for pool in self.pools.values()
+            for pool in self.pools_of("")
             if pool.open and not pool.refusal and kind.pool in ("", pool.name) and pool.could_hold(kind.need)
             if pool.allocation and pool.allocation.has_time(kind.grace, kind.deadline, time.time())
         ]
@@ -134,11 +191,13 @@ class PoolManager:
         self._feed(self.pools[pool.key])
 
     def divert(self, lane: Lane[StepKind]) -> bool:
+        if owner := self._owner(lane.kind.group):
+            return owner.divert(lane)
         if not lane.kind.pool:
-            self._give_jobs(lane, now())
+            self.give_jobs(lane)
         return not lane.kind.pool
 
-    def _feed(self, pool: _Managed) -> None:
+    def _feed(self, pool: ManagedPool) -> None:
         """Tell the pool's script, which ends an idle pool by itself while the kubelet is away.
 
         The script of an earlier release ends a busy pool too, if it misses this sign and Slurm lists no steps.
@@ -148,6 +207,9 @@ class PoolManager:
             self._ledger.writer.write_soon(pool.key, lambda: write_atomically(pool.folder.used, b"%f" % time.time()))
 
     def no_room(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
+        if owner := self._owner(lane.kind.group):
+            owner.no_room(lane, candidates)
+            return
         if lane.kind.pool:
             self._wait_for_named(lane, candidates)
             return
@@ -157,22 +219,22 @@ class PoolManager:
         if not candidates and suits and self._growing():
             self._line.explain(lane, Cause("PoolStarting", "waiting for a pool to start"))
         elif not candidates:
-            self._give_jobs(lane, now())
+            self.give_jobs(lane)
         else:
             self._line.explain(lane, why_full(candidates))
             # While pods end, room is on its way. A pool full of pods that never end must not hold the others up.
             if now() >= max(pool.active_at for pool in candidates) + wait:
-                self._give_jobs(lane, now() - wait)
+                self.give_jobs(lane, now() - wait)
 
     def _wait_for_named(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
         name = lane.kind.pool
-        named = [pool for pool in self.pools.values() if pool.name == name and pool.open]
+        named = [pool for pool in self.pools_of("") if pool.name == name and pool.open]
         if self._slurm.no_steps:
             self._line.explain(lane, Cause("PoolAbsent", self._slurm.no_steps))
         elif candidates:
             self._line.explain(lane, why_full(candidates))
         elif any(pool.allocation for pool in named) or (not named and self._has_refused(name)):
-            self._give_jobs(lane, now())
+            self.give_jobs(lane)
         elif named:
             self._line.explain(lane, Cause("PoolStarting", f"waiting for pool {name} to start"))
         else:
@@ -182,11 +244,10 @@ class PoolManager:
     def _has_refused(self, name: str) -> bool:
         return any(pool.refusal for pool in self.pools.values() if pool.name == name)
 
-    def _give_jobs(self, lane: Lane[StepKind], waiting_since: float) -> None:
-        for entry in list(takewhile(lambda entry: entry.waiting_since <= waiting_since, lane.waiting())):
-            self._ledger.make_job(entry)
+    def _owner(self, group: str) -> PoolOwner | None:
+        return self.owners.get(group.partition(".")[0])
 
-    def _automatic(self) -> list[_Managed]:
+    def _automatic(self) -> list[ManagedPool]:
         return [pool for pool in self.pools.values() if pool.spec.automatic]
 
     def _automatic_pool_suits(self, kind: StepKind) -> bool:
@@ -210,22 +271,29 @@ class PoolManager:
         spec = PoolSpec(name, parse_flags(settings.auto_flags), automatic=True)
         self._take_up(files.new_pool_folder(self._folder, name), spec, None, None)
 
-    def _take_up(self, folder: PoolFolder, spec: PoolSpec, held: Allocation | None, record: JobRecord | None) -> None:
+    def _take_up(
+        self, folder: PoolFolder, spec: PoolSpec, held: Allocation | None, record: JobRecord | None
+    ) -> ManagedPool:
         entry = self._ledger.add(folder, record)
-        pool = _Managed(
+        pool = ManagedPool(
             folder.uid, spec.name, entry.record.job, held, active_at=now(), folder=folder, spec=spec, entry=entry
         )
         self.pools[pool.key] = pool
         self.job_changed(entry)
         self._publish(pool)
         self._alarm.ring()
+        return pool
 
-    async def _tend(self, pool: _Managed, signs: tuple[bool, bool] | None) -> None:
+    async def _tend(self, pool: ManagedPool, signs: tuple[bool, bool] | None) -> None:
         told_to_stop, has_begun = signs or (False, False)
         if has_begun:
             pool.mailbox = pool.folder.requests
         if not pool.over and (pool.key in self._ledger.booked or not self._knows_all_pods()):
             self._feed(pool)
+        if pool.spec.group and not pool.over and self._is_awaited(pool):
+            pool.active_at = max(pool.active_at, now())
+            if pool.allocation:
+                self._feed(pool)
         if pool.over:
             if now() > pool.active_at + _KEPT:
                 # The pool stays known until its folder is gone, or the next listing would take it up again.
@@ -253,26 +321,36 @@ class PoolManager:
             pool.has_begun = True  # The slow poll would see only later that the job runs.
             self._poll_soon(pool.key)
 
-    def _idle(self, pool: Pool) -> bool:
-        if not pool.allocation or pool.key in self._ledger.booked or not self._knows_all_pods():
-            return False
-        return not pool.allocation.has_time(0, 0, time.time()) or now() > pool.active_at + self._settings.pools.idle
+    def _is_awaited(self, pool: ManagedPool) -> bool:
+        """Whether pods are to move to this owned pool from the one before it, or wait for it to start."""
+        if pool.spec.follows in self._ledger.booked:
+            return True
+        return not pool.allocation and any(kind.group == pool.spec.group for kind in self._line.steps)
 
-    def _submit(self, pool: _Managed) -> None:
+    def _idle(self, pool: ManagedPool) -> bool:
+        if not (pool.allocation or pool.spec.group) or pool.key in self._ledger.booked or not self._knows_all_pods():
+            return False
+        if pool.retiring or (pool.allocation and not pool.allocation.has_time(0, 0, time.time())):
+            return True
+        return now() > pool.active_at + (max(pool.spec.linger, 2) if pool.spec.group else self._settings.pools.idle)
+
+    def _submit(self, pool: ManagedPool) -> None:
+        make_request = plain_request if pool.spec.group else pool_request
         try:
-            request = pool_request(f"hpk-pool-{pool.name}", pool.spec.flags, self._settings.slurm)
+            request = make_request(f"hpk-pool-{pool.name}", pool.spec.flags, self._settings.slurm)
         except HpkError as error:
             log.warning("pool %s: %s", pool.name, error)
             self._ledger.cancel(pool.entry)
         else:
             create = functools.partial(in_thread, files.ask_for_pool, pool.folder, pool.spec)
-            self._ledger.ensure(pool.entry, request, persist=False, prepare=create if pool.spec.automatic else None)
+            is_new = pool.spec.automatic or pool.spec.group
+            self._ledger.ensure(pool.entry, request, persist=False, prepare=create if is_new else None)
 
-    def _drop(self, pool: _Managed) -> None:
+    def _drop(self, pool: ManagedPool) -> None:
         if self.pools.pop(pool.key, None):
             self._ledger.forget(pool.entry)
 
-    def _publish(self, pool: _Managed) -> None:
+    def _publish(self, pool: ManagedPool) -> None:
         state = PoolState(pool.job, pool.allocation)
         self._ledger.writer.write_soon(pool.key, lambda: write_record(pool.folder.state, state))
         self._on_change()

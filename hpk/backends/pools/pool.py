@@ -1,7 +1,7 @@
 """An allocation in which pods run as steps, and what supplies such allocations."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -12,7 +12,7 @@ from hpk.base.tasks import now
 from hpk.core.request.job import JobRequest
 from hpk.model.cause import Cause
 from hpk.model.job import Job
-from hpk.slurm.allocation import Allocation, Need, place
+from hpk.slurm.allocation import Allocation, Booking, Need, left_of, place
 
 
 @dataclass
@@ -48,7 +48,12 @@ class Pool:
 
     def could_hold(self, need: Need) -> bool:
         """Whether it would have room if it were empty."""
-        return bool(self.allocation and place(need, self.allocation.nodes, self.allocation.nodes))
+        return bool(self.place(need, ()))
+
+    def place(self, need: Need, booked: Iterable[Booking]) -> tuple[Booking, ...]:
+        """What to book beside the others, or nothing if there is no room."""
+        nodes = self.allocation.nodes if self.allocation else ()
+        return place(need, left_of(nodes, booked), nodes)
 
 
 class PoolSource(Protocol):
@@ -74,6 +79,22 @@ class PoolSource(Protocol):
 
     def used(self, pool: Pool) -> None:
         """A step is starting in the pool."""
+
+
+class PoolOwner(Protocol):
+    """Decides which pools one kind of group gets. manager.py starts, follows and ends them."""
+
+    def candidates(self, kind: StepKind) -> list[Pool]:
+        """The pools in which such a pod may be placed now, the best first."""
+
+    def no_room(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
+        """Open a pool for the lane, say why it waits, or give its pods jobs. It is called again each second."""
+
+    def divert(self, lane: Lane[StepKind]) -> bool:
+        """As for a `PoolSource`."""
+
+    def tend(self) -> None:
+        """Called each second, once the stored pools and pods are known."""
 
 
 def why_full(pools: list[Pool]) -> Cause:

@@ -32,7 +32,7 @@ from hpk.model.job import Job
 from hpk.model.report import TERMINATED, Report
 from hpk.model.variables import JobVariables
 from hpk.slurm import srun
-from hpk.slurm.allocation import Allocation, Booking, Need, left_of, place
+from hpk.slurm.allocation import Allocation, Booking, Need
 from hpk.slurm.client import Slurm
 from hpk.slurm.commands import clean_environment
 from hpk.slurm.open import enclosing_client
@@ -150,10 +150,8 @@ class Steps:
             await asyncio.sleep(0)
 
     def _place(self, need: Need, pool: Pool) -> tuple[Booking, ...]:
-        assert pool.allocation
         steps = self._ledger.booked.get(pool.key, {}).values()
-        booked = (booking for step in steps for booking in step.record.bookings)
-        return place(need, left_of(pool.allocation.nodes, booked), pool.allocation.nodes)
+        return pool.place(need, (booking for step in steps for booking in step.record.bookings))
 
     async def _launch(self, entry: Entry, request: JobRequest, pool: Pool) -> None:
         """Start the step of an entry that has begun with its bookings."""

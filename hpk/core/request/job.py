@@ -72,6 +72,7 @@ class JobRequest:
     unrouted: bool = False  # It was made before Slurm had told its partitions.
     only_hosts: tuple[str, ...] = ()  # the nodes that the pod must keep to, if any; the flags say the same
     avoid_hosts: tuple[str, ...] = ()  # and those that it must keep away from
+    group: str = ""  # Pods of one group share pools that hpk owns. The part before the first dot names their owner.
 
     # A site's own template sees the request as `job`, and may use these names.
     tasks = property(attrgetter("resources.tasks"))
@@ -167,14 +168,17 @@ def pool_request(name: str, flags: Flags, settings: SlurmSettings) -> JobRequest
     usual = merge_flags(general, flags)
     time = sizes.flag_time(usual) if "time" in usual else settings.time
     chosen = merge_flags(general, rule_flags(settings.routes, usual, time, Traits()), flags)
-    site_flags(chosen, settings, Site())  # A bad number must show now, and not at the submission.
-    time = sizes.flag_time(chosen) if "time" in chosen else time
-    rest = {name: value for name, value in chosen.items() if name != "time"}
+    return plain_request(name, chosen, settings)
+
+
+def plain_request(name: str, flags: Flags, settings: SlurmSettings) -> JobRequest:
+    """As `pool_request`, for flags that have those of the settings and of a route already. Raises FlagError."""
+    site_flags(flags, settings, Site())  # A bad number must show now, and not at the submission.
     return JobRequest(
         name,
-        rest,
-        time,
-        "time" in chosen,
+        {name: value for name, value in flags.items() if name != "time"},
+        sizes.flag_time(flags) if "time" in flags else settings.time,
+        "time" in flags,
         memory_form=settings.memory_form,
         gpu_form=settings.gpu_form,
         exact_nodes=settings.exact_nodes,
