@@ -24,7 +24,6 @@ class PoolSpec:
     # The rest is for a pool that hpk owns.
     group: str = ""  # It takes only the pods of this group.
     linger: int = 0  # seconds for which it stays without pods
-    follows: str = ""  # the key of the pool whose successor it is
 
 
 @frozen

@@ -1,7 +1,7 @@
 """The pools of a Slurm cluster: starts them, learns what they hold, offers them to pods, and ends them when idle.
 
 A pool is started by `hpk pool`, by the setting pools.auto, or by a `PoolOwner`. An owner's pool takes only the pods of
-one group, and ends soon after the last of them. It can have a successor, to which those pods move before its limit.
+one group, and ends soon after the last of them.
 """
 
 import functools
@@ -51,12 +51,6 @@ class ManagedPool(Pool):
     marked_at: float = -math.inf  # when the file `used` was last written
     asked_at: float = -math.inf  # when Slurm was last asked what the job holds
     has_begun: bool = False  # whether its script has been seen to take the lock
-    successor: "ManagedPool | None" = None
-
-    @property
-    def retiring(self) -> bool:
-        """Its successor is ready, so it takes no more pods and ends with its last one."""
-        return bool(self.successor and self.successor.open and self.successor.allocation)
 
 
 class PoolManager:
@@ -94,9 +88,6 @@ class PoolManager:
                 if spec:
                     pool = self._take_up(PoolFolder(self._folder, key), spec, allocation, record)
                     pool.active_at += _REPLANNING if spec.group and not pool.allocation and not pool.over else 0
-            for pool in self.pools.values() if found else ():
-                if (older := self.pools.get(pool.spec.follows)) and not (older.successor and pool.over):
-                    older.successor = pool
 
     async def run(self) -> None:
         while True:
@@ -122,18 +113,11 @@ class PoolManager:
         """With those that ended in the last few minutes."""
         return [pool for pool in self.pools.values() if pool.spec.group == group]
 
-    def open_pool(self, stem: str, flags: Flags, group: str, linger: int, follows: str = "") -> ManagedPool:
+    def open_pool(self, stem: str, flags: Flags, group: str, linger: int) -> ManagedPool:
         """Start a pool for the group. Neither the settings nor a route add to the flags."""
         name = files.free_name(stem, [pool.name for pool in self.pools.values() if not pool.over])
-        spec = PoolSpec(name, flags, group=group, linger=linger, follows=follows)
+        spec = PoolSpec(name, flags, group=group, linger=linger)
         return self._take_up(files.new_pool_folder(self._folder, name), spec, None, None)
-
-    def renew(self, pool: ManagedPool, flags: Flags | None = None) -> ManagedPool:
-        """Queue the pool's successor now, unless it has had one. That stays for as long as this pool has pods."""
-        if not pool.successor:
-            spec, stem = pool.spec, pool.name.rstrip("0123456789")
-            pool.successor = self.open_pool(stem, flags or spec.flags, spec.group, spec.linger, follows=pool.key)
-        return pool.successor
 
     def close(self, pool: ManagedPool) -> None:
         self._ledger.cancel(pool.entry)
@@ -290,10 +274,8 @@ class PoolManager:
             pool.mailbox = pool.folder.requests
         if not pool.over and (pool.key in self._ledger.booked or not self._knows_all_pods()):
             self._feed(pool)
-        if pool.spec.group and not pool.over and self._is_awaited(pool):
+        if pool.spec.group and pool.open and not pool.allocation and self._is_awaited(pool.spec.group):
             pool.active_at = max(pool.active_at, now())
-            if pool.allocation:
-                self._feed(pool)
         if pool.over:
             if now() > pool.active_at + _KEPT:
                 # The pool stays known until its folder is gone, or the next listing would take it up again.
@@ -321,16 +303,13 @@ class PoolManager:
             pool.has_begun = True  # The slow poll would see only later that the job runs.
             self._poll_soon(pool.key)
 
-    def _is_awaited(self, pool: ManagedPool) -> bool:
-        """Whether pods are to move to this owned pool from the one before it, or wait for it to start."""
-        if pool.spec.follows in self._ledger.booked:
-            return True
-        return not pool.allocation and any(kind.group == pool.spec.group for kind in self._line.steps)
+    def _is_awaited(self, group: str) -> bool:
+        return any(kind.group == group for kind in self._line.steps)
 
     def _idle(self, pool: ManagedPool) -> bool:
         if not (pool.allocation or pool.spec.group) or pool.key in self._ledger.booked or not self._knows_all_pods():
             return False
-        if pool.retiring or (pool.allocation and not pool.allocation.has_time(0, 0, time.time())):
+        if pool.allocation and not pool.allocation.has_time(0, 0, time.time()):
             return True
         return now() > pool.active_at + (max(pool.spec.linger, 2) if pool.spec.group else self._settings.pools.idle)
 
