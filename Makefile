@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses=$(or $(WORKERS),3) --dist=loadfile --n
 SMOKE := tests/e2e/test_smoke.py
 IN_LAB := lab/lab on login alice
 
-.PHONY: help demo test test-quick test-unit test-slow test-spark test-argo lint format lab lab-down parity-kind bench soak docs
+.PHONY: help demo test test-quick test-unit test-slow test-vm test-spark test-argo lint format lab lab-down parity-kind bench soak docs
 .NOTPARALLEL:
 
 help: ## list the targets
@@ -30,6 +30,9 @@ test-unit: $(ENV) ## the tests that need no lab
 
 test-slow: packages-slow $(ENV) ## the tests that `test` leaves out (needs root)
 	@$(PYTEST) -m slow $(ARGS)
+
+test-vm: packages-test $(ENV) ## pods on a virtual machine with NFS and cgroup v2; downloads 150 MB (needs root)
+	@$(BIN)/pytest -v tests/vm/on_nfs.py $(ARGS)
 
 lint: $(ENV) ## style, types and layers
 	$(BIN)/ruff check

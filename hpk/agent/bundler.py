@@ -11,12 +11,13 @@ from types import CodeType
 import hpk.base.bundle
 from hpk.base.python import PACKAGE
 
+_PACKAGES = ("agent", "runner")  # Every module of these goes in, with all that it imports.
 # The standard library imports these only when it first needs them.
 _LATE = ("concurrent.futures.thread", "encodings.ascii", "encodings.idna", "shutil")
 
 
 def main() -> None:
-    waiting = [*_agent_modules(), *_LATE]
+    waiting = [*_node_modules(), *_LATE]
     compiled: dict[str, CodeType] = {}
     while waiting:
         for name in waiting:
@@ -29,8 +30,8 @@ def main() -> None:
     sys.stdout.buffer.write(marshal.dumps((sys.implementation.cache_tag, loader, sys.version, modules)))
 
 
-def _agent_modules() -> Iterator[str]:
-    for path in (PACKAGE / "agent").rglob("[!_.]*.py"):
+def _node_modules() -> Iterator[str]:
+    for path in (path for package in _PACKAGES for path in (PACKAGE / package).rglob("[!_.]*.py")):
         yield str(path.relative_to(PACKAGE.parent).with_suffix("")).replace(os.sep, ".")
 
 
