@@ -10,6 +10,7 @@ from hpk.cli.ui import say, table
 from hpk.commands.env import choose_namespace, variables
 from hpk.commands.home import Home
 from hpk.commands.progress import note
+from hpk.controlplane.folder import read_info
 from hpk.tools.paths import Tools
 
 SHELLS = ("sh", "bash", "zsh", "ksh", "csh", "tcsh", "fish")
@@ -23,7 +24,9 @@ def env(shell: str) -> None:
     Use it as: eval "$(hpk env)"
     """
     home = Home.find()
-    for name, value in variables(home.cluster, Tools(home.tools)).items():
+    info = read_info(home.cluster)
+    tools = Tools(info.tools if info and info.settings.tools.programs else home.tools)
+    for name, value in variables(home.cluster, tools).items():
         say(_assignment(shell, name, value))
 
 

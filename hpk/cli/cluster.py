@@ -7,7 +7,7 @@ import click
 from hpk.cli.options import SbatchCommand, set_option
 from hpk.cli.ui import say
 from hpk.commands.home import Home
-from hpk.commands.progress import detail, step
+from hpk.commands.progress import step
 
 
 @click.command(cls=SbatchCommand)
@@ -117,14 +117,17 @@ def tools() -> None:
 
 
 @tools.command()
-def install() -> None:
-    """Download Kubernetes, Apptainer and the other pinned programs from conda-forge, and check their hashes.
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+def install(names: tuple[str, ...]) -> None:
+    """Download Kubernetes, Apptainer and the other pinned programs, and check their hashes.
 
     They go into $HPK_TOOLS, by default $HPK_HOME/tools, which compute nodes must see. $HPK_CHANNEL names a mirror
     of conda-forge, by URL or as a folder. An interrupted install continues where it stopped.
+
+    Each NAME adds a program that is otherwise fetched when first needed, such as buildah; `all` adds every one.
     """
-    from hpk.tools.install import install as install_tools
+    from hpk.commands.launch import install_tools
 
     with step("Install programs"):
-        installed = install_tools(Home.find().tools, detail)
-    say(f"The programs are in {installed.prefix}")
+        prefix = install_tools(Home.find(), [name.strip().lower() for name in names])
+    say(f"The programs are in {prefix}")

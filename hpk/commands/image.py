@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from hpk.base.records import BadRecordError
 from hpk.base.units import format_size
 from hpk.commands.home import Home
-from hpk.commands.launch import ensure_tools
+from hpk.commands.launch import ensure_tools, tools_for
 from hpk.commands.progress import detail, step
 from hpk.images.store import ImageStore
 from hpk.model.plan import Plan
@@ -23,7 +23,8 @@ def open_store(home: Home) -> ImageStore:
 def store_with_tools(home: Home) -> ImageStore:
     home.create()
     ensure_tools(home)
-    return open_store(home)
+    settings = home.settings()
+    return ImageStore(home.images, tools_for(home, settings.tools.programs), settings)
 
 
 async def pull_images(store: ImageStore, names: Sequence[str], show_id: Callable[[str], None]) -> None:

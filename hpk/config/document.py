@@ -217,6 +217,8 @@ def _clean(path: Key, annotation: Any, value: Any, base: Path) -> Any:
     if isinstance(value, dict) and model_of(annotation):
         fields = [(resolve(str(key), annotation, path), item) for key, item in value.items()]
         return {key[-1]: _clean(key, kind, item, base) for (key, kind), item in fields}
+    if isinstance(value, dict) and _entry_type(annotation) is Path:
+        return {str(key).strip(): _clean((*path, str(key)), Path, item, base) for key, item in value.items()}
     if isinstance(value, dict):
         return {str(key).strip(): "" if item is None else item for key, item in value.items()}
     if isinstance(value, list):

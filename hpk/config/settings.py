@@ -272,6 +272,12 @@ def _mirror_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc.lower()}{url.path.rstrip('/').removesuffix('/v2')}"
 
 
+class ToolSettings(Section):
+    programs: dict[str, Path] = Field(default_factory=dict)
+    """Your own builds, to run in the place of hpk's, such as `{etcd: ~/bin/etcd}`.
+    See [installing](install.md#your-own-builds)."""
+
+
 class VolumeSettings(Section):
     folder: Path | None = None
     """Where new persistent volumes go, on a filesystem that all nodes share. Default: `$HPK_HOME/cluster/volumes`."""
@@ -406,6 +412,7 @@ class Settings(Section):
     pools: PoolSettings = PoolSettings()
     runtime: RuntimeSettings = RuntimeSettings()
     images: ImageSettings = ImageSettings()
+    tools: ToolSettings = ToolSettings()
     volumes: VolumeSettings = VolumeSettings()
     network: NetworkSettings = NetworkSettings()
     pods: PodSettings = PodSettings()

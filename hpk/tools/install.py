@@ -3,20 +3,19 @@
 import contextlib
 import errno
 import fcntl
-import os
 import shutil
-import subprocess
+import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hpk.base.errors import HpkError
-from hpk.base.python import module_command
-from hpk.tools.download import CondaChannel
-from hpk.tools.lock import Package, read_lock
+from hpk.tools import conda
+from hpk.tools.lock import Package, Pin, Release, read_lock
 from hpk.tools.paths import USER_PROGRAMS, Tools
 from hpk.tools.rpath import set_rpath
+from hpk.tools.sources import Sources
 
 Progress = Callable[[str], None]
 DOWNLOADS_AT_ONCE = 3
@@ -26,16 +25,16 @@ def install(root: Path, progress: Progress = lambda text: None) -> Tools:
     """Writes nothing, and needs no network, where the programs are installed already."""
     tools = Tools(root)
     if not tools.installed():
-        install_packages(read_lock(), tools.prefix, progress, finish=_link_user_programs)
+        install_packages(read_lock(), tools.prefix, progress, finish=link_user_programs)
     if not tools.installed():
         raise HpkError(f"cannot read {tools.user_bin}; ask its owner to run: chmod -R a+rX {root}")
     return tools
 
 
 def install_packages(
-    packages: Sequence[Package], prefix: Path, progress: Progress, finish: Callable[[Path], None] = lambda draft: None
+    pins: Sequence[Pin], prefix: Path, progress: Progress, finish: Callable[[Path], None] = lambda draft: None
 ) -> None:
-    """Makes `prefix` from the packages' kept files, unless it exists. `finish` may add to it before it appears."""
+    """Makes `prefix` from the pins' kept files, unless it exists. `finish` may add to it before it appears."""
     root = prefix.parent
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -46,7 +45,7 @@ def install_packages(
             downloads.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(dir=downloads, prefix="draft-") as work:
                 draft = Path(work, "prefix")
-                _assemble(packages, downloads, draft, prefix, progress)
+                _assemble(pins, downloads, draft, prefix, progress)
                 finish(draft)
                 _share(draft)
                 draft.rename(prefix)
@@ -73,17 +72,20 @@ def _exclusive(path: Path, progress: Progress) -> Iterator[None]:
         yield
 
 
-def _assemble(packages: Sequence[Package], downloads: Path, draft: Path, prefix: Path, progress: Progress) -> None:
+def _assemble(pins: Sequence[Pin], downloads: Path, draft: Path, prefix: Path, progress: Progress) -> None:
     for stale in downloads.glob("draft-*"):
         if stale != draft.parent:
             shutil.rmtree(stale, ignore_errors=True)
-    channel = CondaChannel(os.environ.get("HPK_CHANNEL", "").strip() or _rattler("channel"))
-    pool = ThreadPoolExecutor(DOWNLOADS_AT_ONCE)
+    sources, pool = Sources(downloads), ThreadPoolExecutor(DOWNLOADS_AT_ONCE)
+    pins = sources.resolve(pins)
     try:
-        archives = [pool.submit(channel.fetch, package, downloads) for package in packages]
-        for number, (package, archive) in enumerate(zip(packages, archives, strict=True), 1):
-            progress(f"{package.name} {package.version} ({number} of {len(packages)})")
-            _unpack(package, archive.result(), draft, prefix)
+        archives = [pool.submit(sources.fetch, pin) for pin in pins]
+        for number, (pin, archive) in enumerate(zip(pins, archives, strict=True), 1):
+            progress(f"{pin.name} {pin.version} ({number} of {len(pins)})")
+            if isinstance(pin, Release):
+                _take_program(pin, archive.result(), draft)
+            else:
+                _unpack(pin, archive.result(), draft, prefix)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -91,7 +93,7 @@ def _assemble(packages: Sequence[Package], downloads: Path, draft: Path, prefix:
 def _unpack(package: Package, archive: Path, draft: Path, prefix: Path) -> None:
     """The programs find their libraries by $ORIGIN, so the folder can be moved."""
     whole = draft.with_name(package.name)
-    _rattler("extract", archive, whole)
+    conda.ask("extract", archive, whole)
     kept = {pattern: list(whole.glob(pattern)) for pattern in package.keep}  # first: glob misses dangling links
     for pattern, found in kept.items():
         if not found:
@@ -105,14 +107,21 @@ def _unpack(package: Package, archive: Path, draft: Path, prefix: Path) -> None:
     shutil.rmtree(whole)
 
 
-def _rattler(*arguments: str | Path) -> str:
-    result = subprocess.run(module_command("hpk.tools.conda", *arguments), capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise OSError(result.stderr.strip().rpartition("\n")[2] or f"rattler ended with status {result.returncode}")
-    return result.stdout.strip()
+def _take_program(release: Release, download: Path, draft: Path) -> None:
+    program = draft / "bin" / release.name
+    program.parent.mkdir(parents=True, exist_ok=True)
+    if release.member:
+        with tarfile.open(download) as archive, program.open("wb") as file:
+            content = archive.extractfile(release.member) if release.member in archive.getnames() else None
+            if not content:
+                raise HpkError(f"{release.url} has no {release.member}")
+            shutil.copyfileobj(content, file)
+    else:
+        shutil.copyfile(download, program)
+    program.chmod(0o755)
 
 
-def _link_user_programs(draft: Path) -> None:
+def link_user_programs(draft: Path) -> None:
     (draft / "user-bin").mkdir()
     for name in USER_PROGRAMS:
         (draft / "user-bin" / name).symlink_to(f"../bin/{name}")

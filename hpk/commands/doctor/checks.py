@@ -14,7 +14,7 @@ from hpk.commands.doctor.report import make_report
 from hpk.commands.doctor.requests import Requests
 from hpk.commands.doctor.trial import Trial
 from hpk.commands.home import Home
-from hpk.commands.launch import ensure_tools
+from hpk.commands.launch import ensure_tools, tools_for
 from hpk.commands.progress import detail
 from hpk.config.settings import Settings
 from hpk.controlplane import host
@@ -143,7 +143,8 @@ class Doctor:
             ):
                 flags["time"] = str(_PROBE_MINUTES)  # A short job waits less.
         shared = list(dict.fromkeys(filter(None, folders)))
-        return ProbeJob(self._slurm, settings, home.tools, shared, addresses, flags, self._timeout).run()
+        tools = tools_for(home, settings.tools.programs)
+        return ProbeJob(self._slurm, settings, tools, shared, addresses, flags, self._timeout).run()
 
     def _remember_network(self, result: ProbeResult, reached: Sequence[str]) -> Finding:
         folder, settings = self._home.cluster, self._settings

@@ -20,7 +20,7 @@ from hpk.commands.doctor.finding import FaultError
 from hpk.commands.doctor.image import write_archive
 from hpk.commands.doctor.login import AS_JOB
 from hpk.commands.home import Home
-from hpk.commands.launch import start_options
+from hpk.commands.launch import start_options, tools_for
 from hpk.commands.outcome import STUCK, is_over
 from hpk.commands.progress import detail
 from hpk.commands.workloads import why
@@ -87,7 +87,8 @@ class Trial:
         try:
             try:
                 write_archive(folder / "image.tar")
-                store = ImageStore(folder / "images", self.home.tools, self.settings)
+                tools = tools_for(self.home, self.settings.tools.programs)
+                store = ImageStore(folder / "images", tools, self.settings)
                 stored = await asyncio.wait_for(store.import_file(folder / "image.tar"), self.timeout)
             except (HpkError, OSError, subprocess.TimeoutExpired) as error:
                 advice = "Where the login node has limits, set images.convert_as_job=true."

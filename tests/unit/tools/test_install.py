@@ -145,6 +145,12 @@ def test_a_broken_download_continues(channel: Server, tmp_path: Path, faults: li
     assert channel.requests[-1]["Range"] == "bytes=10000-"
 
 
+def test_a_download_that_makes_progress_never_gives_up(channel: Server, tmp_path: Path) -> None:
+    channel.faults += ["503", "cut"] * 5
+    install_tool(tmp_path)
+    assert channel.requests[-1]["Range"] == "bytes=50000-"
+
+
 def test_the_next_install_continues_a_failed_one(channel: Server, tmp_path: Path) -> None:
     channel.faults += ["cut", "404"]
     with pytest.raises(HpkError, match=r"tool-1-0\.tar\.bz2: the server answered 404") as failure:
