@@ -61,11 +61,13 @@ class ContainerRunner:
         self._kill_at = float("inf")
         self._grace_timer: asyncio.Timeout | None = None
         self._after: Sequence[ContainerRunner] = ()
+        self._spent = 0.0, 0
 
     def report(self, waiting: Cause | None) -> ContainerReport:
         started, ready = (self._prober.started, self._prober.ready) if self._prober else (False, False)
         in_hook = self.observed.starting and self.observed.running
-        return ContainerReport(self.name, self.observed.run, self._previous, waiting, started, ready, in_hook)
+        run = self.observed.run
+        return ContainerReport(self.name, run, self._previous, waiting, started, ready, in_hook, *self._spent)
 
     def start(self, plan: Plan) -> None:
         self._observe(starting=True)
@@ -149,7 +151,8 @@ class ContainerRunner:
             pod.spawn(self._stop_when_asked(spec, process)),
         ]
         code = await process.wait()
-        finished_at = time.time()
+        finished_at, stopped = time.time(), self._stop_asked.is_set()
+        self._spent = self._spent[0] + process.spent[0], max(self._spent[1], process.spent[1])
         for helper in helpers:
             helper.cancel()
         await console.drained()
@@ -160,7 +163,7 @@ class ContainerRunner:
         message = process.termination_message() or (console.tail() if code and spec.message_from_logs else "")
         reason = "OOMKilled" if process.out_of_memory else "Error" if code else "Completed"
         await process.remove()
-        self._end(run, code, reason, message, finished_at)
+        self._end(dataclasses.replace(run, stopped=stopped), code, reason, message, finished_at)
 
     def _begin(self, run: Run) -> None:
         self._previous, self.problem = self.observed.run, None

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Protocol
 
 from hpk.core.request.job import JobRequest
-from hpk.model.job import Job, Start
+from hpk.model.job import Holding, Job, Start
 from hpk.model.site import Site
 
 Prepare = Callable[[], Awaitable[None]]
@@ -40,6 +40,9 @@ class Backend(Protocol):
 
     def job(self, uid: str) -> Job | None:
         """None if no job was ever wanted. While a record cannot be read after a restart, the job counts as queued."""
+
+    def holding(self, uid: str) -> Holding | None:
+        """None until the pod has a booking, or a poll has seen its job run, and again once Slurm has dropped it."""
 
     def note_start(self, start: Start) -> None:
         """Failures make the owner's pods back off and steer others clear of the node. A success undoes both."""

@@ -28,6 +28,7 @@ class JobRecord:
     replacing: bool = False  # The job can never start, and is being cancelled in favour of a newer request.
     steered: bool = False  # hpk has excluded failing nodes from it.
     relayed: bool = False  # It is a step that its pool's own job started.
+    node_gpus: int = 0  # what a job asked for on each of its nodes
     pool: str = ""  # the key of the pool in which it is a step
     bookings: tuple[Booking, ...] = stored_as("shares", ())
 

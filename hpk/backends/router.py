@@ -24,7 +24,7 @@ from hpk.base.tasks import now
 from hpk.config.cluster import ClusterInfo
 from hpk.core.request.job import JobRequest
 from hpk.model.cause import Cause
-from hpk.model.job import Job, Start
+from hpk.model.job import Holding, Job, Start
 from hpk.model.site import Site
 from hpk.slurm.commands import Runner
 from hpk.slurm.open import open_client
@@ -53,7 +53,7 @@ class Router:
         queue: JobQueue = (
             LocalQueue(folder, self.poll_soon) if info.backend == "local" else SlurmQueue(slurm, folder, info.id)
         )
-        self._watcher = Watcher(folder, info.settings.slurm.core_hours, queue, ledger, self._is_unread, self._polled)
+        self._watcher = Watcher(folder, info.settings.slurm, queue, ledger, self._is_unread, self._polled)
         self._submitter = Submitter(info, queue, ledger, line, self._watcher, gate.avoided)
         self._manager = PoolManager(
             folder,
@@ -129,6 +129,16 @@ class Router:
     def job(self, uid: str) -> Job | None:
         entry = self._ledger.entries.get(uid)
         return entry.announced if entry else _UNREAD if uid in self._unread else None
+
+    def holding(self, uid: str) -> Holding | None:
+        if not (entry := self._ledger.entries.get(uid)):
+            return None
+        if bookings := entry.record.bookings:
+            pool = self._source.pools.get(entry.record.pool)
+            cpus, gpus = sum(each.millicores for each in bookings) / 1000, sum(len(each.gpus) for each in bookings)
+            return Holding(cpus, gpus, pool.name if pool else entry.record.pool)
+        charge = self._watcher.usage.jobs.get(entry.record.job.id) if self._watcher.usage else None
+        return Holding(charge.cpus, charge.gpus, elapsed=charge.elapsed) if charge else None
 
     def note_start(self, start: Start) -> None:
         self._gate.note(start)

@@ -151,6 +151,8 @@ class SlurmSettings(Section):
     """The most jobs that the cluster has in Slurm at once. More pods wait inside hpk."""
     core_hours: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """The most core-hours that the cluster's jobs may use in all. Then they are cancelled, and new pods wait."""
+    gpu_hours: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """The most GPU-hours that they may use. Then the jobs with GPUs are cancelled, and new pods with GPUs wait."""
     rest_url: Annotated[Word, AfterValidator(_rest_url)] = ""
     """The URL of slurmrestd, for a host that has the shared filesystem but not Slurm's commands."""
     rest_token_file: Path | None = None

@@ -478,9 +478,9 @@ def status_of(facts: PodFacts, host_ip: str, now: float) -> Json:
     assert facts.pod
     again = resumes(facts)
     outcome = None if again else facts.outcome
-    known = StatusFacts(
-        host_ip, facts.report, facts.planned.blocked, waiting_cause(facts), outcome, again, facts.seen_at, paused(facts)
-    )
+    queued = not facts.report and facts.job is not None and facts.job.phase in ("held", "queued")
+    blocked, waiting = facts.planned.blocked, waiting_cause(facts)
+    known = StatusFacts(host_ip, facts.report, blocked, waiting, outcome, again, facts.seen_at, paused(facts), queued)
     return pod_status(facts.pod, known, now)
 
 

@@ -1,7 +1,7 @@
 """The one object through which the parts of the kubelet reach each other and the outside."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -55,6 +55,7 @@ class Dependencies:
     pods: Informer  # those bound to this Node
     known: dict[str, KnownPod] = field(default_factory=dict)  # by UID
     unread: set[str] = field(default_factory=set)  # pods whose folders have not been read since the start
+    on_progress: Callable[[KnownPod], None] = lambda known: None  # Its job or report may have changed.
     _informers: dict[str, Informer] = field(default_factory=dict)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

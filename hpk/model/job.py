@@ -24,11 +24,22 @@ class Job:
     # Why it waits or was refused. Once it has ended or is ending: Slurm's verdict, if Slurm ended it, as one of
     # TimeLimit, Cancelled, Preempted, NodeFailure, OutOfMemory or BudgetExhausted.
     cause: Cause | None = None
+    expected_start: float | None = None  # Slurm's estimate while it is queued; the cause's message has it too
 
     @property
     def suspended(self) -> bool:
         """Its processes are stopped, by `scontrol suspend`, gang scheduling or `scancel --signal=STOP`."""
         return self.phase == "running" and self.state in ("SUSPENDED", "STOPPED")
+
+
+@frozen
+class Holding:
+    """What is paid for a pod: the whole of its own job, or its booking in a pool."""
+
+    cpus: float
+    gpus: int = 0
+    pool: str = ""  # its name
+    elapsed: int | None = None  # seconds, as Slurm last gave them for a job of its own
 
 
 @frozen

@@ -16,6 +16,7 @@ class Run:
     exit_code: int = 0
     reason: str = ""
     message: str = ""
+    stopped: bool = False  # It ended after the agent had asked it to.
 
 
 @frozen
@@ -27,6 +28,8 @@ class ContainerReport:
     started: bool = False  # its postStart hook and startup probe have passed
     ready: bool = False
     in_hook: bool = False  # it runs, but its postStart hook has not ended
+    cpu_seconds: float = 0  # of the runs that have ended, as far as the command waited for its processes
+    peak_memory: int = 0  # bytes of the largest process of those runs
 
 
 @frozen

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from datetime import datetime
 from typing import Literal
 
 from hpk.base.frozen import frozen
@@ -9,12 +10,12 @@ from hpk.base.units import parse_time
 from hpk.slurm.commands import COMPLAINING, NOT_FOUND, Result, plain
 
 # The free text comes last, so a bar or a line break in it cannot shift a field.
-QUEUE_FORMAT = "%i|%T|%C|%M|%L|%N|%r|%k|%o"
+QUEUE_FORMAT = "%i|%T|%C|%M|%L|%N|%S|%r|%k|%o"
 HISTORY_FORMAT = "JobIDRaw,State,AllocCPUS,ElapsedRaw,NodeList"
 # sbatch says this when it cannot queue the job now, and goes on trying for two minutes.
 RETRYING = "(?:sleeping and|temporarily disabled,) retrying"
 
-_QUEUE_LINE = re.compile(r"(\d[^|\s]*)\|([A-Z_?]+)\|(\d*)[^|]*\|([^|]*)\|([^|]*)\|([^|]*)\|([^|]*)\|(.*)")
+_QUEUE_LINE = re.compile(r"(\d[^|\s]*)\|([A-Z_?]+)\|(\d*)[^|]*\|" + r"([^|]*)\|" * 5 + "(.*)")
 _HISTORY_LINE = re.compile(r"(\d+)\|([A-Z_]+)[^|]*\|(\d+)[^|]*\|(\d+)\|(.*)")
 _SUBMITTED = re.compile(r"^Submitted batch job ([1-9]\d*)(?: on cluster \S+)?\s*$", re.MULTILINE | re.ASCII)
 _NUMBER = re.compile(r"^([1-9]\d{0,9})(?:;\S+)?\s*$", re.MULTILINE | re.ASCII)
@@ -55,6 +56,7 @@ class Row:
     left: int | None = None  # seconds to the time limit
     nodes: str = ""
     reason: str = ""
+    expected_start: float | None = None  # of a job that waits, in seconds since the epoch, if Slurm has an estimate
 
     @property
     def over(self) -> bool:
@@ -147,11 +149,10 @@ def read_queue(text: str, key_in: Callable[[str], str]) -> list[Row]:
     """`key_in` finds the key in a job's comment and command."""
     rows = []
     for match in filter(None, map(_QUEUE_LINE.fullmatch, text.split("\n"))):
-        job, state, cpus, elapsed, left, nodes, reason, rest = match.groups()
-        reason = "" if reason == "None" else reason
-        rows.append(
-            Row(job, state, key_in(rest), int(cpus or 0), _seconds(elapsed) or 0, _seconds(left), nodes, reason)
-        )
+        job, state, cpus, elapsed, left, nodes, start, reason, rest = match.groups()
+        times = _seconds(elapsed) or 0, _seconds(left)
+        reason, expected = "" if reason == "None" else reason, _moment(start) if state in _WAITING else None
+        rows.append(Row(job, state, key_in(rest), int(cpus or 0), *times, nodes, reason, expected))
     return rows
 
 
@@ -170,3 +171,11 @@ def _seconds(text: str) -> int | None:
         return parse_time(text) or 0
     except ValueError:  # NOT_SET, or INVALID, which is also what time past the limit shows as
         return 0 if text == "INVALID" else None
+
+
+def _moment(text: str) -> float | None:
+    """Slurm prints this host's local time, or N/A."""
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        return None

@@ -42,6 +42,7 @@ class Process(Protocol):
 
 class RunningContainer(Process, Protocol):
     out_of_memory: bool  # it was killed for passing its limit
+    spent: tuple[float, int]  # once it has ended: its CPU seconds, and the peak memory of its largest process
 
     async def exec(self, argv: Sequence[str], *, stdin: bool = False, tty: bool = False) -> Process:
         """Start a command with the container's user, variables, folder and namespaces. Raises StartError."""

@@ -77,6 +77,7 @@ class Exit:
     code: int  # or 128 plus the signal
     peak_memory: int = 0  # the largest resident size of the process, or of one that it waited for
     out_of_memory: bool = False
+    cpu_seconds: float = 0  # of the process, and of those that it waited for
 
 
 class Children:
@@ -128,7 +129,8 @@ class Children:
                 continue  # It becomes the agent's child only when crun's intermediate process has ended.
             if found and not (ended := self._watched.pop(pid)).cancelled():
                 code = os.waitstatus_to_exitcode(status)
-                ended.set_result(Exit(code if code >= 0 else 128 - code, usage.ru_maxrss << 10))
+                seconds = usage.ru_utime + usage.ru_stime
+                ended.set_result(Exit(code if code >= 0 else 128 - code, usage.ru_maxrss << 10, cpu_seconds=seconds))
         try:
             unwatched = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:

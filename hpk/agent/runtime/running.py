@@ -48,6 +48,7 @@ class StartedContainer:
         self.container = container
         self.parts = parts
         self.out_of_memory = False
+        self.spent = 0.0, 0
         child = parts.child
         self.stdout, self.stderr = child.stdout, child.stderr
         self.write, self.close_stdin = child.write, child.close_stdin
@@ -102,6 +103,7 @@ class StartedContainer:
     async def _end(self) -> int:
         result = await asyncio.shield(self.parts.child.ended)
         self._watchdog.forget(self._meter)
+        self.spent = result.cpu_seconds, result.peak_memory
         suspect = result.code == KILLED and not self._sent_kill
         # In a shared PID namespace, the kernel does not end a container's other processes with its command.
         for pid in self.parts.list_pids():

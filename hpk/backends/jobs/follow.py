@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 
 from hpk.backends.record import JobRecord
 from hpk.base.frozen import frozen
@@ -23,6 +24,7 @@ class Snapshot:
     traces: bool = False  # whether its script has left files
     settled: bool = True  # A submission in doubt would have shown by now, and slurmctld has saved what it accepted.
     outdated: bool = False  # The pod's request has changed since its job was submitted.
+    time: float = 0  # seconds since the epoch
 
 
 def follow(record: JobRecord, snapshot: Snapshot) -> tuple[JobRecord, list[str]]:
@@ -34,7 +36,7 @@ def follow(record: JobRecord, snapshot: Snapshot) -> tuple[JobRecord, list[str]]
     doomed = [row for row in live if snapshot.holder and row.id != snapshot.holder]
     if len(doomed) < len(live):
         row = min(live, key=lambda row: (row.id != snapshot.holder, row.waiting, row.id != record.job.id))
-        record = _with_job(record, row, holds_lock=snapshot.holder == row.id)
+        record = _with_job(record, row, snapshot.time, holds_lock=snapshot.holder == row.id)
         mended = record.persist and snapshot.outdated and never_starts(row.reason)
         replacing = record.job.phase == "queued" and (record.replacing or mended or _is_cornered(record, row))
         record = replace(record, saved=record.saved or (row.waiting and snapshot.settled), replacing=replacing)
@@ -48,7 +50,7 @@ def _is_cornered(record: JobRecord, row: Row) -> bool:
     return record.steered and (never_starts(row.reason) or lacks_nodes(row.reason))
 
 
-def _with_job(record: JobRecord, row: Row, *, holds_lock: bool) -> JobRecord:
+def _with_job(record: JobRecord, row: Row, now: float, *, holds_lock: bool) -> JobRecord:
     old = record.job
     waits = row.waiting and old.phase != "running"
     job = Job("queued" if waits else "running", row.id, row.state, row.nodes or old.node)
@@ -60,14 +62,29 @@ def _with_job(record: JobRecord, row: Row, *, holds_lock: bool) -> JobRecord:
         cause = Cause("Preempted", f"Slurm requeued job {row.id}, and a pod runs at most once")
         return replace(record, job=replace(job, cause=cause), ending="overruled")
     if not never_starts(row.reason):
-        message = f"Slurm job {row.id} is waiting: {row.reason}"
-        return replace(record, job=replace(job, cause=Cause("SlurmPending", message) if row.reason else None))
+        start = _steady(old.expected_start, row.expected_start, now)
+        return replace(record, job=replace(job, cause=_pending(row, start), expected_start=start))
     if record.steered:  # It is about to be replaced, by a job that may well start.
         return replace(record, job=job)
     cause = Cause(REFUSED, f"Slurm job {row.id} can never start: {with_advice(row.reason)}")
     # Reasons can be stale, so it takes two polls. A pod that must persist keeps its job: that costs no calls at all.
     certain = old.cause == cause and waits and not record.persist
     return replace(record, job=replace(job, cause=cause), ending="refused" if certain else "")
+
+
+def _steady(shown: float | None, estimate: float | None, now: float) -> float | None:
+    """Slurm revises its estimate at each pass, and each change that is shown costs a write to the API server."""
+    if shown and estimate and abs(estimate - shown) <= max(60, (estimate - now) / 10):
+        return shown
+    return estimate
+
+
+def _pending(row: Row, start: float | None) -> Cause | None:
+    if not row.reason:
+        return None
+    when = start and datetime.fromtimestamp(start).astimezone()
+    estimate = f". Slurm expects it to start at {when:%Y-%m-%d %H:%M %Z}" if when else ""
+    return Cause("SlurmPending", f"Slurm job {row.id} is waiting: {row.reason}{estimate}")
 
 
 def _without_job(record: JobRecord, snapshot: Snapshot) -> JobRecord:

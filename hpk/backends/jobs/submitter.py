@@ -20,6 +20,7 @@ from hpk.backends.script import write_job
 from hpk.base.errors import HpkError
 from hpk.base.tasks import Alarm, now
 from hpk.config.cluster import ClusterInfo
+from hpk.core.request import sizes
 from hpk.core.request.job import JobRequest, timed_flags
 from hpk.model.cause import Cause
 from hpk.model.job import Job
@@ -93,7 +94,8 @@ class Submitter:
                     await self._learn_site()
                 if (entry := turn.first()) and entry.request:
                     self._under_way += 1
-                    self._ledger.begin(entry, entry.record)
+                    share = sizes.share_of(entry.request.flags, *sizes.shape(entry.request.flags))
+                    self._ledger.begin(entry, replace(entry.record, node_gpus=share.gpus))
                     # Each reply may close a gate, so the next job waits for it, but not for a folder that hangs.
                     await asyncio.wait(
                         [tasks.create_task(self._submit(entry, entry.request, turn.kind))], timeout=PATIENCE
@@ -102,9 +104,9 @@ class Submitter:
 
     def _limit_reached(self) -> Cause | None:
         settings = self._info.settings.slurm
-        if settings.core_hours is not None and not self._watcher.usage:
+        if (settings.core_hours or settings.gpu_hours) and not self._watcher.usage:
             return Cause("StateFolderError", "cannot read how many core-hours the cluster has used")
-        if cause := self._watcher.exhausted:
+        if cause := self._watcher.exhausted():
             return cause
         if len(self._ledger.live_jobs) + self._under_way < settings.max_jobs:
             return None
@@ -113,7 +115,9 @@ class Submitter:
     async def _submit(self, entry: Entry, request: JobRequest, kind: JobKind) -> None:
         in_doubt = replace(entry.record, job=Job("queued"))
         try:
-            if await self._ledger.stage(
+            if cause := self._watcher.exhausted(gpus=entry.record.node_gpus > 0):
+                record = self._hold(entry, kind, "request", cause)
+            elif await self._ledger.stage(
                 entry, in_doubt, lambda: write_job(entry.folder, self._info, request, in_doubt)
             ):
                 record = await self._send(entry, request, kind)

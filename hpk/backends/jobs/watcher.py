@@ -15,6 +15,7 @@ from hpk.backends.pacing import Polling
 from hpk.backends.record import Traces, is_over, read_traces
 from hpk.base.frozen import frozen
 from hpk.base.tasks import Alarm, now
+from hpk.config.settings import SlurmSettings
 from hpk.model.cause import Cause
 from hpk.slurm.replies import Row, Unreachable
 from hpk.state.files import write_record
@@ -36,14 +37,14 @@ class Watcher:
     def __init__(
         self,
         folder: ClusterFolder,
-        core_hours: float | None,
+        settings: SlurmSettings,
         queue: JobQueue,
         ledger: Ledger,
         is_unread: Callable[[str], bool],
         on_poll: Callable[[Sequence[Row] | Unreachable], None],
     ) -> None:
         self.usage: Usage | None = None  # None until its file could be read
-        self._folder, self._core_hours, self._queue, self._ledger = folder, core_hours, queue, ledger
+        self._folder, self._settings, self._queue, self._ledger = folder, settings, queue, ledger
         self._is_unread = is_unread  # whether a key that the ledger lacks may yet turn out to be wanted
         self._on_poll = on_poll
         self._strays = 0  # live jobs of pods that are gone, at the last poll
@@ -52,12 +53,16 @@ class Watcher:
         self._files: Reader[_Query, Traces] = Reader(lambda q: read_traces(q.folder, ended=q.ended), self.hurry)
         self._usage_file = Reader(load_usage, self.hurry)
 
-    @property
-    def exhausted(self) -> Cause | None:
-        cap = self._core_hours
-        if cap is None or not self.usage or self.usage.core_hours < cap:
+    def exhausted(self, *, gpus: bool = False) -> Cause | None:
+        """Set once a cap forbids all jobs, or with `gpus` those that have GPUs."""
+        usage, caps = self.usage or Usage(), self._settings
+        if caps.core_hours and usage.core_hours >= caps.core_hours:
+            used = f"{caps.core_hours:g} core-hours; raise slurm.core_hours"
+        elif gpus and caps.gpu_hours and usage.gpu_hours >= caps.gpu_hours:
+            used = f"{caps.gpu_hours:g} GPU-hours; raise slurm.gpu_hours"
+        else:
             return None
-        return Cause("BudgetExhausted", f"the cluster has used its {cap:g} core-hours; raise slurm.core_hours to go on")
+        return Cause("BudgetExhausted", f"the cluster has used its {used} to go on")
 
     def no_strays_since(self, moment: float) -> bool:
         return self._seen_at >= moment and not self._strays
@@ -80,15 +85,19 @@ class Watcher:
             if not isinstance(rows, Unreachable):
                 await self._apply([row for row in rows if row.key], began)
                 self._seen_at = began
-            if cause := self.exhausted:
-                for entry in [entry for entry in self._ledger.live_jobs.values() if not entry.record.ending]:
-                    job = replace(entry.record.job, cause=cause)
-                    self._ledger.update(entry, replace(entry.record, job=job, ending="overruled"))
+            if self.exhausted(gpus=True):
+                self._end_jobs_over_budget()
             self._on_poll(rows)
             idle = not self._strays and all(
                 each.step or is_over(each.record.job) for each in self._ledger.entries.values()
             )
             self._polling.end(now(), 0 if isinstance(rows, Unreachable) else len(rows), idle=idle)
+
+    def _end_jobs_over_budget(self) -> None:
+        for entry in list(self._ledger.live_jobs.values()):
+            record = entry.record
+            if not record.ending and (cause := self.exhausted(gpus=record.node_gpus > 0)):
+                self._ledger.update(entry, replace(record, job=replace(record.job, cause=cause), ending="overruled"))
 
     async def _apply(self, rows: list[Row], began: float) -> None:
         by_key: dict[str, list[Row]] = defaultdict(list, {key: [] for key in self._ledger.live_jobs})
@@ -137,7 +146,11 @@ class Watcher:
         return [replace(row, key=keys[job]) for job, row in known.items()]
 
     def _charge(self, rows: list[Row]) -> None:
-        if self.usage and (usage := self.usage.after(rows, time.time())) != self.usage:
+        def node_gpus(key: str) -> int:
+            entry = self._ledger.entries.get(key)
+            return entry.record.node_gpus if entry else 0
+
+        if self.usage and (usage := self.usage.after(rows, node_gpus, time.time())) != self.usage:
             self.usage = usage
             self._ledger.writer.write_soon("usage", self._store_usage)
 
@@ -149,7 +162,8 @@ class Watcher:
         old = entry.record
         output = "" if any(row.state == "COMPLETED" for row in rows) else traces.output or ""
         settled = began >= entry.submitted + DOUBT
-        snapshot = Snapshot(rows, traces.holder, output, traces.output is not None, settled, entry.outdated)
+        has_traces = traces.output is not None
+        snapshot = Snapshot(rows, traces.holder, output, has_traces, settled, entry.outdated, time.time())
         record, doomed = follow(old, snapshot)
         entry.needs_all_nodes |= record.steered and record.replacing
         if len({(each.job.phase, each.job.state, each.ending, each.replacing) for each in (old, record)}) > 1:

@@ -43,15 +43,22 @@ def container_status(uid: str, role: Role, spec: Json, report: ContainerReport, 
     return status
 
 
-def ended(status: Json, failure: Cause | None, now: float, *, reached: bool) -> Json:
-    """The entry once the pod is over. Only a container whose turn to start was never `reached` still waits."""
+def ended(status: Json, reason: str, now: float, *, reached: bool, stopped: bool = False) -> Json:
+    """The entry once the pod is over. Only a container whose turn to start was never `reached` still waits.
+
+    kubectl shows a container's reason in the place of the pod's. So the pod's `reason`, if there is one, goes to each
+    container that was `stopped`, was killed or never ran.
+    """
     state = status["state"]
+    if reason and (run := state.get("terminated")) and run["reason"] in ("Completed", "Error"):
+        cut_short = stopped or run["exitCode"] in (137, 143)
+        return status | {"state": {"terminated": run | {"reason": reason}}} if cut_short else status
     if "terminated" in state or not (reached or "running" in state):
         return status
     if "waiting" in state and status["lastState"]:
-        return status | {"state": status["lastState"], "lastState": {}}
-    out_of_memory = "running" in state and failure is not None and failure.reason == "OutOfMemory"
-    terminated: Json = {"exitCode": 137, "reason": "OOMKilled" if out_of_memory else _UNKNOWN}
+        return ended(status | {"state": status["lastState"], "lastState": {}}, reason, now, reached=True, stopped=True)
+    out_of_memory = "running" in state and reason == "OutOfMemory"
+    terminated: Json = {"exitCode": 137, "reason": "OOMKilled" if out_of_memory else reason or _UNKNOWN}
     if "running" in state:
         terminated |= {"message": "The job ended while the container was running", "finishedAt": timestamp(now)}
         terminated |= state["running"]
@@ -63,7 +70,7 @@ def ended(status: Json, failure: Cause | None, now: float, *, reached: bool) -> 
 def suspended(status: Json, now: float) -> Json:
     """The entry of a container that will run again in another job."""
     has_run = "waiting" not in status["state"]
-    last = ended(status, None, now, reached=True)["state"] if has_run else status["lastState"]
+    last = ended(status, "", now, reached=True)["state"] if has_run else status["lastState"]
     return status | {"state": _waiting(Cause("ContainerCreating")), "lastState": last, "ready": False, "started": False}
 
 

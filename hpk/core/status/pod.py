@@ -12,7 +12,7 @@ from hpk.core.status.containers import container_status, ended, suspended
 from hpk.core.status.outcome import AGENT_LOST, Outcome
 from hpk.model.cause import Cause
 from hpk.model.plan import Role
-from hpk.model.report import SCRATCH_PURGED, SHUTDOWN, TERMINATED, TIME_LIMIT, ContainerReport, Report
+from hpk.model.report import DEADLINE, SCRATCH_PURGED, SHUTDOWN, TERMINATED, TIME_LIMIT, ContainerReport, Report
 
 FINAL_PHASES = ("Succeeded", "Failed")
 _LISTS: dict[Role, str] = {
@@ -30,6 +30,13 @@ _DISRUPTIONS = {
         "TerminationByKubelet",
     ),
 }
+QUEUED = "Queued"
+ORDINARY_WAITS = ("SlurmPending", "JobCap", "SubmissionPaced", "PoolFull", "PoolStarting")  # These need no action.
+_AS_A_KUBELET = (
+    DEADLINE.reason,
+    "Evicted",
+)  # failures that a kubelet has too, and does not show in a container's state
+_INITIALIZING = "PodInitializing"
 _DERIVED = ("reason", "message", *_LISTS.values())
 
 
@@ -43,6 +50,7 @@ class StatusFacts:
     resumes: bool = False  # its job is over, but it will get another
     seen_at: float = math.inf  # when the kubelet took the pod on, which can be well before its first status
     paused: Cause | None = None  # Slurm has stopped its processes, so they answer neither probes nor clients
+    queued: bool = False  # It has a job that has not begun.
 
 
 def pod_status(pod: Json, facts: StatusFacts, now: float) -> Json:
@@ -57,6 +65,9 @@ def pod_status(pod: Json, facts: StatusFacts, now: float) -> Json:
         status["observedGeneration"] = generation
     for role, entry in entries:
         status.setdefault(_LISTS[role], []).append(entry)
+    # kubectl shows "Init:0/1" in the place of any reason while an init container has an entry.
+    if _slurm_reason(facts) and all(map(_is_blank, status.get(_LISTS["init"], ()))):
+        status.pop(_LISTS["init"], None)
     for key in {_LISTS["main"], _LISTS["ephemeral"]} & status.keys():  # a kubelet keeps only init containers in order
         status[key].sort(key=lambda entry: entry["name"])
 
@@ -73,6 +84,18 @@ def pod_status(pod: Json, facts: StatusFacts, now: float) -> Json:
     return status
 
 
+def _slurm_reason(facts: StatusFacts) -> str:
+    """What kubectl should show, if the pod waits or has failed for a reason that a kubelet would not have."""
+    if cause := facts.outcome.failure if facts.outcome else facts.waiting:
+        return QUEUED if cause.reason in ORDINARY_WAITS else "" if cause.reason in _AS_A_KUBELET else cause.reason
+    return QUEUED if facts.queued and not facts.outcome else ""
+
+
+def _is_blank(entry: Json) -> bool:
+    """Whether a container's entry says only that it has not begun."""
+    return entry["state"].get("waiting", {}).get("reason") == _INITIALIZING and not entry["lastState"]
+
+
 def has_run(pod: Json) -> bool:
     """Whether the status in the API shows that a container is running or has ended."""
     status = pod.get("status", {})
@@ -83,11 +106,15 @@ def _entries(pod: Json, facts: StatusFacts, now: float) -> list[tuple[Role, Json
     report, status = facts.report, pod.get("status", {})
     before = {entry["name"]: entry for key in set(_LISTS.values()) for entry in status.get(key, ())}
     has_init = bool(pod["spec"].get("initContainers"))
-    idle = Cause("PodInitializing" if has_init else "ContainerCreating", facts.waiting.message if facts.waiting else "")
+    usual, shown = _INITIALIZING if has_init else "ContainerCreating", _slurm_reason(facts)
+    message = facts.waiting.message if facts.waiting else ""
     entries: list[tuple[Role, Json]] = []
     for role, spec in containers_of(pod):
         name = spec["name"]
         known = _known(name, facts, has_turn=not (has_init and entries))
+        # An init container that has run keeps its entry, so the reason must show there.
+        tells = role == "main" or bool(before.get(name, {}).get("lastState"))
+        idle = Cause(shown if shown and tells else usual, message)
         entry = container_status(pod["metadata"]["uid"], role, spec, known, idle, before.get(name, {}))
         if known.run is None and "waiting" not in before.get(name, {}).get("state", {"waiting": None}):
             entry = before[name]  # The report is lost or late, and the status that was made from it still holds.
@@ -99,7 +126,7 @@ def _entries(pod: Json, facts: StatusFacts, now: float) -> list[tuple[Role, Json
             reached = bool(entry["lastState"]) or (
                 role == "main" and (not has_init or bool(report and report.initialized))
             )
-            entry = ended(entry, facts.outcome.failure, now, reached=reached)
+            entry = ended(entry, shown, now, reached=reached, stopped=bool(known.run and known.run.stopped))
         entries.append((role, entry))
     return entries
 

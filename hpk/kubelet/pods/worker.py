@@ -13,7 +13,7 @@ from hpk.base.threads import in_thread
 from hpk.core import sync
 from hpk.core.request.annotations import JOB_ID
 from hpk.core.status.outcome import Outcome
-from hpk.core.status.pod import has_run
+from hpk.core.status.pod import ORDINARY_WAITS, has_run
 from hpk.core.sync import Action, BeginStop, Do, Planned, PodFacts, Sleep
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 STORE_RETRY = 2
 ADOPT_WAIT = 3  # seconds for which the kubelet's start waits for a pod's folder
 _CALL_THE_API = (Do.PLAN, Do.PUBLISH, Do.DELETE_POD)
-_ORDINARY_WAITS = ("SlurmPending", "JobCap", "SubmissionPaced", "PoolFull", "PoolStarting")
 
 
 class Worker:
@@ -188,6 +187,8 @@ class Worker:
         for milestone in sync.milestones(facts):
             facts.since.setdefault(milestone, now)
         self._log_transition(*sync.stage(facts))
+        if facts.pod:
+            self._deps.on_progress(self)
         return sync.next_action(facts, self._deps.info.settings.pods, now)
 
     async def _carry_out(self, action: Action) -> None:
@@ -319,7 +320,7 @@ class Worker:
         facts, job, about = self.facts, self.facts.job, self.pod["metadata"]
         facts.published = True
         if job and job.cause and not (facts.report or facts.outcome):
-            self._emit("wait", job.cause, warning=job.cause.reason not in _ORDINARY_WAITS)
+            self._emit("wait", job.cause, warning=job.cause.reason not in ORDINARY_WAITS)
         self._emit("idle", sync.idle_allocation(facts))
         status = sync.status_of(facts, self._deps.info.address, time.time())
         job_id = facts.report.job_id if facts.report else job.id if job else ""

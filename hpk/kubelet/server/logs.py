@@ -22,7 +22,11 @@ from hpk.state.logs import LogFiles, LogReader, find_tail
 
 FIRST_POLL, LAST_POLL = 0.05, 2.0
 
-_WAITING = {"ErrImagePull": "image can't be pulled", "ImagePullBackOff": "trying and failing to pull image"}
+_WAITING = {
+    "ErrImagePull": "image can't be pulled",
+    "ImagePullBackOff": "trying and failing to pull image",
+    "Queued": "ContainerCreating (Queued)",  # Clients look for the kubelet's word to decide that they should retry.
+}
 
 
 @frozen

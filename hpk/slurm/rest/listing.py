@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 
 from hpk.base.records import Json
 
@@ -41,6 +42,7 @@ def job_line(job: Json, form: str, now: float) -> str:
         "M": _clock(elapsed),
         "L": _clock(limit and max(60 * limit - elapsed, 0), "0:00" if limit else "UNLIMITED"),
         "N": job.get("nodes"),
+        "S": datetime.fromtimestamp(start).isoformat() if start else "N/A",
         "r": job.get("state_reason") or "None",
         "j": job.get("name"),
         "k": job.get("comment"),

@@ -32,7 +32,7 @@ class FakeProcess:
         self.stdout, self.stderr = asyncio.StreamReader(), None
         self.code = asyncio.get_running_loop().create_future()
         self.signals, self.ignores = [], ()
-        self.message, self.out_of_memory, self.removed = "", False, False
+        self.message, self.out_of_memory, self.removed, self.spent = "", False, False, (1.5, 1 << 20)
 
     def exit(self, code, output=b""):
         self.stdout.feed_data(output)

@@ -306,6 +306,36 @@ async def test_core_hours_are_counted_across_restarts_and_capped(bench):
 
 
 @simulated
+async def test_the_cap_on_gpu_hours_ends_and_holds_only_jobs_with_gpus(bench):
+    await bench.start(slurm={"gpu_hours": 1})
+    plain, with_gpus = await running(bench), await running(bench, "gpu", flags={"gres": "gpu:a100:2"})
+    await bench.wait(900)
+    await bench.start()
+    await bench.wait(1)
+    assert read_usage(bench.folder).gpu_hours == pytest.approx(0.5, abs=0.05)
+    await bench.wait(960)
+    bench.ensure("more", flags={"gpus": "1"})
+    bench.ensure("b")
+    await bench.wait(60)
+    assert (bench.seen("gpu"), bench.seen("more")) == (("ended", "BudgetExhausted"), ("held", "BudgetExhausted"))
+    assert "slurm.gpu_hours" in bench.job("more").cause.message
+    assert plain.alive and not with_gpus.alive and bench.job("b").phase == "queued"
+
+
+@simulated
+async def test_slurms_estimate_is_shown_and_small_revisions_are_not(bench):
+    await bench.start()
+    bench.ensure("a")
+    await bench.wait(5)
+    (job,), shown = bench.slurm.live(), []
+    for estimate in ("2099-03-04T05:06:00", "2099-03-04T05:06:40", "2199-01-02T03:04:00", "N/A"):
+        job.expected_start = estimate
+        await bench.wait(60)
+        shown.append(bench.job("a").cause.message.partition("start at ")[2][:16])
+    assert shown == ["2099-03-04 05:06", "2099-03-04 05:06", "2199-01-02 03:04", ""]
+
+
+@simulated
 async def test_a_full_disk_holds_the_pod_and_says_so(bench, monkeypatch):
     def full(*arguments, **options):
         raise OSError(errno.EDQUOT, "Disk quota exceeded")

@@ -36,7 +36,7 @@ class Site:
         self.pod.script.write_text(self.render(**settings))
         env = {"PATH": os.defpath, "SLURM_JOB_ID": "7"} | (env or {})
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(["bash", self.pod.script], env=env, cwd=self.root, **pipes)
+        return subprocess.Popen(["env", "--default-signal", "bash", self.pod.script], env=env, cwd=self.root, **pipes)
 
     def run(self, agent, env=None, **settings):
         return self.start(agent, env, **settings).communicate(timeout=60)[0]

@@ -86,9 +86,7 @@ def test_a_pod_succeeds_only_on_a_clean_report_and_no_verdict(evidence):
 def test_a_queued_pod_shows_slurms_reason_until_it_runs():
     status = status_of(pod(), waiting=Cause("SlurmPending", "Priority"))
     assert (status["phase"], status["reason"], status["message"]) == ("Pending", "SlurmPending", "Priority")
-    assert status["containerStatuses"][0]["state"] == {
-        "waiting": {"reason": "ContainerCreating", "message": "Priority"}
-    }
+    assert status["containerStatuses"][0]["state"] == {"waiting": {"reason": "Queued", "message": "Priority"}}
     assert "message" not in status_of(pod(status=status), ContainerReport("main", RUN))
 
 
@@ -107,7 +105,10 @@ def test_slurms_verdict_fails_a_pod_whose_container_exited_with_zero():
     assert conditions(status)["DisruptionTarget"] == ("True", "PreemptionByScheduler")
 
 
-@pytest.mark.parametrize(("reason", "shown"), [("NodeFailure", "ContainerStatusUnknown"), ("OutOfMemory", "OOMKilled")])
+@pytest.mark.parametrize(
+    ("reason", "shown"),
+    [("NodeFailure", "NodeFailure"), ("DeadlineExceeded", "ContainerStatusUnknown"), ("OutOfMemory", "OOMKilled")],
+)
 def test_no_container_runs_in_a_pod_that_is_over(reason, shown):
     status = status_of(pod(), ContainerReport("main", RUN, started=True, ready=True), outcome=Outcome(Cause(reason)))
     (entry,) = status["containerStatuses"]
@@ -154,3 +155,55 @@ def test_a_pod_is_pending_until_its_post_start_hook_has_ended():
 def test_a_late_first_status_still_starts_the_pod_before_its_containers():
     assert status_of(pod(), seen_at=60)["startTime"] == "1970-01-01T00:01:00Z"
     assert status_of(pod(), ContainerReport("main", RUN))["startTime"] == "1970-01-01T00:01:40Z"
+
+
+def column(status):
+    """The STATUS column of `kubectl get pods`, for a pod without sidecars."""
+    for place, entry in enumerate(inits := status.get("initContainerStatuses", ())):
+        (state,) = entry["state"].values()
+        if state.get("exitCode") != 0:
+            reason = state.get("reason", "PodInitializing")
+            return f"Init:{place}/{len(inits)}" if reason == "PodInitializing" else f"Init:{reason}"
+    states = [state for entry in status["containerStatuses"] for state in entry["state"].values()]
+    return next((state["reason"] for state in states if "reason" in state), status.get("reason", status["phase"]))
+
+
+@pytest.mark.parametrize("inits", [[], [container("first")]])
+@pytest.mark.parametrize(
+    ("facts", "shown"),
+    [
+        ({"queued": True}, "Queued"),
+        ({"waiting": Cause("PoolFull")}, "Queued"),
+        ({"waiting": Cause("SubmitLimit"), "queued": True}, "SubmitLimit"),
+        ({"waiting": Cause("InvalidFlags")}, "InvalidFlags"),
+        ({"outcome": Outcome(Cause("InvalidFlags"))}, "InvalidFlags"),
+        ({"outcome": Outcome(Cause("SlurmRefused"))}, "SlurmRefused"),
+    ],
+)
+def test_kubectl_shows_why_a_pod_has_not_run(inits, facts, shown):
+    manifest = pod(initContainers=inits)
+    manifest["status"] = status_of(manifest, **facts)
+    assert column(manifest["status"]) == column(status_of(manifest, **facts)) == shown
+
+
+def test_a_pod_that_waits_for_a_secret_reads_as_on_a_kubelet():
+    waiting = Cause("", 'secret "x" not found')
+    assert column(status_of(pod(), waiting=waiting)) == "ContainerCreating"
+    assert column(status_of(pod(initContainers=[container("first")]), waiting=waiting)) == "Init:0/1"
+
+
+@pytest.mark.parametrize(
+    ("run", "reason", "shown"),
+    [
+        ({"stopped": True}, "TimeLimit", "TimeLimit"),
+        ({"exit_code": 143, "reason": "Error"}, "Cancelled", "Cancelled"),
+        ({"exit_code": 137, "reason": "OOMKilled"}, "TimeLimit", "OOMKilled"),
+        ({"exit_code": 137, "reason": "Error", "stopped": True}, "DeadlineExceeded", "Error"),
+        ({}, "TimeLimit", "Completed"),
+    ],
+)
+def test_a_container_that_was_cut_short_bears_the_pods_reason_and_its_own_code(run, reason, shown):
+    report = ContainerReport("main", dataclasses.replace(DONE, **run))
+    status = status_of(pod(), report, outcome=Outcome(Cause(reason)))
+    assert (column(status), status["phase"]) == (shown, "Failed")
+    assert status["containerStatuses"][0]["state"]["terminated"]["exitCode"] == run.get("exit_code", 0)

@@ -23,6 +23,7 @@ class FakeJob:
     state: str = "PENDING"
     reason: str = "Priority"
     node: str = ""
+    expected_start: str = "N/A"
     started: float | None = None
     ended: float | None = None
     forgotten: bool = False  # squeue no longer lists it
@@ -114,7 +115,8 @@ class FakeSlurm:
     def _squeue(self, flags: dict[str, str], words: list[str]) -> Result:
         lines = (
             f"{job.id}|{job.state}|{job.flags.get('cpus-per-task', 1)}|{job.elapsed // 60}:{job.elapsed % 60:02}|"
-            f"UNLIMITED|{job.node}|{job.reason}|{job.flags.get('comment', '(null)')}|{job.script}\n"
+            f"UNLIMITED|{job.node}|{job.expected_start}|{job.reason}|"
+            f"{job.flags.get('comment', '(null)')}|{job.script}\n"
             for job in self.jobs.values()
             if not job.forgotten
         )

@@ -105,7 +105,7 @@ def test_every_command_goes_to_the_cluster_whose_header_is_no_answer():
 
 def test_a_forgotten_job_is_not_an_unreachable_slurm():
     forgotten = Result(1, err="slurm_load_jobs error: Invalid job id specified\n")
-    slurm = Slurm(Scripted(squeue=[forgotten, DOWN, Result(0, "5|PENDING|1|0:00|5:00||Resources|(null)|x\n")]))
+    slurm = Slurm(Scripted(squeue=[forgotten, DOWN, Result(0, "5|PENDING|1|0:00|5:00||N/A|Resources|(null)|x\n")]))
     assert simulate(slurm.job("5")) == Row("5", "")
     assert isinstance(simulate(slurm.job("5")), Unreachable)
     assert simulate(slurm.job("5")).summary == "PENDING (Resources)"

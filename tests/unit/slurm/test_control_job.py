@@ -28,7 +28,7 @@ def home(tmp_path):
 
 
 def running(elapsed="0:05", left="11:59:55"):
-    return Result(0, f"10|RUNNING|2|{elapsed}|{left}|n1|None|(null)|(null)\n")
+    return Result(0, f"10|RUNNING|2|{elapsed}|{left}|n1|N/A|None|(null)|(null)\n")
 
 
 def successor(home, run, retry=False):

@@ -98,9 +98,9 @@ def test_dry_runs():
 def test_the_queue():
     text = (
         "CLUSTER: a\n"
-        "7|RUNNING|4|1-02:03:04|9:56|n[1-2]|None|key|/a b/job.sh\n"
-        "8_[1-9]|PENDING|1|0:00|UNLIMITED||ReqNodeNotAvail, UnavailableNodes:n[1-2]|two\nlines|/x\n"
-        "9+0|COMPLETING|2|5:01|INVALID|n1|TimeLimit|(null)|(null)\n"
+        "7|RUNNING|4|1-02:03:04|9:56|n[1-2]|2026-01-02T03:04:05|None|key|/a b/job.sh\n"
+        "8_[1-9]|PENDING|1|0:00|UNLIMITED||N/A|ReqNodeNotAvail, UnavailableNodes:n[1-2]|two\nlines|/x\n"
+        "9+0|COMPLETING|2|5:01|INVALID|n1|N/A|TimeLimit|(null)|(null)\n"
     )
     assert read_queue(text, lambda rest: rest[:3]) == [
         Row("7", "RUNNING", "key", 4, 93784, 596, "n[1-2]"),
