@@ -31,9 +31,10 @@ class Recipe:
 def convert(recipe: Recipe) -> None:
     tree = flatten.survey(recipe.layers, recipe.max_size)
     command = [
-        *(recipe.sqfstar, "-quiet", "-no-progress", "-exit-on-error", "-no-xattrs", "-all-root", "-mem", "128M"),
+        *(recipe.sqfstar, "-quiet", "-no-progress", "-exit-on-error", "-no-xattrs", "-mem", "128M"),
         *("-comp", recipe.compression, *_COMPRESSION[recipe.compression]),
         *("-processors", str(min(len(os.sched_getaffinity(0)), _MAX_THREADS))),
+        *("-root-uid", "0", "-root-gid", "0"),
         *("-root-mode", f"{tree.root.mode:o}", "-root-time", str(tree.root.mtime)),
         *("-offset", str(sif.SQUASHFS_OFFSET), recipe.output),
     ]

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 from hpk.base.machine import DEFAULT_PATH
@@ -19,7 +20,7 @@ _MAX_SCRIPT, _MAX_VALUE = 2**16, 2**15
 
 
 def converted(path: Path, image_id: str, config: oci.Config) -> Image:
-    return _image(image_id, path, sif.SQUASHFS_OFFSET, config.config, config.architecture)
+    return replace(_image(image_id, path, sif.SQUASHFS_OFFSET, config.config, config.architecture), owners=True)
 
 
 def foreign(path: Path, image_id: str, architecture: str, unsquashfs: Path) -> Image:

@@ -20,6 +20,7 @@ from hpk.images.errors import PullError
 MAX_ENTRIES = 3_000_000
 _MAX_PATH, _MAX_NAME, _MAX_LINKS = 4095, 255, 40
 _MAX_TIME = 2**32 - 1  # squashfs keeps 32 bits
+_MAX_ID, _NOBODY = 2**31 - 1, 65534
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 
 
@@ -34,6 +35,7 @@ class Inode:
     target: str
     layer: int
     position: int  # of its entry in that layer
+    owner: tuple[int, int] = (0, 0)
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +43,7 @@ class Folder:
     children: "dict[str, Folder | Inode]"
     mode: int = 0o755
     mtime: int = 0
+    owner: tuple[int, int] = (0, 0)
 
 
 class Tree:
@@ -87,18 +90,19 @@ class Tree:
 
     def _place(self, folder: Folder, name: str, member: tarfile.TarInfo, mode: int, mtime: int, position: int) -> None:
         self._fresh.setdefault(folder, set()).add(name)
+        origin = self._layer, position, _owner(member)
         if member.isdir():
             old = folder.children.get(name)
             node = folder.children[name] = old if isinstance(old, Folder) else Folder({})
-            node.mode, node.mtime = mode, mtime
+            node.mode, node.mtime, node.owner = mode, mtime, _owner(member)
         elif member.islnk():
             folder.children[name] = self._link_target(member)
         elif member.issym():
             _check_length(member.linkname)
-            folder.children[name] = Inode(tarfile.SYMTYPE, 0o777, mtime, 0, member.linkname, self._layer, position)
+            folder.children[name] = Inode(tarfile.SYMTYPE, 0o777, mtime, 0, member.linkname, *origin)
         else:
             kind, size = (member.type, 0) if member.isdev() else (tarfile.REGTYPE, member.size)
-            folder.children[name] = Inode(kind, mode, mtime, size, "", self._layer, position)
+            folder.children[name] = Inode(kind, mode, mtime, size, "", *origin)
 
     def _link_target(self, member: tarfile.TarInfo) -> Inode:
         parents, name = _split(member.linkname)
@@ -148,6 +152,11 @@ class Tree:
         self._entries += entries
         if self._entries > MAX_ENTRIES:
             raise PullError(f"it has more than {MAX_ENTRIES:,} files")
+
+
+def _owner(member: tarfile.TarInfo) -> tuple[int, int]:
+    uid, gid = (number if 0 <= number <= _MAX_ID else _NOBODY for number in (member.uid, member.gid))
+    return uid, gid
 
 
 def _split(path: str) -> tuple[list[str], str]:
@@ -225,8 +234,8 @@ def _write_inode(inode: Inode, paths: list[str], content: IO[bytes], out: IO[byt
 
 
 def _header(path: str, kind: bytes, node: Folder | Inode, size: int = 0, target: str = "") -> bytes:
-    """Everything belongs to root, which is the one uid that a pod's user namespace maps."""
     info = tarfile.TarInfo(path)
+    info.uid, info.gid = node.owner
     info.type, info.mode, info.mtime, info.size, info.linkname = kind, node.mode, node.mtime, size, target
     return info.tobuf(tarfile.GNU_FORMAT, "utf-8")
 

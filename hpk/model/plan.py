@@ -30,6 +30,7 @@ class Image:
     user: str = ""
     stop_signal: str = ""
     architecture: str = ""
+    owners: bool = False  # its files have the owners that its layers gave them
 
 
 @frozen
@@ -64,6 +65,7 @@ class File:
     path: str  # relative to the volume
     data: str  # base64
     mode: int = 0o644
+    owner: int = 0  # in a pod with many users
 
 
 @frozen
@@ -77,6 +79,8 @@ class Volume:
     files: tuple[File, ...] = ()
     path: str = ""
     path_type: str = ""  # as hostPath.type
+    group: int | None = None  # the pod's fsGroup, unless this is a path of the host
+    provisioned: bool = False  # hpk made this folder for a claim
 
 
 @frozen
@@ -91,6 +95,8 @@ class Mount:
 class Security:
     uid: int | None = None  # else the image's USER
     gid: int | None = None
+    groups: tuple[int, ...] = ()  # fsGroup and supplementalGroups
+    image_groups: bool = True  # the user also has the groups that the image's /etc/group gives it
     read_only_root: bool = False
     add_capabilities: tuple[str, ...] = ()  # without CAP_; may be ALL
     drop_capabilities: tuple[str, ...] = ()
@@ -159,6 +165,7 @@ class Plan:
     network: NetworkPlan = field(default_factory=NetworkPlan)
     parallel: Parallel | None = None
     share_processes: bool = False
+    many_users: bool = False  # the user's subordinate ids are mapped too
     sysctls: dict[str, str] = field(default_factory=dict)
     grace: int = 30
     active_deadline: int | None = None  # seconds from the start of the agent: waiting in the queue does not count

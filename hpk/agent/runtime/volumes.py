@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hpk.agent.runtime.interface import NotReadyError
-from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.node import linux, owners
 from hpk.agent.runtime.node.paths import Bind, disk_usage, make_folder, open_sub_path
 from hpk.base.threads import in_thread
 from hpk.model.plan import File, Mount, Volume
@@ -84,6 +84,8 @@ class PodVolumes:
             return
         if volume.kind == "host":
             await in_thread(_check_host_path, volume)  # The path's file server may hang.
+            if volume.provisioned:
+                await in_thread(owners.open_claim, Path(volume.path))
         elif not known:
             self._make(volume)
         if volume.kind == "files":
@@ -97,6 +99,7 @@ class PodVolumes:
             linux.mount_tmpfs(path, 0o1777, volume.size_limit)
         else:
             path.chmod(0o777)
+        owners.give_to_group(path, volume.group)
 
 
 def size_text(size: int) -> str:
@@ -150,9 +153,10 @@ def project(volume: Path, files: Sequence[File]) -> None:
 def _write(folder: Path, files: Sequence[File]) -> None:
     for parent in sorted({Path()} | {parent for file in files for parent in Path(file.path).parents}):
         (folder / parent).mkdir()
-        (folder / parent).chmod(0o755)
+        (folder / parent).chmod(0o755 | folder.parent.stat().st_mode & stat.S_ISGID)  # That bit passes fsGroup on.
     for file in files:
         path = folder / file.path
         path.unlink(missing_ok=True)  # A later source of a projected volume wins.
         path.write_bytes(binascii.a2b_base64(file.data))
+        owners.give_to_user(path, file.owner)
         path.chmod(file.mode)

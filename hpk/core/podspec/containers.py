@@ -7,6 +7,7 @@ from hpk.base.machine import DEFAULT_PATH
 from hpk.base.records import Json
 from hpk.base.units import parse_quantity
 from hpk.core.podspec.env import expand, pod_variables, without_nul
+from hpk.core.podspec.ownership import extra_groups
 from hpk.core.podspec.resources import container_gpus
 from hpk.core.podspec.sources import BlockedError, Sources
 from hpk.core.podspec.volumes import FILE_KINDS, kind_of
@@ -105,6 +106,8 @@ def _security(pod: Json, spec: Json, image: Image) -> Security:
     return Security(
         uid=context.get("runAsUser"),
         gid=context.get("runAsGroup"),
+        groups=extra_groups(pod),
+        image_groups=context.get("supplementalGroupsPolicy") != "Strict",
         read_only_root=context.get("readOnlyRootFilesystem", False),
         add_capabilities=("ALL",) if context.get("privileged") else added,
         drop_capabilities=() if context.get("privileged") else dropped,

@@ -24,6 +24,7 @@ def plan_pod(pod: Json, sources: Sources, previous: Plan | None) -> Plan:
         ),
         volumes=tuple(_volume(pod, volume, sources, previous) for volume in mounted_volumes(pod)),
         share_processes=spec.get("shareProcessNamespace", False),
+        many_users=sources.many_users,
         sysctls=_sysctls(spec),
         grace=spec.get("terminationGracePeriodSeconds", 30),
         active_deadline=spec.get("activeDeadlineSeconds"),
@@ -56,7 +57,7 @@ def _hostname(pod: Json) -> str:
 
 
 def _sysctls(spec: Json) -> dict[str, str]:
-    """ping_group_range is left out: the pod's one group may always ping, and the kernel refuses any other group."""
+    """ping_group_range is left out: all of the pod's groups may ping, and the kernel refuses any other group."""
     entries = spec.get("securityContext", {}).get("sysctls", ())
     return {entry["name"]: entry["value"] for entry in entries if not entry["name"].endswith("ping_group_range")}
 

@@ -27,6 +27,7 @@ class Sources:
     api_address: tuple[str, int] = ("10.96.0.1", 443)
     allocation: Mapping[str, int] = field(default_factory=dict)  # stands in for limits that a container does not set
     extra_env: Mapping[str, str] = field(default_factory=dict)
+    many_users: bool = False
 
     def data(self, resource: str, name: str, *, optional: bool, binary: bool = True) -> dict[str, bytes]:
         """The keys of a ConfigMap or a Secret."""

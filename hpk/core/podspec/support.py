@@ -21,8 +21,10 @@ def check_supported(pod: Json, *, joined: bool) -> None:
         raise RefusedError("Unsupported", problem)
 
 
-def support_warnings(pod: Json, *, joined: bool, local: bool = False) -> list[Cause]:
-    ignored = (*_ignored(pod), *_ignored_placement(pod["spec"], local))
+def support_warnings(pod: Json, *, joined: bool, local: bool = False, many_users: bool = False) -> list[Cause]:
+    ignored = [*_ignored(pod), *_ignored_placement(pod["spec"], local)]
+    if pod["spec"].get("securityContext", {}).get("supplementalGroups") and not many_users:
+        ignored.append("spec.securityContext.supplementalGroups is ignored: it needs runtime.users=many")
     warnings = [Cause("IgnoredField", message) for message in ignored]
     if joined and (missing := [taint for taint in _NODE_TAINTS if not _tolerates_for_ever(pod, taint)]):
         message = (
@@ -98,8 +100,6 @@ def _ignored_placement(spec: Json, local: bool) -> Iterator[str]:
 def _ignored_security(field: str, context: Json) -> Iterator[str]:
     if context.get("privileged"):
         yield f"{field}.privileged gives all capabilities inside the pod's user namespace, and none on the node"
-    if context.get("supplementalGroups"):
-        yield f"{field}.supplementalGroups is ignored: a container has the groups of the user who runs the job"
     if context.get("seLinuxOptions"):
         yield f"{field}.seLinuxOptions is ignored: labelling needs root"
     if context.get("procMount") == "Unmasked":

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from hpk.base.records import Json
 from hpk.base.units import parse_quantity
+from hpk.core.podspec import ownership
 from hpk.core.podspec.downward import field_value, resource_value
 from hpk.core.podspec.resources import AGENT_MEMORY, memory
 from hpk.core.podspec.sources import BlockedError, Sources, claim_name, projections, token_key
@@ -21,14 +22,13 @@ def kind_of(volume: Json) -> str:
 def plan_volume(pod: Json, volume: Json, sources: Sources) -> Volume:
     """Raises BlockedError."""
     name, kind = volume["name"], kind_of(volume)
-    spec = volume.get(kind) or {}
+    spec, group = volume.get(kind) or {}, ownership.fs_group(pod)
     if kind == "emptyDir":
         limit = int(parse_quantity(spec.get("sizeLimit", 0))) or None
         if spec.get("medium") != "Memory":
-            return Volume(name, "empty", size_limit=limit)
-        return Volume(
-            name, "empty", memory=True, size_limit=min(filter(None, (limit, _memory_limit(pod))), default=None)
-        )
+            return Volume(name, "empty", size_limit=limit, group=group)
+        limit = min(filter(None, (limit, _memory_limit(pod))), default=None)
+        return Volume(name, "empty", memory=True, size_limit=limit, group=group)
     if kind == "hostPath":
         return Volume(name, "host", path=spec["path"], path_type=spec.get("type", ""))
     if claim := claim_name(pod, volume):
@@ -36,12 +36,17 @@ def plan_volume(pod: Json, volume: Json, sources: Sources) -> Volume:
     if kind not in FILE_KINDS:
         raise BlockedError(f"hpk does not support {kind} volumes")
     default_mode = spec.get("defaultMode", 0o644)
-    files = {
-        path: File(path, base64.b64encode(data).decode(), default_mode if mode is None else mode)
-        for source in projections(volume)
-        for path, data, mode in _project(pod, source, sources)
-    }
-    return Volume(name, "files", files=tuple(files[path] for path in sorted(files)))
+    files = {file.path: file for source in projections(volume) for file in _files(pod, source, default_mode, sources)}
+    return Volume(name, "files", files=tuple(files[path] for path in sorted(files)), group=group)
+
+
+def _files(pod: Json, source: Json, default_mode: int, sources: Sources) -> Iterator[File]:
+    owner = ownership.token_owner(pod) if "serviceAccountToken" in source else None
+    for path, data, own_mode in _project(pod, source, sources):
+        mode = ownership.file_mode(pod, default_mode if own_mode is None else own_mode)
+        if "secret" in source and not sources.many_users:
+            mode = ownership.one_user_mode(data, mode)
+        yield File(path, base64.b64encode(data).decode(), mode, owner or 0)
 
 
 def _memory_limit(pod: Json) -> int | None:
@@ -62,7 +67,7 @@ def _project(pod: Json, source: Json, sources: Sources) -> Iterator[tuple[str, b
         elif kind == "serviceAccountToken":
             if token_key(spec) not in sources.tokens:
                 raise BlockedError("the API server has not issued the service account's token")
-            yield spec["path"], sources.tokens[token_key(spec)].encode(), None
+            yield spec["path"], sources.tokens[token_key(spec)].encode(), ownership.token_mode(pod)
         elif kind == "downwardAPI":
             for item in spec.get("items", ()):
                 if "fieldRef" in item:
@@ -99,7 +104,9 @@ def _claimed(pod: Json, volume: Json, name: str, sources: Sources) -> Volume:
     if spec.get("volumeMode") == "Block":
         raise BlockedError(f'persistentvolumeclaim "{name}" has volumeMode Block, which hpk does not support')
     if "hostPath" in spec:
-        return Volume(volume["name"], "host", path=spec["hostPath"]["path"], path_type=spec["hostPath"].get("type", ""))
+        path, path_type = spec["hostPath"]["path"], spec["hostPath"].get("type", "")
+        provisioned = "pv.kubernetes.io/provisioned-by" in bound["metadata"].get("annotations", {})
+        return Volume(volume["name"], "host", path=path, path_type=path_type, provisioned=provisioned)
     if "local" in spec:
         return Volume(volume["name"], "host", path=spec["local"]["path"], path_type="Directory")
     kind = next((key for key in ("csi", "nfs", "iscsi", "fc", "rbd", "cephfs") if key in spec), "of another type")

@@ -10,7 +10,19 @@ from hpk.model.flags import FlagError, Flags, merge_flags, parse_flags, read_wor
 PREFIX = "slurm-job.hpk.io/"
 JOB_ID = f"{PREFIX}id"
 _ONE_FLAG = ("partition", "account", "qos", "time", "constraint")
-_NAMES = ("flags", *_ONE_FLAG, "mpi-flags", "mpiexec-flags", "launch", "network", "fast-path", "pool", "flavor", "id")
+_NAMES = (
+    "flags",
+    *_ONE_FLAG,
+    "mpi-flags",
+    "mpiexec-flags",
+    "launch",
+    "network",
+    "fast-path",
+    "users",
+    "pool",
+    "flavor",
+    "id",
+)
 # Other bridges' spellings, with the lowest precedence first.
 # Their mpi-flags are options for the host's mpiexec, where ours are for srun.
 _BORROWED = {

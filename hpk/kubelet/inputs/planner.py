@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from hpk.base.backoff import Backoff
 from hpk.base.records import Json
+from hpk.core.podspec.ownership import wants_many_users
 from hpk.core.podspec.pod import can_begin, plan_pod, with_gpus
 from hpk.core.podspec.sources import BlockedError, Sources, claim_name, main_container, mounted_volumes, references
 from hpk.core.podspec.support import check_supported, support_warnings
@@ -32,6 +33,7 @@ from hpk.model.plan import Parallel, Plan
 from hpk.model.report import Report
 
 REFUSAL_RETRY = 60  # An address may become free, or the site may change, and no trigger says so.
+_ONE_USER = Cause("OneUser", "this pod has one user: many cannot be had with ranks, or in network.mode cni")
 _MakeRequest = Callable[[Hosts], JobRequest]
 
 
@@ -109,7 +111,13 @@ class Planner:
         request = gathered.request
         parallel = settled.parallel if settled else parallel_for(pod, request)
         network = self._network_plan(pod, parallel, settled)
-        warnings = (*request.warnings, *support_warnings(pod, joined=info.joined, local=info.backend == "local"))
+        many_users = settled.many_users if settled else wants_many_users(pod, defaults, "one")
+        warnings = request.warnings
+        if many_users and (parallel or network.mode == "cni"):
+            many_users, warnings = False, (*warnings, _ONE_USER)
+        warnings += tuple(
+            support_warnings(pod, joined=info.joined, local=info.backend == "local", many_users=many_users)
+        )
 
         def make_plan() -> Plan:
             plan, logs = plan_pod(pod, sources, previous), info.settings.pods
@@ -120,6 +128,7 @@ class Planner:
 
         try:
             sources = await self._sources(pod, gathered, previous, request, network)
+            sources = replace(sources, many_users=many_users)
             plan = make_plan()
         except (BlockedError, ApiError) as error:
             retry_at = time.time() + gathered.backoff.next()

@@ -1,0 +1,44 @@
+"""Gives the files of volumes their owners. In a pod with one user, everything is that user's already."""
+
+import errno
+import functools
+import os
+import stat
+from pathlib import Path
+
+
+@functools.cache
+def mapped_ids(kind: str) -> int:
+    """How many ids, counted from 0, the agent's user namespace has. `kind` is uid or gid."""
+    return sum(int(line.split()[2]) for line in Path(f"/proc/self/{kind}_map").read_text().splitlines())
+
+
+def has_many() -> bool:
+    return os.getuid() == 0 and mapped_ids("uid") > 1
+
+
+def check_mapped(kind: str, number: int) -> None:
+    if number >= (count := mapped_ids(kind)):
+        raise OSError(errno.ERANGE, f"{kind} {number} is beyond your sub{kind} range, which gives 0 to {count - 1}")
+
+
+def give_to_group(folder: Path, group: int | None) -> None:
+    """Apply an fsGroup to a new volume. What is made in it then inherits the group."""
+    if group is None:
+        return
+    if has_many():
+        check_mapped("gid", group)
+        os.chown(folder, -1, group)
+    folder.chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_ISGID)
+
+
+def give_to_user(file: Path, owner: int) -> None:
+    if owner and has_many():
+        check_mapped("uid", owner)
+        os.chown(file, owner, -1)
+
+
+def open_claim(folder: Path) -> None:
+    """Let every user of the pod write to a claim that no container has set up. Its parent keeps other people out."""
+    if has_many() and (found := folder.stat()).st_uid == 0 and stat.S_IMODE(found.st_mode) == 0o700:
+        folder.chmod(0o777)
