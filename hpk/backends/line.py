@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from hpk.backends.ledger import Entry, Ledger
 from hpk.base.frozen import frozen
 from hpk.base.tasks import now
-from hpk.core.request.job import JobRequest
+from hpk.core.request.job import JobRequest, Predecessor
 from hpk.model.cause import Cause
 from hpk.model.job import Job
 from hpk.slurm.allocation import Need
@@ -34,11 +34,12 @@ class StepKind:
     grace: int
     deadline: int
     group: str = ""
+    after: Predecessor | None = None
 
     @classmethod
     def of(cls, request: JobRequest) -> "StepKind":
         pool = request.annotations.get("pool", "").lower()
-        return cls(Need.of(request), pool, request.grace, request.deadline or 0, request.group)
+        return cls(Need.of(request), pool, request.grace, request.deadline or 0, request.group, request.after)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hpk.base.frozen import frozen
 from hpk.base.units import parse_time
-from hpk.core.request.job import JobRequest, warning_lead
+from hpk.core.request.job import JobRequest, Predecessor, warning_lead
 from hpk.model.hostlist import expand_hosts
 
 _NODES = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=([\d,-]+) Mem=(\d+)(?: GRES=(\S*))?", re.MULTILINE)
@@ -59,6 +59,10 @@ class Allocation:
 
     def renewed(self, now: float) -> "Allocation":
         return replace(self, ends_at=self.time_limit and now + self.time_limit)
+
+    def outlasts(self, other: Predecessor | None) -> bool:
+        """Whether a pod that leaves the other allocation gains time by continuing in this one."""
+        return not other or (self.job_id != other.job_id and (self.ends_at is None or self.ends_at > other.ends_at))
 
     def has_time(self, grace: int, needed: int, now: float) -> bool:
         """Whether a pod that starts now could run for `needed` seconds, and at least for a while."""

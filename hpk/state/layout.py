@@ -18,10 +18,29 @@ class Contact:
     home_port: int = 0  # in a joined cluster, the way to its Services
 
 
+def key_of(uid: str, term: int) -> str:
+    """The name of the folder of one of a pod's terms, which is also its key in the back end."""
+    return f"{uid}.{term}" if term else uid
+
+
+def pod_of(key: str) -> str:
+    """The UID of the pod that has this key. A pool's key stays as it is."""
+    uid, _, term = key.partition(".")
+    return uid if term.isdecimal() else key
+
+
+def term_of(key: str) -> int:
+    return int(key.removeprefix(pod_of(key)).lstrip(".") or 0)
+
+
 class PodFolder:
+    """The files of one term of a pod, which is its time in one job. The first term's outlasts the others."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.uid = root.name
+        self.uid = root.name  # the key, which is the pod's UID only in its first term
+        self.first = root.with_name(pod_of(root.name)) if "." in root.name else root
+        self.history = self.first / "history.json"  # kubelet; which term is current, and what the earlier ones leave it
         self.plan = root / "plan.json"  # kubelet
         self.job = root / "job.json"  # back end
         self.script = root / "job.sh"  # back end
@@ -31,7 +50,7 @@ class PodFolder:
         self.output = root / "job.out"  # the batch script and the agent
         self.exit = root / "exit"  # the batch script, last of all; holds the parent's exit status
         self.launched = root / "launched"  # a pool's script, for a step that it started; holds srun's exit status
-        self.logs = root / "logs"  # agent
+        self.logs = self.first / "logs"  # agent
         self.shared = root / "shared"  # agent; what several nodes must see
         self.shared_volumes = self.shared / "volumes"
         self.ranks = self.shared / "ranks"  # what each start of the ranks reads

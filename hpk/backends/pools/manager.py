@@ -168,6 +168,7 @@ class PoolManager:
             for pool in self.pools_of("")
             if pool.open and not pool.refusal and kind.pool in ("", pool.name) and pool.could_hold(kind.need)
             if pool.allocation and pool.allocation.has_time(kind.grace, kind.deadline, time.time())
+            if pool.allocation.outlasts(kind.after)
         ]
 
     def used(self, pool: Pool) -> None:

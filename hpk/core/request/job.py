@@ -26,6 +26,7 @@ from hpk.core.request.selectors import (
     select,
     wants_gpu,
 )
+from hpk.core.request.time_limits import controller_of, most_jobs
 from hpk.model.cause import Cause, RefusedError
 from hpk.model.flags import FlagError, Flags, asks_for_gpus, merge_flags, parse_flags
 from hpk.model.site import MIG, Site, hosts_of
@@ -52,6 +53,14 @@ class Resources:
 
 
 @frozen
+class Predecessor:
+    """The allocation that a pod leaves, in order to continue in one that ends later."""
+
+    job_id: str  # Slurm's, without a step
+    ends_at: float
+
+
+@frozen
 class JobRequest:
     name: str
     flags: Flags = field(default_factory=dict)  # all but those for time, which `timed_flags` adds
@@ -73,6 +82,8 @@ class JobRequest:
     only_hosts: tuple[str, ...] = ()  # the nodes that the pod must keep to, if any; the flags say the same
     avoid_hosts: tuple[str, ...] = ()  # and those that it must keep away from
     group: str = ""  # Pods of one group share pools that hpk owns. The part before the first dot names their owner.
+    continues: bool = False  # The pod goes on in another job at a time limit.
+    after: Predecessor | None = None
 
     # A site's own template sees the request as `job`, and may use these names.
     tasks = property(attrgetter("resources.tasks"))
@@ -150,7 +161,8 @@ def _job_request(
         own_flags=own | ({"partition": ",".join(selection.kinds)} if selection and selection.by_partition else {}),
         annotations=given.values,
         warnings=tuple(warnings),
-        owner=next((each["uid"] for each in about.get("ownerReferences", ()) if each.get("controller")), ""),
+        owner=controller_of(pod).get("uid", ""),
+        continues=most_jobs(pod, given.values.get("continue", "")) > 1,
         memory_form=slurm.memory_form,
         gpu_form=slurm.gpu_form,
         exact_nodes=slurm.exact_nodes,
