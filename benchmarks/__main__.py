@@ -20,21 +20,23 @@ BENCHMARKS = {
     "network": "network:run",
     "waiting": "scale:waiting",
     "finishing": "scale:finishing",
+    "nfs": "nfs:operations",
 }
+USUAL = [name for name in BENCHMARKS if name != "nfs"]  # That one needs a guest.
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description=__doc__, epilog=f"Results replace those of the same name in {FOLDER}."
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)}; by default, all")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)}; by default, all but nfs")
     parser.add_argument("--quick", action="store_true", help="a small size, only to see that each one works")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark called {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
     FOLDER.mkdir(exist_ok=True)
     results, failed = report.load(FOLDER), []
-    for name in arguments.names or BENCHMARKS:
+    for name in arguments.names or USUAL:
         print(f"Running {name}", flush=True)
         start = time.monotonic()
         results.pop(name, None)
