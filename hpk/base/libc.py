@@ -42,6 +42,11 @@ def prctl(option: int, value: int) -> None:
     checked(LIBC.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
+def fallocate(descriptor: int, size: int) -> None:
+    """Fails where the filesystem cannot allocate, while os.posix_fallocate would write to every block."""
+    checked(LIBC.fallocate(descriptor, 0, ctypes.c_long(0), ctypes.c_long(size)))
+
+
 def memfd_create(name: str) -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)

@@ -24,7 +24,7 @@ def command() -> None:
 def pull(names: tuple[str, ...]) -> None:
     """Fetch images from their registries or mirrors.
 
-    Logins come from ~/.docker/config.json and ~/.apptainer/docker-config.json.
+    Logins come from the files and credential helpers of Docker, Podman, Apptainer and Singularity.
     """
     asyncio.run(pull_images(store_with_tools(Home.find()), names, say))
 

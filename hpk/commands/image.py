@@ -1,19 +1,18 @@
 """What `hpk image` does with the image store of a home."""
 
+import asyncio
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 
 from hpk.base.records import BadRecordError
-from hpk.base.units import format_size
 from hpk.commands.home import Home
 from hpk.commands.launch import ensure_tools, tools_for
-from hpk.commands.progress import detail, step
+from hpk.commands.progress import Bar, step
 from hpk.images.store import ImageStore
-from hpk.model.plan import Plan
+from hpk.model.plan import Image, Plan
 from hpk.state.files import read_record
 
-_PROGRESS_INTERVAL = 2  # seconds
+_REDRAW = 0.2  # seconds
 
 
 def open_store(home: Home) -> ImageStore:
@@ -29,9 +28,16 @@ def store_with_tools(home: Home) -> ImageStore:
 
 async def pull_images(store: ImageStore, names: Sequence[str], show_id: Callable[[str], None]) -> None:
     for name in names:
-        with step(f"Pull {name}"):
-            image = await store.pull(name, progress=_progress())
-        show_id(image.id)
+        show_id((await pull_image(store, name)).id)
+
+
+async def pull_image(store: ImageStore, name: str) -> Image:
+    with step(f"Pull {name}"):
+        pull, bar = asyncio.create_task(store.pull(name)), Bar()
+        while (await asyncio.wait([pull], timeout=_REDRAW))[1]:
+            if progress := store.progress(name):
+                bar.show(progress.done, progress.total, str(progress))
+        return pull.result()
 
 
 def images_in_use(home: Home) -> set[str]:
@@ -42,15 +48,3 @@ def images_in_use(home: Home) -> set[str]:
             if plan := read_record(file, Plan):
                 paths.update(container.image.path for container in plan.containers if container.image)
     return paths
-
-
-def _progress() -> Callable[[int, int], None]:
-    shown = start = time.monotonic()
-
-    def show(done: int, total: int) -> None:
-        nonlocal shown
-        if time.monotonic() - shown > _PROGRESS_INTERVAL or (done == total and shown > start):
-            shown = time.monotonic()
-            detail(f"{format_size(done)} of {format_size(total)}" + ("; converting" if done == total else ""))
-
-    return show

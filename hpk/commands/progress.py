@@ -1,11 +1,14 @@
 """Tells the user on stderr what a command is doing. Results are returned instead, and hpk.cli prints them."""
 
 import contextlib
+import shutil
 import sys
 import time
 from collections.abc import Iterator
 
 RED, GREEN, YELLOW = 31, 32, 33
+_BAR_WIDTH = 30
+_LINE_INTERVAL = 2  # seconds between the lines that stand for a bar in a log
 
 
 def note(text: str, end: str = "\n") -> None:
@@ -47,6 +50,22 @@ def step(text: str) -> Iterator[None]:
     finally:
         took = time.monotonic() - start
         note(("\x1b[K" if live else "") + f" {mark(good)} {text}" + (f" ({took:.1f} s)" if took >= 1 else ""))
+
+
+class Bar:
+    """Shows how far the current step is. A terminal has one line that is redrawn, and a log gets one now and then."""
+
+    def __init__(self) -> None:
+        self._text, self._shown = "", time.monotonic()
+
+    def show(self, done: int, total: int, text: str) -> None:
+        filled = _BAR_WIDTH * min(done, total) // max(total, 1)
+        line = f"   [{'#' * filled:-<{_BAR_WIDTH}}] {text}"
+        if sys.stderr.isatty():
+            note(f"\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", end="\r")
+        elif text != self._text and time.monotonic() - self._shown > _LINE_INTERVAL:
+            self._text, self._shown = text, time.monotonic()
+            note(line)
 
 
 def _coloured(text: str, colour: int) -> str:

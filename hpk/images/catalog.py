@@ -25,6 +25,7 @@ from pathlib import Path
 from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError
 from hpk.base.threads import in_thread
+from hpk.images import space
 from hpk.images.errors import PullError
 from hpk.images.names import Reference
 from hpk.model.plan import Image
@@ -32,7 +33,6 @@ from hpk.state.files import read_record, write_atomically, write_record
 
 FORMAT = "1"
 _ABANDONED_AFTER = 86400  # seconds without a change to a work folder
-_NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "quota full")  # as text, since a child may say it
 
 
 @frozen
@@ -123,7 +123,7 @@ class Catalog:
 
     @contextlib.asynccontextmanager
     async def workshop(self, key: str) -> AsyncIterator[Path]:
-        """A locked folder. It is removed on success; after a failure the next attempt finds the finished downloads.
+        """A locked folder. It is removed on success; after a failure the next attempt finds what was downloaded.
 
         Files with a suffix are drafts, and those of a process that was killed are discarded.
         """
@@ -135,7 +135,7 @@ class Catalog:
             await in_thread(_discard_drafts, folder)
             yield folder
         except BaseException as error:
-            keep = not any(text in str(error) for text in _NO_ROOM)  # On a full disk, running pods need the room.
+            keep = not space.is_full(error)  # On a full disk, running pods need the room.
             raise
         finally:
             try:

@@ -6,6 +6,7 @@ import fnmatch
 import json
 import logging
 import os
+import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import field
 from pathlib import Path
@@ -15,6 +16,9 @@ from hpk.base.records import Json
 from hpk.config.settings import registry_name
 
 log = logging.getLogger(__name__)
+
+_HELPER_TIMEOUT = 30
+_DOCKER_HUB = "https://index.docker.io/v1/"  # what `docker login` calls it
 
 
 @frozen
@@ -46,19 +50,75 @@ def from_secrets(secrets: Sequence[Json]) -> tuple[Login, ...]:
     return tuple(logins)
 
 
-def from_home() -> tuple[Login, ...]:
-    """What `docker login` and `apptainer registry login` have stored."""
-    docker = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+def from_home(hosts: Sequence[str]) -> tuple[list[Login], list[str]]:
+    """What the user's container tools have stored, and why any credential helper that was asked for `hosts` failed.
+
+    Only these files may name a helper. A pull secret never makes hpk run a program.
+    """
     logins: list[Login] = []
-    for path in (docker / "config.json", Path.home() / ".apptainer/docker-config.json"):
+    problems: list[str] = []
+    for path in _login_files():
         with contextlib.suppress(OSError, ValueError):
-            logins += _parse(path.read_bytes())
-    return tuple(logins)
+            text = path.read_bytes()
+            for helper, server in _helpers(text, hosts):
+                try:
+                    logins += _ask(helper, server)
+                except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+                    problems.append(f"{helper}, which {path} names, failed: {error}")
+            logins += _parse(text)
+    return logins, problems
 
 
 def matching(logins: Sequence[Login], host: str, repository: str) -> list[Login]:
     """The logins that cover the repository, with the most specific first."""
     return sorted((login for login in logins if login.covers(host, repository)), key=lambda login: -len(login.place))
+
+
+def _login_files() -> list[Path]:
+    def place(variable: str, default: str) -> Path:
+        return Path(os.environ.get(variable, "").strip() or default).expanduser()
+
+    return [
+        place("DOCKER_CONFIG", "~/.docker") / "config.json",
+        place("REGISTRY_AUTH_FILE", f"/run/containers/{os.getuid()}/auth.json"),
+        place("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}") / "containers/auth.json",
+        place("XDG_CONFIG_HOME", "~/.config") / "containers/auth.json",
+        place("APPTAINER_CONFIGDIR", "~/.apptainer") / "docker-config.json",
+        place("SINGULARITY_CONFIGDIR", "~/.singularity") / "docker-config.json",
+        Path.home() / ".dockercfg",
+    ]
+
+
+def _helpers(text: bytes, hosts: Sequence[str]) -> list[tuple[str, str]]:
+    """Each helper to ask, with the name under which it knows the host."""
+    try:
+        config = json.loads(text)
+        own = {_host(server): (helper, server) for server, helper in (config.get("credHelpers") or {}).items()}
+        spelled = {"docker.io": _DOCKER_HUB} | {_host(server): server for server in config.get("auths") or {}}
+        asked = [own.get(host) or (config.get("credsStore"), spelled.get(host, host)) for host in hosts]
+    except (AttributeError, TypeError, RecursionError) as error:
+        raise ValueError("not a Docker configuration") from error
+    return [(f"docker-credential-{helper}", server) for helper, server in asked if helper]
+
+
+def _host(server: str) -> str:
+    return registry_name(server.strip().rpartition("://")[2].partition("/")[0])
+
+
+def _ask(helper: str, server: str) -> list[Login]:
+    # A shell loads the program, since Python may hold its global lock until then, and the helper's mount may stall.
+    command = ["/bin/sh", "-c", 'exec "$0" get', helper]
+    result = subprocess.run(command, input=server, capture_output=True, text=True, timeout=_HELPER_TIMEOUT, check=False)
+    if result.returncode:
+        if "credentials not found" in result.stdout + result.stderr:
+            return []
+        raise OSError(f"{(result.stderr or result.stdout).strip() or result.returncode!s:.200}")
+    reply = json.loads(result.stdout)
+    if not isinstance(reply, dict):
+        raise ValueError("its answer is not a login")
+    username, secret = str(reply.get("Username", "")), str(reply.get("Secret", ""))
+    entry = {"identitytoken": secret} if username == "<token>" else {"username": username, "password": secret}
+    return list(_logins({server: entry}))
 
 
 def _parse(text: bytes) -> list[Login]:

@@ -11,11 +11,13 @@ import tarfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 from hpk.base.frozen import frozen
 from hpk.images import unpack
 from hpk.images.errors import PullError
+from hpk.images.pieces import Pieces, Reader
 
 MAX_ENTRIES = 3_000_000
 _MAX_PATH, _MAX_NAME, _MAX_LINKS = 4095, 255, 40
@@ -180,6 +182,11 @@ class Layer:
     offset: int
     size: int
     diff_id: str  # the digest of the uncompressed stream
+    piece_size: int = 0  # if set, the layer is a download in pieces, which `write` uses up
+
+    @property
+    def pieces(self) -> Pieces:
+        return Pieces(Path(self.path), self.size, self.piece_size)
 
 
 def survey(layers: Sequence[Layer], max_size: int) -> Tree:
@@ -208,8 +215,13 @@ def write(tree: Tree, layers: Sequence[Layer], max_size: int, out: IO[bytes]) ->
         else:
             inodes[node.layer, node.position] = node
             wanted[node.layer].setdefault(node.position, []).append(path)
+    last_use = {layers[number].path: number for number in sorted(wanted)}  # One file may serve several layers.
+    for layer in layers:
+        if layer.piece_size and layer.path not in last_use:
+            layer.pieces.delete()
     for number, entries in sorted(wanted.items()):
-        with _open(layers[number], max_size) as stream:
+        layer = layers[number]
+        with _open(layer, max_size, consume=last_use[layer.path] == number) as stream:
             for position, member in enumerate(stream):
                 if paths := entries.pop(position, None):
                     _write_inode(inodes.pop((number, position)), paths, stream.content(member), out)
@@ -241,10 +253,18 @@ def _header(path: str, kind: bytes, node: Folder | Inode, size: int = 0, target:
 
 
 @contextlib.contextmanager
-def _open(layer: Layer, limit: int, algorithm: str | None = None) -> Iterator[unpack.TarStream]:
+def _open(
+    layer: Layer, limit: int, algorithm: str | None = None, *, consume: bool = False
+) -> Iterator[unpack.TarStream]:
     try:
-        with open(layer.path, "rb") as file:
-            source = io.BufferedReader(unpack.Slice(file, layer.offset, layer.size), unpack.CHUNK // 4)
-            yield unpack.TarStream(unpack.decompressed(source), limit, algorithm)
+        with contextlib.ExitStack() as stack:
+            raw: io.RawIOBase
+            if layer.piece_size:
+                raw = stack.enter_context(Reader(layer.pieces, consume=consume))
+            else:
+                raw = unpack.Slice(stack.enter_context(open(layer.path, "rb")), layer.offset, layer.size)
+            yield unpack.TarStream(unpack.decompressed(io.BufferedReader(raw, unpack.CHUNK // 4)), limit, algorithm)
+        if layer.piece_size and consume:
+            layer.pieces.delete()
     except unpack.DAMAGE as error:
         raise PullError(f"layer {layer.diff_id} is damaged: {error}") from None

@@ -9,9 +9,10 @@ from hpk.base.machine import architecture_name
 from hpk.images.errors import PullError
 from hpk.images.names import DIGEST
 
+MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
-    "application/vnd.oci.image.manifest.v1+json",
+    MANIFEST,
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )

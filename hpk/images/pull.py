@@ -1,30 +1,31 @@
 """Pulls an image: tries the registry or its mirrors, downloads the layers, has them converted, records the name."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import aiohttp
-from yarl import URL
-
 from hpk.base.threads import in_thread
 from hpk.config.settings import ImageSettings
-from hpk.images import credentials, describe, oci, unpack
+from hpk.images import describe, endpoints, oci, pieces, registry, space, unpack
 from hpk.images.builder import Builder
 from hpk.images.catalog import Catalog
 from hpk.images.credentials import Login
+from hpk.images.download import Download
 from hpk.images.errors import PullError
 from hpk.images.flatten import Layer
 from hpk.images.names import Reference
-from hpk.images.registry import Repository, Transport, is_loopback
+from hpk.images.registry import Repository, Transport
 from hpk.model.plan import Image
 
 Progress = Callable[[int, int], None]  # bytes downloaded, of how many
 _DOWNLOADS = 4
+_GROWTH = 1.05  # an image's file is about this much larger than its compressed layers
+_MORE_CAUTION = 1.25  # each time that it has proved to be too large all the same
 
 
-class _ConversionError(PullError):
-    """The image arrived, so asking elsewhere would not help."""
+class _LocalError(PullError):
+    """The fault is on this side, so asking elsewhere would not help."""
 
 
 class Puller:
@@ -32,30 +33,21 @@ class Puller:
         self._catalog, self._builder, self._settings = catalog, builder, settings
         self._transport = Transport(settings.ca_file)
         self._downloads = asyncio.Semaphore(_DOWNLOADS)
+        self._overflows = Counter[str]()  # how often each image has filled the disk
 
-    async def pull(self, reference: Reference, logins: Sequence[Login], progress: Progress) -> Image:
-        logins, failures = (*logins, *await in_thread(credentials.from_home)), []
+    async def pull(self, reference: Reference, secrets: Sequence[Login], progress: Progress) -> Image:
+        failures = []
         async with self._transport.session() as session:
-            for base in self._endpoints(reference.registry):
-                hosts = dict.fromkeys((base.raw_authority, reference.registry))
-                own = [login for host in hosts for login in credentials.matching(logins, host, reference.repository)]
-                repository = Repository(self._transport, session, base / "v2", reference.repository, own)
+            for endpoint in endpoints.for_pull(reference, self._settings):
+                logins, remark = await registry.logins_for(endpoint, reference, secrets)
+                repository = Repository(self._transport, session, endpoint, logins)
                 try:
                     return await self._pull_from(repository, reference, progress)
-                except _ConversionError:
+                except (_LocalError, space.TooLittleRoomError):
                     raise
-                except (PullError, aiohttp.ClientError, TimeoutError, ValueError) as error:
-                    failures.append(f"{base}: {_explain(error, base)}")
+                except registry.FAILURES as error:
+                    failures.append(f"{endpoint}: {registry.explain(error, endpoint)}{remark}")
         raise PullError("; ".join(failures))
-
-    def _endpoints(self, registry: str) -> list[URL]:
-        if mirrors := self._settings.mirrors.get(registry) or self._settings.mirrors.get("*"):
-            return [URL(mirror) for mirror in mirrors.split(",")]
-        try:
-            origin = URL("https://" + ("registry-1.docker.io" if registry == "docker.io" else registry))
-        except ValueError as error:
-            raise PullError(f"{registry} is not an address: {error}") from None
-        return [origin, origin.with_scheme("http")] if is_loopback(origin) else [origin]
 
     async def _pull_from(self, repository: Repository, reference: Reference, progress: Progress) -> Image:
         known = await in_thread(self._catalog.find, reference)
@@ -74,13 +66,17 @@ class Puller:
         await in_thread(self._catalog.prepare)
         async with self._catalog.workshop(key) as workshop:
             if not await in_thread(self._builder.has, key):
-                await self._download(repository, layers, workshop, progress)
+                size = pieces.piece_size(sum(blob.size for blob in layers))
                 parts = zip(layers, config.rootfs.diff_ids, strict=True)
-                files = [Layer(str(_place(workshop, blob)), 0, blob.size, diff_id) for blob, diff_id in parts]
+                files = [Layer(str(_place(workshop, blob)), 0, blob.size, diff_id, size) for blob, diff_id in parts]
+                wanted = {blob.digest: file.pieces for blob, file in zip(layers, files, strict=True)}
                 try:
-                    await self._builder.build(text, files, workshop)
-                except PullError as error:
-                    raise _ConversionError(str(error)) from None
+                    await self._download(repository, wanted, workshop, self._overflows[key], progress)
+                    await self._convert(text, files, workshop)
+                except (PullError, OSError) as error:
+                    if space.is_full(error) and not isinstance(error, space.TooLittleRoomError):
+                        self._overflows[key] += 1
+                    raise
         image = describe.converted(self._catalog.file(key), image_id, config)
         imported = bool(known and known.imported and known.image.path == image.path)
         return (await in_thread(self._catalog.record, reference, image, imported=imported)).image
@@ -96,40 +92,40 @@ class Puller:
             data = await repository.manifest(oci.choose(manifest, self._settings.wanted_architecture).digest)
         raise PullError("its indexes are nested too deeply")
 
+    async def _convert(self, config: bytes, layers: Sequence[Layer], workshop: Path) -> None:
+        try:
+            await self._builder.build(config, layers, workshop)
+        except PullError as error:
+            raise _LocalError(str(error)) from None
+
     async def _download(
-        self, repository: Repository, layers: Sequence[oci.Descriptor], workshop: Path, progress: Progress
+        self,
+        repository: Repository,
+        blobs: dict[str, pieces.Pieces],
+        workshop: Path,
+        overflows: int,
+        progress: Progress,
     ) -> None:
-        missing = await in_thread(
-            lambda: {path: blob for blob in layers if not (path := _place(workshop, blob)).exists()}
-        )
-        done, total = 0, sum(blob.size for blob in missing.values())
+        total = sum(blob.size for blob in blobs.values())
+        done = await in_thread(lambda: sum(blob.held() for blob in blobs.values()))
+        needed = int(total * _GROWTH * _MORE_CAUTION**overflows) - done
+        await in_thread(space.check, workshop, needed, thorough=overflows > 0)
+        progress(done, total)
 
         def advance(count: int) -> None:
             nonlocal done
             done += count
             progress(done, total)
 
-        async def fetch(blob: oci.Descriptor, path: Path) -> None:
+        async def fetch(digest: str, blob: pieces.Pieces) -> None:
             async with self._downloads:
-                await repository.download(blob, path, advance)
+                await Download(repository, digest, blob, advance).run()
 
-        # One failure does not stop the others: what they finish is kept for the next attempt.
-        fetches = (fetch(blob, path) for path, blob in missing.items())
+        # One failure does not stop the others: what they get is kept for the next attempt.
+        fetches = (fetch(digest, blob) for digest, blob in blobs.items())
         for error in filter(None, await asyncio.gather(*fetches, return_exceptions=True)):
             raise error
 
 
 def _place(workshop: Path, blob: oci.Descriptor) -> Path:
     return workshop / blob.digest.replace(":", "-")
-
-
-def _explain(error: Exception, base: URL) -> str:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return f"{error.certificate_error} (name the site's authority in images.ca_file)"
-    if isinstance(error, aiohttp.ClientSSLError):
-        return f'no TLS there (for plain HTTP, set images.mirrors={{"{base.authority}": "http://{base.authority}"}})'
-    if isinstance(error, aiohttp.ClientResponseError):  # its own text would show a proxy's password
-        return f"{error.status} {error.message}"
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return f"cannot connect to {error.host}:{error.port}: {error.os_error.strerror or error.os_error}"
-    return "no answer in time" if isinstance(error, TimeoutError) else str(error)

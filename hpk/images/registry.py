@@ -8,29 +8,32 @@ import asyncio
 import contextlib
 import email.utils
 import encodings.idna  # noqa: F401 - ssl would otherwise import it on the event loop
-import hashlib
 import json
 import os
 import re
 import ssl
 import time
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import IO
 
 import aiohttp
 from yarl import URL
 
 from hpk.base.threads import in_thread
-from hpk.images import oci
+from hpk.config.settings import registry_name
+from hpk.images import credentials, oci
 from hpk.images.credentials import Login
+from hpk.images.endpoints import Endpoint, is_loopback
 from hpk.images.errors import PullError
+from hpk.images.names import Reference
 
+Body = dict[str, str] | bytes | Callable[[], AsyncIterator[bytes]] | None  # a form, or data that can be sent again
+
+FAILURES = (PullError, aiohttp.ClientError, TimeoutError, ValueError)  # after which another endpoint may do
 _ACCEPT = {"Accept": ", ".join(oci.MANIFEST_TYPES)}
 _CHALLENGE_FIELD = re.compile(r'(\w+)=(?:"([^"]*)"|([^,\s]*))')
-_DOWNLOAD_ATTEMPTS = 3
-_CHUNK = 2**20
+_REPOSITORY_IN_PATH = re.compile(r"/v2/(.+)/(?:blobs|manifests)/[^/]+$")
 _BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
 _BUNDLE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _REDIRECTS, _MAX_REDIRECTS = (301, 302, 303, 307, 308), 10
@@ -48,9 +51,9 @@ class Transport:
         self._not_before: dict[URL, float] = {}
 
     @staticmethod
-    def session() -> aiohttp.ClientSession:
+    def session(patience: float = 60) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
-            timeout=aiohttp.ClientTimeout(sock_connect=15, sock_read=60),
+            timeout=aiohttp.ClientTimeout(sock_connect=15, sock_read=patience),
             headers={"User-Agent": "hpk", "Accept-Encoding": "identity"},
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -63,17 +66,18 @@ class Transport:
         method: str,
         url: URL,
         headers: dict[str, str],
-        form: dict[str, str] | None = None,
+        body: Body = None,
     ) -> aiohttp.ClientResponse:
         """Follows redirects, but credentials go only to the scheme, host and port that they were meant for."""
         for _ in range(_MAX_REDIRECTS):
-            response = await self._patiently(session, method, url, headers, form)
+            response = await self._patiently(session, method, url, headers, body)
             if response.status not in _REDIRECTS or "Location" not in response.headers:
                 return response
             response.release()
             target = url.join(URL(response.headers["Location"], encoded=True))  # a signed URL must stay as it is
             if target.origin() != url.origin():
-                headers, form = {name: value for name, value in headers.items() if name != "Authorization"}, None
+                headers = {name: value for name, value in headers.items() if name != "Authorization"}
+                body = None if isinstance(body, dict) else body
             url = target
         raise PullError("it redirects without end")
 
@@ -83,7 +87,7 @@ class Transport:
         method: str,
         url: URL,
         headers: dict[str, str],
-        form: dict[str, str] | None,
+        body: Body,
     ) -> aiohttp.ClientResponse:
         attempt, tls = 0, url.scheme != "https" or await self._context()
         while True:
@@ -91,8 +95,9 @@ class Transport:
             if wait > _LONGEST_WAIT:
                 raise PullError(f"{url.host} is busy (429 Too Many Requests) and asked for {wait:.0f} s more of quiet")
             await asyncio.sleep(max(wait, 0))
+            data = body() if callable(body) else body
             response = await session.request(
-                method, url, headers=headers, data=form, allow_redirects=False, ssl=tls, proxy=_proxy(url)
+                method, url, headers=headers, data=data, allow_redirects=False, ssl=tls, proxy=_proxy(url)
             )
             if response.status not in _BUSY:
                 return response
@@ -122,10 +127,6 @@ def _trust(ca_file: Path | None) -> ssl.SSLContext:
     return context
 
 
-def is_loopback(url: URL) -> bool:
-    return url.host in ("localhost", "127.0.0.1", "::1")
-
-
 def _proxy(url: URL) -> str | None:
     proxy = urllib.request.getproxies().get(url.scheme)
     if not proxy or is_loopback(url) or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
@@ -144,109 +145,141 @@ def _retry_after(header: str, default: float) -> float:
 
 class Repository:
     def __init__(
-        self, transport: Transport, session: aiohttp.ClientSession, base: URL, name: str, logins: Sequence[Login]
+        self,
+        transport: Transport,
+        session: aiohttp.ClientSession,
+        endpoint: Endpoint,
+        logins: Sequence[Login],
+        actions: str = "pull",
     ) -> None:
-        self._transport, self._session = transport, session
-        self._base, self._name = base, name
+        self._transport, self._session, self._endpoint = transport, session, endpoint
+        self._scope = f"repository:{endpoint.repository}:{actions}"
         self._logins: list[Login | None] = [*logins, None]
         self._authorization: dict[str, str] = {}
 
     async def current_digest(self, version: str) -> str | None:
         """Uses HEAD, which Docker Hub does not count against its limit on pulls."""
-        async with await self._authorized("HEAD", f"manifests/{version}", _ACCEPT) as response:
+        async with await self._authorized("HEAD", self._url(f"manifests/{version}"), _ACCEPT) as response:
             if response.status == 429:
                 raise await _refusal(response)
             return response.headers.get("Docker-Content-Digest") if response.ok else None
 
     async def manifest(self, version: str) -> bytes:
-        data = await _body(await self._get(f"manifests/{version}", _ACCEPT))
+        data = await _body(await self._demand("GET", self._url(f"manifests/{version}"), _ACCEPT))
         return oci.verified(data, version) if ":" in version else data
 
     async def document(self, digest: str) -> bytes:
-        return oci.verified(await _body(await self._get(f"blobs/{digest}", {})), digest)
+        return oci.verified(await _body(await self.blob(digest)), digest)
 
-    async def download(self, blob: oci.Descriptor, path: Path, progress: Callable[[int], None]) -> None:
-        """`path` appears only once it is whole and matches its digest."""
-        draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
-        try:
-            file = await in_thread(lambda: draft.open("w+b"))
-            try:
-                await self._fill(blob, file, progress)
-                await in_thread(file.seek, 0)
-                algorithm, _, expected = blob.digest.partition(":")
-                if (await in_thread(hashlib.file_digest, file, algorithm)).hexdigest() != expected:
-                    raise PullError(f"the content of {blob.digest} does not match its digest")
-            finally:
-                await in_thread(file.close)
-            await in_thread(draft.replace, path)
-        finally:
-            await in_thread(draft.unlink, missing_ok=True)
+    async def blob(self, digest: str, start: int = 0) -> aiohttp.ClientResponse:
+        """The server may ignore `start`."""
+        return await self._demand("GET", self._url(f"blobs/{digest}"), {"Range": f"bytes={start}-"} if start else {})
 
-    async def _fill(self, blob: oci.Descriptor, file: IO[bytes], progress: Callable[[int], None]) -> None:
-        """After a broken connection, asks for the rest."""
-        written = 0
-        for _ in range(_DOWNLOAD_ATTEMPTS):
-            rest = {"Range": f"bytes={written}-"} if written else {}
-            try:
-                async with await self._get(f"blobs/{blob.digest}", rest) as response:
-                    if response.status != 206:
-                        progress(-written)
-                        written = await in_thread(file.seek, 0)
-                    async for data in response.content.iter_chunked(_CHUNK):
-                        if written + len(data) > blob.size:
-                            raise PullError(f"{blob.digest} is larger than its manifest says")
-                        written += await in_thread(file.write, data)
-                        progress(len(data))
-            except (aiohttp.ClientPayloadError, aiohttp.ServerConnectionError, aiohttp.ClientOSError):
-                continue
-            if written == blob.size:
+    async def put_blob(self, blob: oci.Descriptor, content: Body) -> None:
+        """Sends nothing if the repository has it."""
+        async with await self._authorized("HEAD", self._url(f"blobs/{blob.digest}"), {}) as response:
+            if response.ok:
                 return
-        raise PullError(f"the download of {blob.digest} broke off after {written} of {blob.size} bytes")
+        async with await self._demand("POST", self._url("blobs/uploads/"), {}) as response:
+            location = response.headers.get("Location", "")
+            place = response.url.join(
+                URL(f"{location}{'&' if '?' in location else '?'}digest={blob.digest}", encoded=True)
+            )
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(blob.size)}
+        (await self._demand("PUT", place, headers, content)).release()
 
-    async def _get(self, path: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
-        response = await self._authorized("GET", path, headers)
-        if response.status not in (200, 206):
+    async def put_manifest(self, tag: str, manifest: bytes) -> None:
+        (await self._demand("PUT", self._url(f"manifests/{tag}"), {"Content-Type": oci.MANIFEST}, manifest)).release()
+
+    def _url(self, path: str) -> URL:
+        url = self._endpoint.api / self._endpoint.repository / path
+        return url.with_query(ns=self._endpoint.mirrored) if self._endpoint.mirrored else url
+
+    async def _demand(
+        self, method: str, url: URL, headers: dict[str, str], body: Body = None
+    ) -> aiohttp.ClientResponse:
+        response = await self._authorized(method, url, headers, body)
+        if response.status >= 300:
             raise await _refusal(response)
         return response
 
-    async def _authorized(self, method: str, path: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
+    async def _authorized(
+        self, method: str, url: URL, headers: dict[str, str], body: Body = None
+    ) -> aiohttp.ClientResponse:
         """Tries each login in turn when challenged, which also replaces a token that has expired."""
-        url = self._base / self._name / path
-        response = await self._transport.request(self._session, method, url, headers | self._authorization)
-        # A challenge from where a redirect led is not the registry's, and gets no password.
-        if response.status != 401 or response.url.origin() != url.origin():
-            return response
-        challenge = response.headers.get("WWW-Authenticate", "")
-        for login in self._logins:
-            if answer := await self._answer(challenge, login):
+
+        async def ask(url: URL, authorization: dict[str, str]) -> aiohttp.ClientResponse:
+            return await self._transport.request(self._session, method, url, headers | authorization, body)
+
+        def is_own(url: URL) -> bool:
+            return url.origin() == self._endpoint.api.origin()
+
+        response = await ask(url, self._authorization if is_own(url) else {})
+        if response.status == 401 and is_own(response.url):
+            challenged = response
+            for login in self._logins:
+                if answer := await self._answer(challenged, login, self._scope):
+                    response.release()
+                    self._authorization = answer
+                    response = await ask(challenged.url, answer)
+                    if response.status not in (401, 403) or not is_own(response.url):
+                        break
+        # A host that a redirect led to gets no password, but may hand out tokens to anyone, as registry.k8s.io's do.
+        if response.status == 401 and not is_own(response.url):
+            named = _REPOSITORY_IN_PATH.search(response.url.path)
+            if answer := await self._answer(response, None, f"repository:{named[1]}:pull" if named else ""):
                 response.release()
-                self._authorization = {"Authorization": answer}
-                response = await self._transport.request(self._session, method, url, headers | self._authorization)
-                if response.status not in (401, 403):
-                    break
+                response = await ask(response.url, answer)
         return response
 
-    async def _answer(self, challenge: str, login: Login | None) -> str | None:
+    async def _answer(self, refusal: aiohttp.ClientResponse, login: Login | None, scope: str) -> dict[str, str] | None:
+        challenge = refusal.headers.get("WWW-Authenticate", "")
         if not challenge.lower().startswith("bearer"):
-            return login.basic if login else None
+            return {"Authorization": login.basic} if login else None
         fields = {name.lower(): quoted or bare for name, quoted, bare in _CHALLENGE_FIELD.findall(challenge)}
         realm = URL(fields.get("realm", ""))
-        if realm.scheme not in ("https", self._base.scheme):
+        if realm.scheme not in ("https", refusal.url.scheme):
             raise PullError(f"it asks for a login at {str(realm)!r}, which is not an HTTPS address")
-        query = {"service": fields.get("service", ""), "scope": f"repository:{self._name}:pull"}
+        # A proxy may know the repository under another name, which its challenge gives.
+        scopes = list(dict.fromkeys((*fields.get("scope", "").split(), *scope.split())))
+        service = fields.get("service", "")
         if login and login.identity_token:
-            form = query | {"grant_type": "refresh_token", "refresh_token": login.identity_token, "client_id": "hpk"}
+            form = {"service": service, "scope": " ".join(scopes), "client_id": "hpk"}
+            form |= {"grant_type": "refresh_token", "refresh_token": login.identity_token}
             response = await self._transport.request(self._session, "POST", realm, {}, form)
         else:
             headers = {"Authorization": login.basic} if login else {}
-            response = await self._transport.request(self._session, "GET", realm.update_query(query), headers)
+            url = realm.update_query({"service": service, "scope": scopes})
+            response = await self._transport.request(self._session, "GET", url, headers)
         if response.status in (400, 401, 403):
             response.release()
             return None
         if not response.ok:
             raise await _refusal(response)
         grant = oci.read(_Grant, await _body(response), "the registry's token")
-        return f"Bearer {grant.token or grant.access_token}"
+        return {"Authorization": f"Bearer {grant.token or grant.access_token}"}
+
+
+async def logins_for(endpoint: Endpoint, reference: Reference, secrets: Sequence[Login]) -> tuple[list[Login], str]:
+    """The logins to try, and a remark for the error if a credential helper failed. A mirror gets the registry's too."""
+    host = registry_name(endpoint.api.raw_authority)
+    places = dict.fromkeys(((host, endpoint.repository), (reference.registry, reference.repository)))
+    stored, problems = await in_thread(credentials.from_home, list(dict.fromkeys(host for host, _ in places)))
+    logins = [login for place in places for login in credentials.matching((*secrets, *stored), *place)]
+    return list(dict.fromkeys(logins)), "".join(f" ({problem})" for problem in problems)
+
+
+def explain(error: Exception, endpoint: Endpoint) -> str:
+    host = endpoint.api.authority
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"{error.certificate_error} (name the site's authority in images.ca_file)"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return f'no TLS there (for plain HTTP, set images.mirrors={{"{host}": "http://{host}"}})'
+    if isinstance(error, aiohttp.ClientResponseError):  # its own text would show a proxy's password
+        return f"{error.status} {error.message}"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return f"cannot connect to {error.host}:{error.port}: {error.os_error.strerror or error.os_error}"
+    return "no answer in time" if isinstance(error, TimeoutError) else str(error)
 
 
 class _Grant(oci.Document, frozen=True):

@@ -6,12 +6,14 @@ kubelet calls `find` on one. `import_file` and `remove` block, since only comman
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.base.threads import in_thread
+from hpk.base.units import format_size
 from hpk.config.settings import Settings
 from hpk.images import credentials, describe, names
 from hpk.images.builder import Builder
@@ -25,6 +27,17 @@ if TYPE_CHECKING:
     from hpk.images.pull import Puller
 
 
+@frozen
+class Progress:
+    done: int  # bytes downloaded
+    total: int
+
+    def __str__(self) -> str:
+        if self.done >= self.total:
+            return f"downloaded {format_size(self.total)}, converting"
+        return f"{format_size(self.done)} of {format_size(self.total)} ({100 * self.done // self.total}%)"
+
+
 class ImageStore:
     def __init__(self, root: Path, tools: Path, settings: Settings) -> None:
         self.catalog = Catalog(root)
@@ -32,6 +45,7 @@ class ImageStore:
         self._unsquashfs = Tools(tools).program("unsquashfs")
         self._builder = Builder(self.catalog, Tools(tools).program("sqfstar"), settings)
         self._pulls: dict[tuple[names.Reference, tuple[credentials.Login, ...]], asyncio.Task[Image]] = {}
+        self._progress: dict[names.Reference, Progress] = {}
         self._puller: Puller | None = None
         self._files: dict[Path, tuple[tuple[int, ...], Image]] = {}  # SIF files that pods name by path
 
@@ -55,19 +69,23 @@ class ImageStore:
                 return ". The image was imported, and its file is gone; import it again with `hpk image import`"
         return ""
 
-    async def pull(
-        self, name: str, pull_secrets: Sequence[Json] = (), progress: Callable[[int, int], None] = lambda *_: None
-    ) -> Image:
+    async def pull(self, name: str, pull_secrets: Sequence[Json] = ()) -> Image:
         """Asks the registry what the name stands for now. Calls with the same name and logins share one pull."""
         with _explained(f"cannot pull {name}"):
             if path := names.sif_path(name):
                 return await in_thread(self._file, path)
             request = names.parse(name), credentials.from_secrets(pull_secrets)
             if request not in self._pulls:
-                self._pulls[request] = task = asyncio.create_task(self._pull(*request, progress))
+                self._pulls[request] = task = asyncio.create_task(self._pull(*request))
                 # Fetching the exception keeps asyncio quiet when every caller has left.
                 task.add_done_callback(lambda task: self._pulls.pop(request).cancelled() or task.exception())
             return await asyncio.shield(self._pulls[request])
+
+    def progress(self, name: str) -> Progress | None:
+        """How far the running pull of `name` is, once it has begun to download."""
+        with contextlib.suppress(InvalidNameError):
+            return self._progress.get(names.parse(name))
+        return None
 
     async def import_file(self, source: Path, name: str | None = None) -> list[StoredImage]:
         importer = Importer(self.catalog, self._builder, self._settings, self._unsquashfs)
@@ -89,9 +107,10 @@ class ImageStore:
         """Deletes what has gone unused, and marks `in_use` for the other clusters that share the store."""
         await in_thread(self.catalog.collect, in_use, self._settings.keep_unused)
 
-    async def _pull(
-        self, reference: names.Reference, logins: Sequence[credentials.Login], progress: Callable[[int, int], None]
-    ) -> Image:
+    async def _pull(self, reference: names.Reference, logins: Sequence[credentials.Login]) -> Image:
+        def progress(done: int, total: int) -> None:
+            self._progress[reference] = Progress(done, total)
+
         if not self._puller:
             puller = await in_thread(self._new_puller)
             self._puller = self._puller or puller  # Another pull may have made one meanwhile.
@@ -103,6 +122,8 @@ class ImageStore:
             if advice := await in_thread(self.advice, str(reference)):
                 raise PullError(f"{error}{advice}") from None
             raise
+        finally:
+            self._progress.pop(reference, None)
 
     def _new_puller(self) -> "Puller":
         from hpk.images.pull import Puller  # aiohttp is slow to import, and only pulls need it

@@ -17,6 +17,8 @@ class Registry:
         self.login = ""  # user:password
         self.scheme = "Bearer"
         self.token = "first"
+        self.repository = "team/app"  # the one that tokens are for
+        self.anonymous = False  # anyone gets a token, and needs one
         self.requests: list[web.Request] = []
         self.faults: dict[str, list[Fault]] = {}  # for a tag or a digest, what answers its next requests
         self.content: dict[str, bytes] = {}
@@ -36,15 +38,15 @@ class Registry:
         return f"Basic {base64.b64encode(self.login.encode()).decode()}"
 
     async def _grant(self, request: web.Request) -> web.Response:
-        assert request.query["scope"] == "repository:team/app:pull"
-        if request.headers.get("Authorization") != self._basic:
+        assert request.query["scope"] == f"repository:{self.repository}:pull"
+        if request.headers.get("Authorization") != (None if self.anonymous else self._basic):
             return web.Response(status=401)
         return web.json_response({"token": self.token})
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         self.requests.append(request)
         expected = f"Bearer {self.token}" if self.scheme == "Bearer" else self._basic
-        if self.login and request.headers.get("Authorization") != expected:
+        if (self.login or self.anonymous) and request.headers.get("Authorization") != expected:
             challenge = f'{self.scheme} realm="{request.url.origin()}/token",service="test"'
             return web.Response(status=401, headers={"WWW-Authenticate": challenge})
         key = request.match_info["key"]
@@ -61,6 +63,22 @@ class Registry:
 def answer(status: int, body: bytes = b"", **headers: str) -> Fault:
     async def fault(request: web.Request, data: bytes) -> web.Response:
         return web.Response(status=status, body=body, headers={k.replace("_", "-"): v for k, v in headers.items()})
+
+    return fault
+
+
+def cut_after(count: int) -> Fault:
+    """Honours Range."""
+
+    async def fault(request: web.Request, data: bytes) -> web.StreamResponse:
+        start = request.http_range.start or 0
+        headers = {"Content-Length": str(len(data) - start), "Content-Range": f"bytes {start}-{len(data) - 1}/*"}
+        response = web.StreamResponse(status=206, headers=headers)
+        await response.prepare(request)
+        await response.write(data[start : start + count])
+        assert request.transport
+        request.transport.close()
+        return response
 
     return fault
 
