@@ -32,14 +32,23 @@ class StepKind:
     need: Need
     pool: str  # the name of the one that it asks for
     grace: int
-    deadline: int
+    deadline: float  # the time that it has stated, by activeDeadlineSeconds or a flag of its own; 0 if none
     group: str = ""
     after: Predecessor | None = None
+    own_time: float = 0  # the limit that a job of its own would get
+    continues: bool = False
+    has_flags: bool = False  # of its own, which keep it out of the user's pools unless it names one
 
     @classmethod
     def of(cls, request: JobRequest) -> "StepKind":
         pool = request.annotations.get("pool", "").lower()
-        return cls(Need.of(request), pool, request.grace, request.deadline or 0, request.group, request.after)
+        deadline = request.deadline or (request.own_time if "time" in request.own_flags else 0)
+        rest = request.own_time, request.continues, bool(request.own_flags) and not pool
+        return cls(Need.of(request), pool, request.grace, deadline, request.group, request.after, *rest)
+
+    def time_needed(self, usual: float | None = None) -> float:
+        """What a pool must have left: all the time that the pod states, or else half of what it would get."""
+        return self.deadline or min(self.own_time, usual or self.own_time) / 2
 
 
 @dataclass

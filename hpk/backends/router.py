@@ -16,12 +16,14 @@ from hpk.backends.line import WaitingLine
 from hpk.backends.pools.allocation import EnclosingJob
 from hpk.backends.pools.files import is_pool
 from hpk.backends.pools.manager import PoolManager
+from hpk.backends.pools.packer import Packer
 from hpk.backends.pools.pool import PoolSource
 from hpk.backends.pools.steps import Steps
 from hpk.backends.record import JobRecord, load_job
 from hpk.base.errors import HpkError
 from hpk.base.tasks import now
 from hpk.config.cluster import ClusterInfo
+from hpk.core.request import packing
 from hpk.core.request.job import JobRequest
 from hpk.model.cause import Cause
 from hpk.model.job import Holding, Job, Start
@@ -66,6 +68,8 @@ class Router:
             on_change=self._pool_changed,
             knows_all_pods=lambda: not self._unread,
         )
+        self._packer = Packer(info.settings, self._manager, ledger, line, lambda: self.site)
+        self._manager.owners[packing.OWNER] = self._packer
         self._enclosing = EnclosingJob(allocation, slurm, ledger, line) if allocation else None
         self._source: PoolSource = self._enclosing or self._manager
         self._steps = Steps(folder, info, slurm, ledger, line, self._source, gate.avoided)

@@ -35,15 +35,16 @@ class Need:
     nodes: int  # 0 for as few as will do
     only: tuple[str, ...] = ()  # the nodes to keep to, if any
     avoid: tuple[str, ...] = ()
+    packed: tuple[int, int] | None = None  # the millicores and the memory that count in a packed pool
 
     @classmethod
     def of(cls, request: JobRequest) -> "Need":
         asked = request.resources
         nodes = min(asked.nodes, asked.tasks) if asked.nodes_are_fixed else 0
         millicores = asked.pool_millicores or _DEFAULT_MILLICORES
-        return cls(
-            millicores, asked.pool_memory, asked.gpus, asked.tasks, nodes, request.only_hosts, request.avoid_hosts
-        )
+        hosts = request.only_hosts, request.avoid_hosts
+        packed = (request.packing.millicores, asked.memory) if request.packing else None
+        return cls(millicores, asked.pool_memory, asked.gpus, asked.tasks, nodes, *hosts, packed)
 
 
 @frozen
@@ -52,6 +53,7 @@ class Allocation:
     nodes: tuple[Booking, ...]
     time_limit: int | None = None
     ends_at: float | None = None  # seconds since the epoch
+    memory_is_guessed: bool = False  # Slurm does not allot memory here.
 
     def warning_at(self, grace: int) -> float | None:
         """When a pod must be told to stop."""
@@ -60,11 +62,16 @@ class Allocation:
     def renewed(self, now: float) -> "Allocation":
         return replace(self, ends_at=self.time_limit and now + self.time_limit)
 
+    def as_asked(self, memory: int) -> "Allocation":
+        """Where Slurm does not allot memory, what the job has asked of each node is a better guess."""
+        nodes = tuple(replace(node, memory=max(node.memory, memory)) for node in self.nodes)
+        return replace(self, nodes=nodes) if self.memory_is_guessed else self
+
     def outlasts(self, other: Predecessor | None) -> bool:
         """Whether a pod that leaves the other allocation gains time by continuing in this one."""
         return not other or (self.job_id != other.job_id and (self.ends_at is None or self.ends_at > other.ends_at))
 
-    def has_time(self, grace: int, needed: int, now: float) -> bool:
+    def has_time(self, grace: int, needed: float, now: float) -> bool:
         """Whether a pod that starts now could run for `needed` seconds, and at least for a while."""
         warning = self.warning_at(grace)
         return warning is None or now + max(needed, min((self.time_limit or 0) / 4, 120)) <= warning
@@ -91,7 +98,8 @@ def read_allocation(job_id: str, text: str, now: float, memory_per_cpu: int) -> 
         elapsed, limit = parse_time(times[1]) or 0, parse_time(times[2])
     except ValueError:
         elapsed, limit = 0, None
-    return Allocation(job_id, tuple(nodes), limit, limit and now + limit - elapsed)
+    is_guessed = any(int(megabytes) <= 1 for _, _, megabytes, _ in _NODES.findall(text))
+    return Allocation(job_id, tuple(nodes), limit, limit and now + limit - elapsed, is_guessed)
 
 
 def left_of(nodes: Iterable[Booking], booked: Iterable[Booking]) -> list[Booking]:

@@ -9,7 +9,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -25,12 +25,13 @@ from hpk.base.records import BadRecordError
 from hpk.base.tasks import Alarm, now
 from hpk.base.threads import in_thread
 from hpk.config.settings import Settings
+from hpk.core.request import sizes
 from hpk.core.request.job import JobRequest, plain_request, pool_request
 from hpk.model.cause import Cause
 from hpk.model.flags import Flags, parse_flags
 from hpk.model.job import Job
 from hpk.model.site import Site
-from hpk.slurm.allocation import Allocation
+from hpk.slurm.allocation import Allocation, Booking, Need
 from hpk.slurm.client import Slurm
 from hpk.slurm.replies import Row
 from hpk.state.files import read_record, write_atomically, write_record
@@ -51,6 +52,11 @@ class ManagedPool(Pool):
     marked_at: float = -math.inf  # when the file `used` was last written
     asked_at: float = -math.inf  # when Slurm was last asked what the job holds
     has_begun: bool = False  # whether its script has been seen to take the lock
+
+    def place(self, need: Need, booked: Iterable[Booking]) -> tuple[Booking, ...]:
+        if self.spec.group and need.packed:
+            need = replace(need, millicores=need.packed[0], memory=need.packed[1])
+        return super().place(need, booked)
 
 
 class PoolManager:
@@ -161,14 +167,21 @@ class PoolManager:
         return bool(name) or (offered and not request.own_flags and not self._slurm.no_steps)
 
     def candidates(self, kind: StepKind) -> list[Pool]:
-        if owner := self._owner(kind.group):
-            return owner.candidates(kind)
+        owner = self._owner(kind.group)
+        return owner.candidates(kind) if owner else self.users_pools(kind)
+
+    def users_pools(self, kind: StepKind) -> list[Pool]:
+        """The candidates among the pools that `hpk pool` and pools.auto have started.
+
+        A pool that the pod names, or that the settings describe, tells by its own limit how long its pods usually take.
+        """
         return [
             pool
             for pool in self.pools_of("")
             if pool.open and not pool.refusal and kind.pool in ("", pool.name) and pool.could_hold(kind.need)
-            if pool.allocation and pool.allocation.has_time(kind.grace, kind.deadline, time.time())
-            if pool.allocation.outlasts(kind.after)
+            if not kind.has_flags and (held := pool.allocation) and held.outlasts(kind.after)
+            for usual in [held.time_limit if kind.pool or pool.spec.automatic else None]
+            if held.has_time(kind.grace, kind.time_needed(usual), time.time())
         ]
 
     def used(self, pool: Pool) -> None:
@@ -194,22 +207,28 @@ class PoolManager:
     def no_room(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
         if owner := self._owner(lane.kind.group):
             owner.no_room(lane, candidates)
-            return
-        if lane.kind.pool:
+        elif lane.kind.pool:
             self._wait_for_named(lane, candidates)
-            return
+        else:
+            self.give_jobs(lane, self.wait_for_users_pools(lane, candidates))
+
+    def wait_for_users_pools(self, lane: Lane[StepKind], candidates: list[Pool]) -> float:
+        """Pods that have waited since the time that this returns should go elsewhere. The others are told why not."""
+        if lane.kind.has_flags or self._slurm.no_steps:
+            return math.inf
         suits, wait = self._automatic_pool_suits(lane.kind), self._settings.pools.wait
         if suits and (not candidates or now() > next(lane.waiting()).waiting_since + _GROW_AFTER):
             self._grow()
         if not candidates and suits and self._growing():
             self._line.explain(lane, Cause("PoolStarting", "waiting for a pool to start"))
-        elif not candidates:
-            self.give_jobs(lane)
-        else:
+            return -math.inf
+        if not candidates:
+            return math.inf
+        # While pods end, room is on its way. A pool full of pods that never end must not hold the others up.
+        since = now() - wait if now() >= max(pool.active_at for pool in candidates) + wait else -math.inf
+        if not lane.kind.group or next(lane.waiting()).waiting_since > since:  # Otherwise their owner says why.
             self._line.explain(lane, why_full(candidates))
-            # While pods end, room is on its way. A pool full of pods that never end must not hold the others up.
-            if now() >= max(pool.active_at for pool in candidates) + wait:
-                self.give_jobs(lane, now() - wait)
+        return since
 
     def _wait_for_named(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
         name = lane.kind.pool
@@ -240,7 +259,8 @@ class PoolManager:
         pool = next((pool for pool in reversed(self._automatic()) if pool.allocation), None)
         if not pool or not pool.allocation:
             return not kind.need.gpus or "gpu" in self._settings.pools.auto_flags
-        return pool.could_hold(kind.need) and pool.allocation.renewed(0).has_time(kind.grace, kind.deadline + 60, 0)
+        needed = kind.deadline + 60 if kind.deadline else kind.time_needed(pool.allocation.time_limit)
+        return pool.could_hold(kind.need) and pool.allocation.renewed(0).has_time(kind.grace, needed, 0)
 
     def _growing(self) -> bool:
         return any(pool.open and not pool.allocation and not pool.entry.delay for pool in self._automatic())
@@ -297,7 +317,9 @@ class PoolManager:
                 self._submit(pool)
         elif not pool.allocation and pool.job.state == "RUNNING" and now() > pool.asked_at + 30:
             pool.asked_at = now()
-            pool.allocation = await self._slurm.allocation(pool.job.id, self._site())
+            held = await self._slurm.allocation(pool.job.id, self._site())
+            asked = sizes.share_of(pool.spec.flags, *sizes.shape(pool.spec.flags)).memory if pool.spec.group else 0
+            pool.allocation = held and held.as_asked(asked)
             pool.active_at = now()
             self._publish(pool)
         elif not pool.allocation and has_begun and not pool.has_begun:

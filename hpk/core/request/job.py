@@ -15,6 +15,7 @@ from hpk.core.request import placement, sizes
 from hpk.core.request.affinity import Hosts
 from hpk.core.request.annotations import PREFIX, Annotations, read_annotations
 from hpk.core.request.forms import site_flags
+from hpk.core.request.packing import Packing, group_of, packing_for
 from hpk.core.request.routes import Traits, rule_flags
 from hpk.core.request.selectors import (
     HOSTNAME,
@@ -84,6 +85,8 @@ class JobRequest:
     group: str = ""  # Pods of one group share pools that hpk owns. The part before the first dot names their owner.
     continues: bool = False  # The pod goes on in another job at a time limit.
     after: Predecessor | None = None
+    packing: Packing | None = None
+    longest: int | None = None  # the maximum time of its partition
 
     # A site's own template sees the request as `job`, and may use these names.
     tasks = property(attrgetter("resources.tasks"))
@@ -92,6 +95,11 @@ class JobRequest:
     gpu_count = property(attrgetter("resources.gpus"))
     millicores = property(attrgetter("resources.pool_millicores"))
     pool_memory = property(attrgetter("resources.pool_memory"))
+
+    @property
+    def own_time(self) -> float:
+        """The limit in seconds that a job of its own would get."""
+        return min(self.time or math.inf, (not self.time_is_fixed and self.longest) or math.inf)
 
     def default_limits(self) -> dict[str, int]:
         """What a container without limits may use: its task's part of the job, where a kubelet says the whole node."""
@@ -150,6 +158,12 @@ def _job_request(
         warnings.append(Cause("TimeLimitCapped", message))
     own = merge_flags(by_rule if flavor else {}, given.flags)
     selected = hosts_of(kind for kinds in selection.kinds.values() for kind in kinds) if selection else hosts.only
+    resources = _resources(spec, flags, own, settings, site)
+    packing = packing_for(pod, given, flags, resources.pool_millicores, settings, site)
+    group = group_of(flags, packing) if packing else ""
+    if packing and hosts != Hosts():  # Affinity picks among a group's pools, so that a pod can join one that it seeks.
+        alone = _job_request(pod, defaults, settings, site, NodeFacts(facts.labels))
+        group = alone.group if alone.group and alone.flags.get("partition") == flags.get("partition") else group
     return JobRequest(
         name=about["name"],
         flags={name: value for name, value in flags.items() if name != "time"},
@@ -157,7 +171,7 @@ def _job_request(
         time_is_fixed="time" in chosen,
         deadline=deadline,
         grace=grace,
-        resources=_resources(spec, flags, own, settings, site),
+        resources=resources,
         own_flags=own | ({"partition": ",".join(selection.kinds)} if selection and selection.by_partition else {}),
         annotations=given.values,
         warnings=tuple(warnings),
@@ -171,6 +185,9 @@ def _job_request(
         unrouted=not site.partitions,
         only_hosts=_in_order(selected),
         avoid_hosts=tuple(sorted(hosts.avoid)),
+        group=group,
+        packing=packing,
+        longest=longest,
     )
 
 
