@@ -32,6 +32,7 @@ def site(module_make: Factory) -> Iterator[Cluster]:
     cluster = module_make.cluster(lab=lab, start=False)
     cluster.up({"network.services": "headless", "volumes.folder": "~/project volumes"}, env=NOISE)
     template = pod_manifest("steady", restartPolicy="Always")
+    template["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "1"}}  # so that it has a job of its own
     spec = {
         "selector": {"matchLabels": {"app": "steady"}},
         "template": {key: template[key] for key in ("metadata", "spec")},

@@ -49,7 +49,7 @@ def test_a_purged_image_is_pulled_again_for_a_queued_pod(site):
 def test_replicas_back_off_and_steer_clear_of_a_node_that_keeps_failing(site):
     site.run("touch", site.home / "broken-n1")
     labels, spec = {"app": "web"}, pod_manifest("web")["spec"] | {"restartPolicy": "Always"}
-    template = {"metadata": {"labels": labels}, "spec": spec}
+    template = {"metadata": {"labels": labels, "annotations": {POOL: "none"}}, "spec": spec}
     wanted = {"replicas": 3, "selector": {"matchLabels": labels}, "template": template}
     site.apply({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": wanted})
     eventually(lambda: "Avoiding node n1" in site.hpk("status").stdout)
