@@ -177,6 +177,8 @@ class PoolSettings(Section):
     """How long a pool may be without pods before it ends itself."""
     wait: Duration = 30
     """How long pods wait for a full pool in which no pod ends, before they get jobs of their own."""
+    launch: Annotated[Literal["step", "fork"], _FORM] = "step"
+    """How pods start in a pool: each as a step that `sacct` names, or by a fork, which is faster and calls no Slurm."""
     memory: Megabytes = 64 << 20
     """The memory that a pool counts for each container that has no limit and requests less."""
     pack: Annotated[Literal["auto", "off"], BeforeValidator(_auto_or_off)] = "auto"

@@ -47,6 +47,14 @@ def read_record(path: Path, kind: type[T]) -> T | None:
         raise records.BadRecordError(f"{path} is damaged: {error}") from error
 
 
+def read_tail(path: Path) -> str | None:
+    """The end of a text file, or None if there is no such file."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - 16384, 0))
+        return file.read().decode(errors="replace")
+    return None
+
+
 def remove_tree(path: Path) -> None:
     """Remove a folder that containers wrote to: read-only subfolders too, at any depth, and never through a link.
 

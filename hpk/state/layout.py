@@ -65,12 +65,31 @@ class PoolFolder(PodFolder):
 
     def __init__(self, cluster: "ClusterFolder", key: str) -> None:
         super().__init__(cluster.pools / key)
+        self._cluster = cluster
         self.name = key.split(".")[1]
         self.spec = self.root / "wish.json"  # whoever asks for the pool
         self.stop = self.root / "stop"  # hpk pool
         self.state = self.root / "state.json"  # back end
         self.requests = self.root / "requests"  # back end; a script for each step that the pool's job is to start
+        self.runners = self.root / "runners.sh"  # back end; keeps a runner on each node
+        self.nodes = self.root / "nodes"  # back end; exists if the pool has runners, and holds their folders
         self.used = self.root / "used"  # back end; changes while steps start
+
+    @property
+    def cluster(self) -> "ClusterFolder":
+        return self._cluster
+
+
+class RunnerFolder:
+    """The files of the runner on one node of a pool. The first two are used while its link is down."""
+
+    def __init__(self, cluster: "ClusterFolder", pool: str, node: str) -> None:
+        self.cluster, self.pool, self.node = cluster, PoolFolder(cluster, pool), node
+        self.root = self.pool.nodes / node
+        self.orders = self.root / "orders.json"  # back end
+        self.report = self.root / "report.json"  # runner
+        self.output = self.root / "job.out"  # the runner and its forker
+        self.refusal = self.root / "refusal"  # runners.sh; what srun said if it could not start the runner
 
 
 class LeaseFolder:
