@@ -19,7 +19,7 @@ from hpk.agent.runtime.interface import NotReadyError, RunningContainer, Runtime
 from hpk.agent.uplink import Reporter
 from hpk.base.frozen import frozen
 from hpk.base.shortage import SHORTAGE, is_shortage, short_of_tasks
-from hpk.core.lifecycle.actions import Observed, next_backoff
+from hpk.core.lifecycle.actions import Observed, needs_restart, next_backoff
 from hpk.model.cause import Cause
 from hpk.model.plan import HOST_IP, POD_IP, Container, Handler, Plan, Probe
 from hpk.model.report import ContainerReport, Run
@@ -50,12 +50,15 @@ class ContainerRunner:
         self.observed = Observed()
         self.problem: Cause | None = None  # why the last try to start it failed
         self.backoff: float | None = None
+        self.resize_error = ""
         self.killed_from_outside = False
         self.console: Console | None = None  # of the newest run
         self.idle = asyncio.Event()  # no run is starting or running
         self.idle.set()
         self._pod = pod
         self._previous: Run | None = None
+        self._sized: Container | None = None  # the spec whose resources the newest run has
+        self.probes: dict[tuple[str, str], tuple[int, float]] = {}  # by kind and result, how many and their seconds
         self._prober: Prober | None = None
         self._stop_asked = asyncio.Event()
         self._kill_at = float("inf")
@@ -63,11 +66,12 @@ class ContainerRunner:
         self._after: Sequence[ContainerRunner] = ()
         self._spent = 0.0, 0
 
-    def report(self, waiting: Cause | None) -> ContainerReport:
+    def report(self, plan: Plan, waiting: Cause | None) -> ContainerReport:
         started, ready = (self._prober.started, self._prober.ready) if self._prober else (False, False)
         in_hook = self.observed.starting and self.observed.running
-        run = self.observed.run
-        return ContainerReport(self.name, run, self._previous, waiting, started, ready, in_hook, *self._spent)
+        sized = self._sized if self._sized and self.observed.running else plan.container(self.name)
+        state = self.observed.run, self._previous, waiting, started, ready, in_hook
+        return ContainerReport(self.name, *state, *self._spent, sized.resources, self.resize_error)
 
     def start(self, plan: Plan) -> None:
         self._observe(starting=True)
@@ -95,6 +99,19 @@ class ContainerRunner:
     def replace(self, grace: float) -> None:
         self._observe(replaced=True)
         self.stop(grace, f"Container {self.name} definition changed, will be restarted")
+
+    def resize(self, plan: Plan) -> None:
+        """Give a running container the plan's resources, in place or by a restart, as its resizePolicy says."""
+        spec, sized, error = plan.container(self.name), self._sized, ""
+        running = self._pod.running.get(self.name)
+        if running and sized and spec.resources != sized.resources and not self._stop_asked.is_set():
+            if needs_restart(sized, spec):
+                self._observe(replaced=True)
+                self.stop(plan.grace, f"Container {self.name} resize requires restart")
+            elif not (error := running[0].set_limits(spec, plan.share)):
+                self._sized = spec
+                self._pod.reporter.event("ResizeCompleted", f"Pod resize completed for container {self.name}")
+        self.resize_error = error
 
     def clear_backoff(self) -> None:
         self.backoff = None
@@ -141,7 +158,7 @@ class ContainerRunner:
         pod = self._pod
         warn = functools.partial(pod.reporter.event, "FailedLogWrite", container=self.name, warning=True)
         self.console = console = Console(process, pod.folder, plan, spec, run.attempt, warn)
-        pod.running[self.name] = process, console
+        pod.running[self.name], self._sized = (process, console), spec
         pod.reporter.event("Created", f"Created container: {self.name}", self.name)
         pod.reporter.event("Started", f"Started container {self.name}", self.name)
         self._begin(run)
@@ -197,7 +214,7 @@ class ContainerRunner:
             self._pod.reporter.event("FailedPostStartHook", f"PostStartHook failed: {problem}", self.name, warning=True)
             self.stop(plan.grace, "FailedPostStartHook")
             return
-        self._prober = Prober(spec, attempt, lambda: self._observe(has_started=True), failed, unhealthy)
+        self._prober = Prober(spec, attempt, lambda: self._observe(has_started=True), failed, unhealthy, self.probes)
         if self._stop_asked.is_set():
             self._prober.stopping()
         await self._prober.run()

@@ -17,6 +17,7 @@ from hpk.agent.runtime.node.scratch import WATCH_SECONDS, ScratchWatch
 from hpk.agent.runtime.select import open_runtime
 from hpk.agent.streams import Streams
 from hpk.agent.uplink import Reporter, Uplink
+from hpk.agent.usage import Usage
 from hpk.base.errors import HpkError
 from hpk.base.shortage import RETRY_SECONDS, SHORTAGE, short_of_tasks
 from hpk.base.tasks import Alarm, TaskSet
@@ -115,6 +116,7 @@ class Pod:
         streams = Streams(self._deps.running, network, link)
         self._uplink.listen(network.receive)
         self._uplink.listen(streams.receive)
+        self._uplink.listen(Usage(self._deps, self._runners, link).receive)
         self._uplink.serve_with(streams.serve)
         for warning in network.warnings:
             self._reporter.event("NetworkDegraded", warning, warning=True)
@@ -142,7 +144,8 @@ class Pod:
             self.stop(DEADLINE)
         elif self._mounted:
             self._carry_out(plan)
-        retry = None if plan is self._prepared else now + NOT_READY_RETRY
+        is_settled = plan is self._prepared and not any(runner.resize_error for runner in self._runners.values())
+        retry = None if is_settled else now + NOT_READY_RETRY
         return min(filter(None, (self._actions.wake_at, deadline, retry)), default=math.inf)
 
     async def _adopt(self, plan: Plan, deps: PodDependencies) -> None:
@@ -165,6 +168,8 @@ class Pod:
     def _carry_out(self, plan: Plan) -> None:
         for name in self._actions.replace:
             self._runners[name].replace(plan.grace)
+        for runner in self._runners.values():
+            runner.resize(plan)
         if self._actions.start:
             self._runners[self._actions.start].start(plan)
         for name in self._actions.due:
@@ -208,7 +213,8 @@ class Pod:
 
     def _describe(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"failure": self._failure, "initialized": self._actions.initialized}
-        fields["containers"] = tuple(runner.report(self._waiting(name)) for name, runner in self._runners.items())
+        runners = self._runners.items()
+        fields["containers"] = tuple(runner.report(self._plan, self._waiting(name)) for name, runner in runners)
         if self._deps:
             network = self._deps.network
             fields |= {"host_ip": network.host_ip, "pod_ip": network.pod_ip, "network": network.contact}

@@ -1,11 +1,10 @@
-"""Serves the kubelet's requests for exec, attach, connections into the pod, usage and news of the logs."""
+"""Serves the kubelet's requests for exec, attach, connections into the pod, and news of the logs."""
 
 import asyncio
 import contextlib
 import dataclasses
 import os
 import signal
-import time
 from collections.abc import Mapping
 
 from hpk.agent.output import Console, pump
@@ -34,9 +33,6 @@ class Streams:
         if isinstance(message, messages.LogsWanted):
             for _, console in self._containers.values():
                 console.logbook.on_write = lambda: self._link.send(messages.LogsWritten())
-        elif isinstance(message, messages.UsageWanted):
-            usage = {name: container.usage() for name, (container, _) in self._containers.items()}
-            self._link.send(messages.UsageMessage(time.monotonic(), usage))
 
     async def serve(self, request: Message | None, channel: Channel) -> None:
         if isinstance(request, CommandRequest):

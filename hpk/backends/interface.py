@@ -44,6 +44,12 @@ class Backend(Protocol):
     def holding(self, uid: str) -> Holding | None:
         """None until the pod has a booking, or a poll has seen its job run, and again once Slurm has dropped it."""
 
+    def is_booked(self, uid: str) -> bool:
+        """Whether the pod has a booking in a pool, and so no job of its own."""
+
+    def rebook(self, uid: str, request: JobRequest) -> None:
+        """Make the booking of a pod that is not parallel suit the request. Raises RefusedError if it cannot grow."""
+
     def note_start(self, start: Start) -> None:
         """Failures make the owner's pods back off and steer others clear of the node. A success undoes both."""
 

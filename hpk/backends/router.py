@@ -18,6 +18,7 @@ from hpk.backends.pools.files import is_pool
 from hpk.backends.pools.manager import PoolManager
 from hpk.backends.pools.packer import Packer
 from hpk.backends.pools.pool import PoolSource
+from hpk.backends.pools.resize import rebook
 from hpk.backends.pools.steps import Steps
 from hpk.backends.record import JobRecord, load_job
 from hpk.base.errors import HpkError
@@ -25,7 +26,8 @@ from hpk.base.tasks import now
 from hpk.config.cluster import ClusterInfo
 from hpk.core.request import packing
 from hpk.core.request.job import JobRequest
-from hpk.model.cause import Cause
+from hpk.core.request.resize import DEFERRED
+from hpk.model.cause import Cause, RefusedError
 from hpk.model.job import Holding, Job, Start
 from hpk.model.site import Site
 from hpk.slurm.commands import Runner
@@ -143,6 +145,17 @@ class Router:
             return Holding(cpus, gpus, pool.name if pool else entry.record.pool)
         charge = self._watcher.usage.jobs.get(entry.record.job.id) if self._watcher.usage else None
         return Holding(charge.cpus, charge.gpus, elapsed=charge.elapsed) if charge else None
+
+    def is_booked(self, uid: str) -> bool:
+        entry = self._ledger.entries.get(uid)
+        return bool(entry and entry.record.bookings)
+
+    def rebook(self, uid: str, request: JobRequest) -> None:
+        entry = self._ledger.entries[uid]
+        pool = self._source.pools.get(entry.record.pool)
+        if entry.starting or not (pool and pool.allocation):
+            raise RefusedError(DEFERRED, "The pod's pool has yet to say what it holds")
+        rebook(self._ledger, entry, request, pool.allocation)
 
     def note_start(self, start: Start) -> None:
         self._gate.note(start)

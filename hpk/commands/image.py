@@ -46,5 +46,5 @@ def images_in_use(home: Home) -> set[str]:
     for file in (*home.root.glob("*/pods/*/plan.json"), *home.root.glob("*/*/pods/*/plan.json")):
         with contextlib.suppress(BadRecordError):
             if plan := read_record(file, Plan):
-                paths.update(container.image.path for container in plan.containers if container.image)
+                paths.update(plan.image_files())
     return paths

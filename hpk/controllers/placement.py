@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from hpk.base.records import Json
 from hpk.base.units import parse_quantity
 from hpk.core.podspec.sources import claim_name
+from hpk.core.request.admission import tolerates
 from hpk.core.request.selectors import node_terms, posted_compute_nodes, select
 from hpk.model.selectors import meets, selects
 
@@ -14,10 +15,10 @@ CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 def objection(pod: Json, node: Json, volumes: Iterable[Json] = ()) -> str:
     """Why the pod, with these PersistentVolumes, cannot go to the node; in kube-scheduler's words."""
     spec, labels = pod["spec"], node["metadata"].get("labels", {})
-    if node["spec"].get("unschedulable") and not _tolerates(spec, CORDON):
+    if node["spec"].get("unschedulable") and not tolerates(spec, CORDON):
         return "node(s) were unschedulable"
     for taint in node["spec"].get("taints", ()):
-        if taint["effect"] != "PreferNoSchedule" and not _tolerates(spec, taint):
+        if taint["effect"] != "PreferNoSchedule" and not tolerates(spec, taint):
             return f"node(s) had untolerated taint {{{taint['key']}: {taint.get('value', '')}}}"
     selection = select(node_terms(spec), posted_compute_nodes(node), node["metadata"]["name"], labels)
     if selection and not selection.kinds:
@@ -68,13 +69,4 @@ def _selects_node(selector: Json | None, node: Json) -> bool:
         and all(meets(entry, labels) for entry in term.get("matchExpressions", ()))
         and all(meets(entry, fields) for entry in term.get("matchFields", ()))
         for term in selector.get("nodeSelectorTerms") or ()
-    )
-
-
-def _tolerates(spec: Json, taint: Json) -> bool:
-    return any(
-        entry.get("effect", taint["effect"]) == taint["effect"]
-        and entry.get("key", taint["key"]) == taint["key"]
-        and (entry.get("operator") == "Exists" or entry.get("value", "") == taint.get("value", ""))
-        for entry in spec.get("tolerations", ())
     )

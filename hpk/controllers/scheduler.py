@@ -1,6 +1,7 @@
 """The pass-through scheduler.
 
-Until a pod has a pod affinity, it watches only unbound pods, so its cost does not grow with those that run or queue.
+Until a pod has a pod affinity or a ReadWriteOncePod claim, it watches only unbound pods, so its cost does not grow with
+those that run or queue.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from hpk.kube.informer import Informer, Key
 log = logging.getLogger(__name__)
 
 WORKERS = 8
+PROMISE_SECONDS = 30  # for a pod that was bound to show among the bound ones
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
@@ -34,8 +36,9 @@ class PodScheduler:
         self._claims = Informer(api, path_of("persistentvolumeclaims"))
         self._volumes = Informer(api, path_of("persistentvolumes"))
         self._classes = Informer(api, path_of("storage.k8s.io/v1/storageclasses"))
-        self._bound: Informer | None = None  # It starts with the first pod that must be near another.
-        self._lonely: set[Key] = set()  # such pods, while there is no other
+        self._bound: Informer | None = None  # It starts with the first pod that depends on others.
+        self._lonely: set[Key] = set()  # those that must be near another, while there is no other
+        self._promised: dict[Key, str] = {}  # by ReadWriteOncePod claim, the UID of a pod that is being bound
         self._tasks = asyncio.TaskGroup()
         self._queue: asyncio.Queue[Key] = asyncio.Queue()
         self._queued: set[Key] = set()
@@ -69,9 +72,18 @@ class PodScheduler:
             self._lonely.discard(key)
 
     def _bound_pod_changed(self, old: Json | None, new: Json | None) -> None:
+        if not (old and new):
+            self._release_claims(new or old or {})
         if new and (not old or old["metadata"].get("labels") != new["metadata"].get("labels")):
             pods = ((key, self._pods.get(*key)) for key in self._lonely)
             self._enqueue(*(key for key, pod in pods if pod and attracts(pod, new, None)))
+
+    def _release_claims(self, pod: Json) -> None:
+        """The pod needs no promise any more, since it shows among the bound pods, has gone, or was never bound."""
+        for claim in ((pod["metadata"]["namespace"], name) for name in claim_names(pod)):
+            if self._promised.get(claim) == pod["metadata"]["uid"]:
+                del self._promised[claim]
+            self._enqueue(*self._users.get(claim, ()))
 
     def _node_changed(self, old: Json | None, new: Json | None) -> None:
         before, after = (
@@ -116,6 +128,8 @@ class PodScheduler:
             await self._find_company(pod)
             for claim in waiting:
                 await self._find_volume(claim, node)
+            if not waiting:
+                await self._take_claims(pod)
         except UnschedulableError as reason:
             await self._explain(pod, f"0/{len(self._nodes.objects)} nodes are available: {reason}.")
             return
@@ -157,15 +171,34 @@ class PodScheduler:
         """A required affinity needs a pod to be near. The kubelet sees to it that the two share a compute node."""
         if not required_terms(pod, "podAffinity") or attracts(pod, pod, None):
             return
+        if not any(attracts(pod, other, None) for other in await self._bound_pods()):
+            self._lonely.add(_key(pod))
+            raise UnschedulableError("1 node(s) didn't match pod affinity rules")
+
+    async def _take_claims(self, pod: Json) -> None:
+        """A ReadWriteOncePod claim serves one pod until that has ended."""
+        namespace, uid = pod["metadata"]["namespace"], pod["metadata"]["uid"]
+        specs = {name: (self._claims.get(namespace, name) or {}).get("spec", {}) for name in claim_names(pod)}
+        if not (names := {name for name, spec in specs.items() if "ReadWriteOncePod" in spec.get("accessModes", ())}):
+            return
+        others = (each for each in await self._bound_pods() if each["metadata"]["namespace"] == namespace)
+        holders = {each["metadata"]["uid"] for each in others if names.intersection(claim_names(each))}
+        if holders.union(self._promised.get((namespace, name), uid) for name in names) != {uid}:
+            raise UnschedulableError(
+                "1 node has pod using PersistentVolumeClaim with the same name and ReadWriteOncePod access mode"
+            )
+        self._promised |= {(namespace, name): uid for name in names}
+        asyncio.get_running_loop().call_later(PROMISE_SECONDS, self._release_claims, pod)
+
+    async def _bound_pods(self) -> list[Json]:
+        """Those that have not ended."""
         if not self._bound:
             fields = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
             self._bound = Informer(self._api, path_of("pods"), fields=fields)
             self._bound.listen(self._bound_pod_changed)
             self._tasks.create_task(self._bound.run())
         await self._bound.synced.wait()
-        if not any(attracts(pod, other, None) for other in self._bound.objects.values()):
-            self._lonely.add(_key(pod))
-            raise UnschedulableError("1 node(s) didn't match pod affinity rules")
+        return list(self._bound.objects.values())
 
     async def _find_volume(self, claim: Json, node: Json) -> None:
         """Reserve a volume, or ask the provisioner for one. The controller manager then binds the claim."""

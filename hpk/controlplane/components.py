@@ -16,10 +16,9 @@ from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
 
 DRAIN_SECONDS = 600
-# A silent kubelet says nothing about its pods, so none may be evicted for it. The others have nothing to do here.
+# A silent kubelet says nothing about its pods, so the Node is never tainted for it. The others have nothing to do here.
 IDLE_CONTROLLERS = (
     "node-lifecycle-controller",
-    "taint-eviction-controller",
     "node-ipam-controller",
     "persistentvolume-attach-detach-controller",
     "ttl-controller",
@@ -116,8 +115,8 @@ def _apiserver(folder: ClusterFolder, info: ClusterInfo) -> Component:
         "admission-control-config-file": _write(folder, "admission.json", _admission(folder, info)),
         "disable-admission-plugins": "TaintNodesByCondition",
         "allow-privileged": "true",  # so that charts install; the kubelet says what it cannot grant
-        # etcd 3.4.16 lacks the progress reports that WatchList needs. The other gate would poll etcd for nothing.
-        "feature-gates": "WatchList=false,SizeBasedListCostEstimate=false",
+        # etcd 3.4.16 lacks the progress reports that WatchList needs. The second gate would poll etcd for nothing.
+        "feature-gates": "WatchList=false,SizeBasedListCostEstimate=false,ImageVolume=true",
         "watch-cache": "false",  # with a handful of watchers it only costs: a copy of each pod, and twice the idle CPU
         "etcd-count-metric-poll-period": "0",
         "enable-priority-and-fairness": "false",

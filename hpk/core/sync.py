@@ -7,7 +7,7 @@ from the API server, the back end and the pod's folder, so every action must bea
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Literal
 
@@ -15,6 +15,7 @@ from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.base.times import seconds_of
 from hpk.config.settings import PodSettings
+from hpk.core.request.admission import REJECTIONS
 from hpk.core.request.job import JobRequest
 from hpk.core.status.outcome import Evidence, Outcome, outcome_of
 from hpk.core.status.pod import FINAL_PHASES, StatusFacts, has_run, pod_status
@@ -79,6 +80,7 @@ class Planned:
     refusal: Cause | None = None  # the pod cannot run as it is written
     problem: Cause | None = None  # there is no plan yet, but there may be one later
     blocked: Mapping[str, Cause] = field(default_factory=dict)  # why containers cannot start, by their names
+    resize: Cause | None = None  # why the plan keeps other resources than the spec has
     warnings: tuple[Cause, ...] = ()
     retry_at: float = math.inf
 
@@ -260,15 +262,19 @@ def awaits_image(report: Report | None, container: str) -> bool:
 
 
 def idle_allocation(facts: PodFacts) -> Cause | None:
-    """Set while a pod that has run keeps its job, for the sake of its volumes, only to wait for an image."""
+    """Set while a pod that has run keeps its job, for the sake of its volumes, only to wait for an image or a key."""
     report = facts.report
     if not report or facts.finished or facts.stop or facts.outcome:
         return None
     if any(each.run and each.run.finished_at is None for each in report.containers):
         return None
-    names = [each.name for each in report.containers if each.waiting and each.waiting.reason in _NO_IMAGE]
-    message = f"Job {report.job_id} holds its allocation and runs nothing, for lack of the image of {', '.join(names)}."
-    return Cause("IdleAllocation", f"{message} Delete the pod to free it.") if names else None
+    for lack, reasons in (("image", _NO_IMAGE), ("configuration", ("CreateContainerConfigError",))):
+        if names := ", ".join(
+            each.name for each in report.containers if each.waiting and each.waiting.reason in reasons
+        ):
+            message = f"Job {report.job_id} holds its allocation and runs nothing, for lack of the {lack} of {names}."
+            return Cause("IdleAllocation", f"{message} Delete the pod to free it.")
+    return None
 
 
 def _has_runs(report: Report | None) -> bool:
@@ -333,8 +339,10 @@ def _plan(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
         yield Do.ENSURE_JOB
     yield _when(facts.plan_at, now, Do.PLAN)
     # To fail a pod that a ReplicaSet would replace at once would only make more of them.
-    if planned.refusal and not facts.always_restarts and facts.job is None:
-        yield Outcome(planned.refusal)
+    if planned.refusal and facts.job is None:
+        is_rejected = planned.refusal.reason in REJECTIONS and not _controller(facts.pod)
+        if is_rejected or not facts.always_restarts:
+            yield Outcome(planned.refusal)
 
 
 def _use_folder(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
@@ -481,7 +489,7 @@ def status_of(facts: PodFacts, host_ip: str, now: float) -> Json:
     queued = not facts.report and facts.job is not None and facts.job.phase in ("held", "queued")
     blocked, waiting = facts.planned.blocked, waiting_cause(facts)
     known = StatusFacts(host_ip, facts.report, blocked, waiting, outcome, again, facts.seen_at, paused(facts), queued)
-    return pod_status(facts.pod, known, now)
+    return pod_status(facts.pod, replace(known, resize=facts.planned.resize), now)
 
 
 def _text(cause: Cause | None) -> str:

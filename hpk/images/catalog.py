@@ -76,6 +76,10 @@ class Catalog:
         self._check_format()
         return sorted(filter(None, map(self._read, self._root.glob("names/*.json"))), key=lambda entry: entry.name)
 
+    def changed_at(self) -> float:
+        """When a name was last added, changed or removed."""
+        return _modified(self._root / "names")
+
     def record(self, name: Reference, image: Image, *, imported: bool) -> StoredImage:
         path = Path(image.path)
         self.mark_used(image.path)

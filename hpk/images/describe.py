@@ -23,6 +23,14 @@ def converted(path: Path, image_id: str, config: oci.Config) -> Image:
     return replace(_image(image_id, path, sif.SQUASHFS_OFFSET, config.config, config.architecture), owners=True)
 
 
+def with_volumes(image: Image) -> Image:
+    """Complete the record of an image that was stored before hpk kept its VOLUME paths."""
+    if image.volumes is not None:
+        return image
+    config = oci.read(oci.RunConfig, sif.read(Path(image.path)).config or b"{}", f"the configuration in {image.path}")
+    return replace(image, volumes=config.volumes)
+
+
 def foreign(path: Path, image_id: str, architecture: str, unsquashfs: Path) -> Image:
     """Describes a SIF file that hpk did not build. It may come from an OCI image or from a definition file."""
     found = sif.read(path)

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from hpk.base.machine import architecture_name
 from hpk.images.errors import PullError
@@ -59,6 +59,11 @@ class Manifest(Document, frozen=True):
     layers: tuple[Descriptor, ...] = ()
 
 
+def _keys(value: Any) -> Any:
+    """Go writes a set as a map of empty objects."""
+    return tuple(value) if isinstance(value, dict) else value
+
+
 class RunConfig(Document, frozen=True):
     entrypoint: tuple[str, ...] = Field((), alias="Entrypoint")
     cmd: tuple[str, ...] = Field((), alias="Cmd")
@@ -66,6 +71,7 @@ class RunConfig(Document, frozen=True):
     working_dir: str = Field("", alias="WorkingDir")
     user: str = Field("", alias="User")
     stop_signal: str = Field("", alias="StopSignal")
+    volumes: Annotated[tuple[str, ...], BeforeValidator(_keys)] = Field((), alias="Volumes")
 
 
 class RootFs(Document, frozen=True):

@@ -59,7 +59,7 @@ class ImageStore:
             entry = self.catalog.find(reference) if reference else None
             if entry and entry.image.architecture in (self._settings.wanted_architecture, ""):
                 self.catalog.mark_used(entry.image.path)
-                return entry.image
+                return describe.with_volumes(entry.image)
         return None
 
     def advice(self, name: str) -> str:

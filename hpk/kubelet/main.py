@@ -139,7 +139,7 @@ async def _serve(kubelet: _Kubelet) -> None:
     log.info("node %s is up with %d pods", deps.info.settings.node.name, len(deps.known))
     while True:
         await asyncio.sleep(COLLECT_EVERY)
-        planned = {each.image.path for plan in workers.plans().values() for each in plan.containers if each.image}
+        planned = {path for plan in workers.plans().values() for path in plan.image_files()}
         try:
             await kubelet.images.collect(planned | kubelet.planner.image_files())
         except (HpkError, OSError) as error:

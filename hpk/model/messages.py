@@ -5,6 +5,7 @@ may change. A field with a default can be added, and so can a message, because b
 """
 
 import json
+from dataclasses import field
 from typing import Literal
 
 from hpk.base import records
@@ -66,11 +67,38 @@ class LogsWritten(Message):
 class UsageWanted(Message):
     """The kubelet asks for one UsageMessage."""
 
+    storage: bool = False  # which costs a walk over the pod's files
+
+
+@frozen
+class Disk:
+    """The bytes and inodes that a folder uses, and those of its filesystem."""
+
+    used: int
+    capacity: int
+    available: int
+    inodes_used: int
+    inodes: int
+    inodes_free: int
+
+
+@frozen
+class ProbeCount:
+    container: str
+    kind: str  # Startup, Liveness or Readiness
+    result: str  # successful, failed or unknown
+    count: int
+    seconds: float
+
 
 @frozen
 class UsageMessage(Message):
     clock: float  # the agent's monotonic clock
     containers: dict[str, tuple[float, int]]  # CPU seconds, and bytes of memory
+    probes: tuple[ProbeCount, ...] = ()
+    layers: dict[str, Disk] = field(default_factory=dict)  # each container's writable layer
+    logs: dict[str, Disk] = field(default_factory=dict)
+    volumes: dict[str, Disk] = field(default_factory=dict)
 
 
 @frozen

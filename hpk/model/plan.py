@@ -31,6 +31,7 @@ class Image:
     stop_signal: str = ""
     architecture: str = ""
     owners: bool = False  # its files have the owners that its layers gave them
+    volumes: tuple[str, ...] | None = None  # its VOLUME paths; None in a record from before hpk kept them
 
 
 @frozen
@@ -70,10 +71,10 @@ class File:
 
 @frozen
 class Volume:
-    """One of three kinds: an emptyDir, a set of files that is kept up to date, or a path of the host (claims too)."""
+    """An emptyDir, a set of files that is kept up to date, a path of the host (claims too), or an image."""
 
     name: str
-    kind: Literal["empty", "files", "host"]
+    kind: Literal["empty", "files", "host", "image"]
     memory: bool = False
     size_limit: int | None = None
     files: tuple[File, ...] = ()
@@ -81,6 +82,7 @@ class Volume:
     path_type: str = ""  # as hostPath.type
     group: int | None = None  # the pod's fsGroup, unless this is a path of the host
     provisioned: bool = False  # hpk made this folder for a claim
+    image: Image | None = None  # None until it is pulled, and the containers that mount it are blocked until then
 
 
 @frozen
@@ -101,6 +103,23 @@ class Security:
     add_capabilities: tuple[str, ...] = ()  # without CAP_; may be ALL
     drop_capabilities: tuple[str, ...] = ()
     no_new_privileges: bool = False
+    unmasked_proc: bool = False
+
+
+@frozen
+class Resources:
+    """A container's resources as its spec spells them, for its status."""
+
+    requests: dict[str, str] = field(default_factory=dict)
+    limits: dict[str, str] = field(default_factory=dict)
+
+
+@frozen
+class Share:
+    """What a pod has of its job. 0 stands for all that the node has."""
+
+    millicores: int = 0
+    memory: int = 0
 
 
 @frozen
@@ -121,6 +140,12 @@ class Container:
     tty: bool = False
     memory_limit: int | None = None
     storage_limit: int | None = None
+    cpu_limit: int = 0  # millicores, as is the next
+    cpu_request: int = 0
+    memory_request: int = 0
+    qos: str = "Guaranteed"  # the pod's class
+    resources: Resources | None = None  # those that it was granted, which a resize that is pending leaves as they are
+    restart_to_resize: tuple[str, ...] = ()  # cpu, memory or both
     gpus: dict[str, int] = field(default_factory=dict)  # by resource name, such as nvidia.com/gpu
     stop_signal: str = "SIGTERM"
     message_path: str = "/dev/termination-log"
@@ -164,6 +189,7 @@ class Plan:
     volumes: tuple[Volume, ...] = ()
     network: NetworkPlan = field(default_factory=NetworkPlan)
     parallel: Parallel | None = None
+    share: Share = Share()
     share_processes: bool = False
     many_users: bool = False  # the user's subordinate ids are mapped too
     sysctls: dict[str, str] = field(default_factory=dict)
@@ -174,6 +200,10 @@ class Plan:
     tools: str = ""  # the tools folder
     stop: Stop | None = None
     revision: int = 0  # grows with each change; the agent ignores an older plan
+
+    def image_files(self) -> set[str]:
+        images = [each.image for each in self.containers] + [each.image for each in self.volumes]
+        return {image.path for image in images if image}
 
     def container(self, name: str) -> Container:
         return next(container for container in self.containers if container.name == name)

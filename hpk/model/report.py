@@ -2,6 +2,7 @@
 
 from hpk.base.frozen import frozen
 from hpk.model.cause import Cause
+from hpk.model.plan import Resources
 
 
 @frozen
@@ -30,6 +31,8 @@ class ContainerReport:
     in_hook: bool = False  # it runs, but its postStart hook has not ended
     cpu_seconds: float = 0  # of the runs that have ended, as far as the command waited for its processes
     peak_memory: int = 0  # bytes of the largest process of those runs
+    resources: Resources | None = None  # those in force; None from an agent that cannot resize
+    resize_error: str = ""  # why the plan's are not
 
 
 @frozen

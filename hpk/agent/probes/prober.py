@@ -27,7 +27,10 @@ class Prober:
         on_change: Callable[[], None],
         on_failure: Callable[[str], None],
         on_unhealthy: Callable[[str, Probe], None],
+        counts: dict[tuple[str, str], tuple[int, float]] | None = None,
     ) -> None:
+        """`counts` gets the number of probes and their seconds, by kind and result."""
+        self._counts = {} if counts is None else counts
         self.started = False
         self.ready = False
         self._container, self._attempt = container, attempt
@@ -80,7 +83,8 @@ class Prober:
         return bool(tally.verdict)
 
     async def _probe(self, kind: str, probe: Probe, tally: Tally) -> tuple[Tally, float]:
-        due = time.monotonic() - self._born + probe.period
+        began = time.monotonic()
+        due = began - self._born + probe.period
         try:
             problem = await self._attempt(probe.handler, probe.timeout)
             if not (problem and short_of_tasks()):
@@ -89,10 +93,16 @@ class Prober:
                 raise StartError(f"{SHORTAGE} ({problem})")
         except StartError as error:  # As on a kubelet, a probe that could not be tried does not count.
             self._on_failure(f"{kind} probe errored: {error}")
+            self._note(kind, "unknown", began)
             return tally, due
+        self._note(kind, "failed" if problem else "successful", began)
         if problem:
             self._on_failure(f"{kind} probe failed: {problem}")
         return count(tally, probe, not problem), due
+
+    def _note(self, kind: str, result: str, began: float) -> None:
+        number, seconds = self._counts.get((kind, result), (0, 0.0))
+        self._counts[kind, result] = number + 1, seconds + time.monotonic() - began
 
     async def _sleep_until(self, age: float) -> None:
         await asyncio.sleep(self._born + age - time.monotonic())

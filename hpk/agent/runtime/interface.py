@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from hpk.model.cause import Cause
-from hpk.model.plan import Container, Plan
+from hpk.model.messages import Disk
+from hpk.model.plan import Container, Plan, Share
 
 
 class NotReadyError(Exception):
@@ -50,6 +51,9 @@ class RunningContainer(Process, Protocol):
     def usage(self) -> tuple[float, int]:
         """Return the CPU seconds and the bytes of memory."""
 
+    def set_limits(self, container: Container, share: Share) -> str:
+        """Resize it in place. Returns why that cannot be done yet, or an empty string."""
+
     def termination_message(self) -> str: ...
 
     async def remove(self) -> None:
@@ -65,5 +69,8 @@ class Runtime(Protocol):
 
     async def eviction(self) -> str:
         """Wait until the pod passes a limit on storage, and say which."""
+
+    def disks(self) -> tuple[dict[str, Disk], dict[str, Disk]]:
+        """Measure the containers' writable layers, and the volumes. This blocks."""
 
     async def close(self) -> None: ...

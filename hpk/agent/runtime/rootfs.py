@@ -81,12 +81,7 @@ class Roots:
             if image.path not in self._images:
                 folder = self._scratch / "images" / str(len(self._images))
                 make_folder(folder, self._scratch, 0o755)
-                # Only one user is mapped, and a file of any other could not be copied up.
-                options = f"offset={image.offset},allow_other,uid=0,gid=0"
-                try:
-                    await self._children.run([self._tools.program("squashfuse_ll"), "-o", options, image.path, folder])
-                except HelperError:
-                    await unpack(image, folder, self._tools, self._children)
+                await mount_image(image, folder, self._tools, self._children)
                 self._images[image.path] = folder
         return self._images[image.path]
 
@@ -112,6 +107,15 @@ class Roots:
                     (root.folder / "work" / name).chmod(0o700)
         finally:
             os.close(scratch)
+
+
+async def mount_image(image: Image, folder: Path, tools: Tools, children: Children) -> None:
+    # Only one user is mapped, and a file of any other could not be copied up.
+    options = f"offset={image.offset},allow_other,uid=0,gid=0"
+    try:
+        await children.run([tools.program("squashfuse_ll"), "-o", options, image.path, folder])
+    except HelperError:
+        await unpack(image, folder, tools, children)
 
 
 async def unpack(image: Image, folder: Path, tools: Tools, children: Children) -> None:

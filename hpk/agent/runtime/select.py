@@ -2,12 +2,14 @@
 
 import asyncio
 import dataclasses
+import functools
 import os
 from pathlib import Path
 
 from hpk.agent.runtime.interface import Runtime
 from hpk.agent.runtime.node.scratch import sweep
 from hpk.agent.runtime.processes import Children
+from hpk.agent.runtime.rootfs import mount_image, unpack
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base.shortage import start_thread_soon
 from hpk.model.plan import Plan
@@ -25,11 +27,16 @@ async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: Po
     parallel = plan.parallel
     if parallel and parallel.launcher == "once":  # Its mpirun must find itself in Slurm's list of nodes.
         plan = dataclasses.replace(plan, hostname=os.uname().nodename)
+    tools = Tools(Path(plan.tools))
+    # Ranks see none of the agent's mounts.
+    open_image = functools.partial(
+        mount_image if has_parent and not parallel else unpack, tools=tools, children=children
+    )
     if parallel:
         folder.shared.mkdir(0o700, exist_ok=True)
-        volumes = PodVolumes(folder.shared_volumes, folder.shared_volumes, mounts=False)
+        volumes = PodVolumes(folder.shared_volumes, folder.shared_volumes, mounts=False, open_image=open_image)
     else:
-        volumes = PodVolumes(scratch / "volumes", scratch / "run/volumes", mounts=has_parent)
+        volumes = PodVolumes(scratch / "volumes", scratch / "run/volumes", mounts=has_parent, open_image=open_image)
     runtime: Runtime
     if has_parent:
         from hpk.agent.runtime.crun.runtime import CrunRuntime
@@ -44,5 +51,4 @@ async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: Po
         return runtime
     from hpk.agent.runtime.mpi.runtime import FirstNode, ParallelRuntime
 
-    tools = Tools(Path(plan.tools))
     return ParallelRuntime(parallel, FirstNode(runtime, folder, scratch, network, children, volumes, tools))

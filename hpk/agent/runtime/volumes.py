@@ -1,18 +1,20 @@
-"""A pod's volumes on its node: emptyDirs, paths of the host, and sets of files that follow the plan."""
+"""A pod's volumes on its node: emptyDirs, paths of the host, images, and sets of files that follow the plan."""
 
 import asyncio
 import binascii
 import os
 import stat
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from hpk.agent.runtime.interface import NotReadyError
 from hpk.agent.runtime.node import linux, owners
-from hpk.agent.runtime.node.paths import Bind, disk_usage, make_folder, open_sub_path
+from hpk.agent.runtime.node.paths import Bind, disk_usage, in_root, make_folder, measure, open_sub_path
+from hpk.agent.runtime.processes import HelperError
 from hpk.base.threads import in_thread
-from hpk.model.plan import File, Mount, Volume
+from hpk.model.messages import Disk
+from hpk.model.plan import Container, File, Image, Mount, Volume
 from hpk.state.files import remove_tree
 
 _HOST_TYPES: dict[str, tuple[Callable[[int], bool], str]] = {
@@ -28,7 +30,15 @@ _DATA = "..data"
 class PodVolumes:
     """`disk` holds emptyDirs, and `memory` holds Secrets and the like. With `mounts`, a tmpfs can be made."""
 
-    def __init__(self, disk: Path, memory: Path, *, mounts: bool) -> None:
+    def __init__(
+        self,
+        disk: Path,
+        memory: Path,
+        *,
+        mounts: bool,
+        open_image: Callable[[Image, Path], Awaitable[None]] | None = None,
+    ) -> None:
+        self._open_image = open_image
         self._disk = disk
         self._memory = memory
         self._mounts = mounts
@@ -48,7 +58,7 @@ class PodVolumes:
             for volume in volumes:
                 try:
                     await self._update(volume)
-                except OSError as error:
+                except (OSError, HelperError) as error:
                     failure = failure or f'MountVolume.SetUp failed for volume "{volume.name}" : {error}'
         if failure:
             raise NotReadyError("FailedMount", failure)
@@ -58,6 +68,8 @@ class PodVolumes:
         if mount.volume not in self._made:
             raise NotReadyError("FailedMount", f'volume "{mount.volume}" is not ready')
         try:
+            if self._made[mount.volume].kind == "image":  # Its links lead from its own root, and nothing is made in it.
+                return os.open(in_root(self.path(mount.volume), mount.sub_path), os.O_PATH)
             return open_sub_path(self.path(mount.volume), mount.sub_path)
         except OSError as error:
             what = f'subPath "{mount.sub_path}" of ' if mount.sub_path else ""
@@ -78,9 +90,20 @@ class PodVolumes:
                 return f'Usage of EmptyDir volume "{volume.name}" exceeds the limit "{size_text(volume.size_limit)}". '
         return None
 
+    def disks(self) -> dict[str, Disk]:
+        """A path of the host may hold millions of files, so its figures are its filesystem's. This blocks."""
+        made = [volume for volume in list(self._made.values()) if volume.kind != "image"]
+        found = {volume.name: measure(self.path(volume.name), whole=volume.kind == "host") for volume in made}
+        return {name: disk for name, disk in found.items() if disk}
+
     async def _update(self, volume: Volume) -> None:
         known = self._made.get(volume.name)
-        if volume == known:
+        # An emptyDir keeps its size through a resize, and an image its content.
+        if volume == known or (known and volume.kind in ("empty", "image")):
+            return
+        if volume.kind == "image":
+            if volume.image:
+                await self._add_image(volume, volume.image)
             return
         if volume.kind == "host":
             await in_thread(_check_host_path, volume)  # The path's file server may hang.
@@ -92,6 +115,14 @@ class PodVolumes:
             project(self._memory / volume.name, volume.files)
         self._made[volume.name] = volume
 
+    async def _add_image(self, volume: Volume, image: Image) -> None:
+        assert self._open_image
+        if not os.path.exists(image.path):
+            raise FileNotFoundError(f"the image's file {image.path} is gone")
+        make_folder(self._disk / volume.name, self._disk.parent, 0o755)
+        await self._open_image(image, self._disk / volume.name)
+        self._made[volume.name] = volume
+
     def _make(self, volume: Volume) -> None:
         path = (self._memory if volume.kind == "files" or volume.memory else self._disk) / volume.name
         make_folder(path, path.parent.parent)
@@ -100,6 +131,19 @@ class PodVolumes:
         else:
             path.chmod(0o777)
         owners.give_to_group(path, volume.group)
+
+
+def declared_volumes(container: Container, root: Path) -> list[Bind]:
+    """The mounts that keep the image's VOLUME folders writable under a read-only root. A pod's own volume wins."""
+    binds = []
+    for path in (container.image and container.security.read_only_root and container.image.volumes) or ():
+        folder = in_root(root, path)
+        target = Path("/", folder.relative_to(root))
+        if folder != root and not any(folder.is_relative_to(in_root(root, each.path)) for each in container.mounts):
+            if not folder.exists():
+                make_folder(folder, root, 0o755)
+            binds.append(Bind(str(folder), str(target)))
+    return binds
 
 
 def size_text(size: int) -> str:

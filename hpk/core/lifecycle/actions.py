@@ -18,7 +18,7 @@ class Observed:
     run: Run | None = None
     starting: bool = False  # from the decision to start until the postStart hook has ended
     has_started: bool = False  # a run of it has passed its startup probe
-    replaced: bool = False  # its run was stopped for a new image, so it restarts whatever its policy says
+    replaced: bool = False  # its run was stopped for a new image or size, so it restarts whatever its policy says
     unhealthy: bool = False  # its run was stopped by a probe, which is a failure whatever its exit code
     not_before: float = 0  # when its back-off ends
 
@@ -77,6 +77,15 @@ def must_end_first(plan: Plan, name: str) -> list[str]:
 def restarts_regardless(container: Container, state: Observed) -> bool:
     """Whether its run is followed by another whatever the exit code, because the agent stopped it."""
     return state.replaced or (state.unhealthy and container.restart != "Never")
+
+
+def needs_restart(running: Container, resized: Container) -> bool:
+    """Whether a resource has changed whose resizePolicy is RestartContainer."""
+    old, new = running.resources, resized.resources
+    return any(
+        old and new and (old.requests.get(name), old.limits.get(name)) != (new.requests.get(name), new.limits.get(name))
+        for name in resized.restart_to_resize
+    )
 
 
 def next_backoff(previous: float | None, ran_for: float) -> float:

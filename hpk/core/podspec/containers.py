@@ -1,6 +1,7 @@
 """One container of a pod, from its spec and its image."""
 
 import dataclasses
+import math
 from typing import cast
 
 from hpk.base.machine import DEFAULT_PATH
@@ -8,8 +9,8 @@ from hpk.base.records import Json
 from hpk.base.units import parse_quantity
 from hpk.core.podspec.env import expand, pod_variables, without_nul
 from hpk.core.podspec.ownership import extra_groups
-from hpk.core.podspec.resources import container_gpus
-from hpk.core.podspec.sources import BlockedError, Sources
+from hpk.core.podspec.resources import container_gpus, container_resources
+from hpk.core.podspec.sources import BlockedError, Sources, volume_key
 from hpk.core.podspec.volumes import FILE_KINDS, kind_of
 from hpk.model.cause import Cause
 from hpk.model.plan import Container, Handler, Image, Mount, Probe, Restart, Role, Security
@@ -17,6 +18,7 @@ from hpk.model.plan import Container, Handler, Image, Mount, Probe, Restart, Rol
 
 def plan_container(pod: Json, role: Role, spec: Json, sources: Sources) -> Container:
     limits, hooks = spec.get("resources", {}).get("limits", {}), spec.get("lifecycle", {})
+    requests = spec.get("resources", {}).get("requests", {})
     pod_limits = pod["spec"].get("resources", {}).get("limits", {})
     container = Container(
         name=spec["name"],
@@ -28,6 +30,14 @@ def plan_container(pod: Json, role: Role, spec: Json, sources: Sources) -> Conta
         tty=spec.get("tty", False),
         memory_limit=_amount(limits, "memory") or _amount(pod_limits, "memory"),
         storage_limit=_amount(limits, "ephemeral-storage"),
+        cpu_limit=_millicores(limits) or _millicores(pod_limits),
+        cpu_request=_millicores(requests),
+        memory_request=_amount(requests, "memory") or 0,
+        qos=pod.get("status", {}).get("qosClass", "Guaranteed"),
+        resources=container_resources(spec),
+        restart_to_resize=tuple(
+            each["resourceName"] for each in spec.get("resizePolicy", ()) if each["restartPolicy"] == "RestartContainer"
+        ),
         gpus=container_gpus(spec),
         message_path=spec.get("terminationMessagePath", "/dev/termination-log"),
         message_from_logs=spec.get("terminationMessagePolicy") == "FallbackToLogsOnError",
@@ -41,6 +51,9 @@ def plan_container(pod: Json, role: Role, spec: Json, sources: Sources) -> Conta
     image = sources.images[spec["name"]]
     if isinstance(image, Cause):
         return dataclasses.replace(container, blocked=image)
+    for mount in spec.get("volumeMounts", ()):
+        if isinstance(cause := sources.images.get(volume_key(mount["name"])), Cause):
+            return dataclasses.replace(container, image=image, blocked=cause)
     try:
         return _with_image(container, pod, spec, image, sources)
     except BlockedError as error:
@@ -82,6 +95,10 @@ def _amount(resources: Json, name: str) -> int | None:
     return int(parse_quantity(resources.get(name, 0))) or None
 
 
+def _millicores(resources: Json) -> int:
+    return math.ceil(1000 * parse_quantity(resources.get("cpu", 0)))
+
+
 def _mount(mount: Json, volume: Json, variables: dict[str, str]) -> Mount:
     sub_path = mount.get("subPath", "")
     if template := mount.get("subPathExpr"):
@@ -92,7 +109,7 @@ def _mount(mount: Json, volume: Json, variables: dict[str, str]) -> Mount:
         raise BlockedError(f"subPath {sub_path} must be relative, and must not hold '..'")
     read_only = mount.get("readOnly") or volume.get("persistentVolumeClaim", {}).get("readOnly")
     path = "/" + mount["mountPath"].lstrip("/")
-    return Mount(mount["name"], path, bool(read_only) or kind_of(volume) in FILE_KINDS, sub_path)
+    return Mount(mount["name"], path, bool(read_only) or kind_of(volume) in (*FILE_KINDS, "image"), sub_path)
 
 
 def _security(pod: Json, spec: Json, image: Image) -> Security:
@@ -112,6 +129,7 @@ def _security(pod: Json, spec: Json, image: Image) -> Security:
         add_capabilities=("ALL",) if context.get("privileged") else added,
         drop_capabilities=() if context.get("privileged") else dropped,
         no_new_privileges=context.get("allowPrivilegeEscalation") is False,
+        unmasked_proc=bool(context.get("privileged")) or context.get("procMount") == "Unmasked",
     )
 
 

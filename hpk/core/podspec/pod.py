@@ -34,6 +34,8 @@ def plan_pod(pod: Json, sources: Sources, previous: Plan | None) -> Plan:
 def can_begin(plan: Plan) -> bool:
     """Whether a job would have anything to run. A job that has nothing to run only wastes its allocation."""
     first = plan.containers[0]
+    if any(container.role == "ephemeral" and container.blocked is None for container in plan.containers):
+        return True
     if first.role != "main":
         return first.blocked is None
     return any(container.role == "main" and container.blocked is None for container in plan.containers)

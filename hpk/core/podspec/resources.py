@@ -6,6 +6,7 @@ from fractions import Fraction
 
 from hpk.base.records import Json
 from hpk.base.units import parse_quantity
+from hpk.model.plan import Resources
 from hpk.model.site import AMD, MIG, NVIDIA
 
 GPU_RESOURCES = (NVIDIA, AMD)
@@ -39,6 +40,11 @@ def gpus(spec: Json) -> dict[str, int]:
         return math.ceil(_effective(spec, lambda container: Fraction(container_gpus(container).get(name, 0))))
 
     return {name: number for name in GPU_RESOURCES if (number := count(name))}
+
+
+def container_resources(container: Json) -> Resources:
+    given = container.get("resources") or {}
+    return Resources(given.get("requests") or {}, given.get("limits") or {})
 
 
 def container_gpus(container: Json) -> dict[str, int]:

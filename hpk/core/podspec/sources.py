@@ -22,7 +22,7 @@ class Sources:
     objects: Mapping[Reference, Json] = field(default_factory=dict)
     claims: Mapping[str, tuple[Json, Json | None]] = field(default_factory=dict)  # by name: the claim, its volume
     tokens: Mapping[TokenKey, str] = field(default_factory=dict)
-    images: Mapping[str, Image | Cause] = field(default_factory=dict)  # by container
+    images: Mapping[str, Image | Cause] = field(default_factory=dict)  # by container, or by `volume_key`
     services: Sequence[Json] = ()  # of the pod's namespace
     api_address: tuple[str, int] = ("10.96.0.1", 443)
     allocation: Mapping[str, int] = field(default_factory=dict)  # stands in for limits that a container does not set
@@ -67,6 +67,20 @@ def mounted_volumes(pod: Json) -> list[Json]:
     """A volume that no container mounts is never set up, so it cannot hold up the pod."""
     used = {mount["name"] for _, container in containers_of(pod) for mount in container.get("volumeMounts", ())}
     return [volume for volume in pod["spec"].get("volumes", ()) if volume["name"] in used]
+
+
+def volume_key(name: str) -> str:
+    """What stands for an image volume among the names of containers, none of which can hold a colon."""
+    return f"volume:{name}"
+
+
+def image_users(pod: Json) -> Iterator[Json]:
+    """The containers, and then the image volumes in the same form: name, image and imagePullPolicy."""
+    yield from (spec for _, spec in containers_of(pod))
+    for volume in mounted_volumes(pod):
+        if source := volume.get("image"):
+            name, policy = volume_key(volume["name"]), source.get("pullPolicy")
+            yield {"name": name, "image": source.get("reference", ""), "imagePullPolicy": policy}
 
 
 def projections(volume: Json) -> list[Json]:

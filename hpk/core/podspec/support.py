@@ -102,8 +102,6 @@ def _ignored_security(field: str, context: Json) -> Iterator[str]:
         yield f"{field}.privileged gives all capabilities inside the pod's user namespace, and none on the node"
     if context.get("seLinuxOptions"):
         yield f"{field}.seLinuxOptions is ignored: labelling needs root"
-    if context.get("procMount") == "Unmasked":
-        yield f"{field}.procMount is ignored"
     for key in ("seccompProfile", "appArmorProfile"):
         if context.get(key, {}).get("type") == "Localhost":
             yield f"{field}.{key} is ignored: hpk loads no profiles from the node"

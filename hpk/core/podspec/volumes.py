@@ -1,4 +1,4 @@
-"""A pod's volumes, reduced to the three kinds that an agent knows."""
+"""A pod's volumes, reduced to the four kinds that an agent knows."""
 
 import base64
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from hpk.base.units import parse_quantity
 from hpk.core.podspec import ownership
 from hpk.core.podspec.downward import field_value, resource_value
 from hpk.core.podspec.resources import AGENT_MEMORY, memory
-from hpk.core.podspec.sources import BlockedError, Sources, claim_name, projections, token_key
-from hpk.model.plan import File, Volume
+from hpk.core.podspec.sources import BlockedError, Sources, claim_name, projections, token_key, volume_key
+from hpk.model.plan import File, Image, Volume
 
 FILE_KINDS = ("configMap", "secret", "downwardAPI", "projected")
-KINDS = ("emptyDir", "hostPath", "persistentVolumeClaim", "ephemeral", *FILE_KINDS)
+KINDS = ("emptyDir", "hostPath", "persistentVolumeClaim", "ephemeral", "image", *FILE_KINDS)
 
 
 def kind_of(volume: Json) -> str:
@@ -31,6 +31,9 @@ def plan_volume(pod: Json, volume: Json, sources: Sources) -> Volume:
         return Volume(name, "empty", memory=True, size_limit=limit, group=group)
     if kind == "hostPath":
         return Volume(name, "host", path=spec["path"], path_type=spec.get("type", ""))
+    if kind == "image":
+        image = sources.images[volume_key(name)]
+        return Volume(name, "image", image=image if isinstance(image, Image) else None)
     if claim := claim_name(pod, volume):
         return _claimed(pod, volume, claim, sources)
     if kind not in FILE_KINDS:

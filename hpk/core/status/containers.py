@@ -32,6 +32,10 @@ def container_status(uid: str, role: Role, spec: Json, report: ContainerReport, 
         "state": _state(identity, run),
         "lastState": _state(identity, report.previous) if report.previous else {},
     }
+    if report.resources:
+        status["resources"] = {key: amounts for key, amounts in vars(report.resources).items() if amounts}
+        if report.resources.requests:
+            status["allocatedResources"] = report.resources.requests
     if not report.previous and run.attempt:  # its earlier runs were in another job
         status["lastState"] = before.get("lastState", {})
     if run.finished_at is None:

@@ -7,6 +7,7 @@ from dataclasses import field
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.base.times import timestamp
+from hpk.core.podspec.resources import container_resources
 from hpk.core.podspec.sources import containers_of
 from hpk.core.status.containers import container_status, ended, suspended
 from hpk.core.status.outcome import AGENT_LOST, Outcome
@@ -37,6 +38,7 @@ _AS_A_KUBELET = (
     "Evicted",
 )  # failures that a kubelet has too, and does not show in a container's state
 _INITIALIZING = "PodInitializing"
+_RESIZE_PENDING, _RESIZING = "PodResizePending", "PodResizeInProgress"
 _DERIVED = ("reason", "message", *_LISTS.values())
 
 
@@ -51,6 +53,7 @@ class StatusFacts:
     seen_at: float = math.inf  # when the kubelet took the pod on, which can be well before its first status
     paused: Cause | None = None  # Slurm has stopped its processes, so they answer neither probes nor clients
     queued: bool = False  # It has a job that has not begun.
+    resize: Cause | None = None  # why the pod has not been granted the resources of its spec: Infeasible or Deferred
 
 
 def pod_status(pod: Json, facts: StatusFacts, now: float) -> Json:
@@ -80,7 +83,10 @@ def pod_status(pod: Json, facts: StatusFacts, now: float) -> Json:
 
     if cause := facts.outcome.failure if facts.outcome else facts.waiting:
         status |= {key: text for key, text in (("reason", cause.reason), ("message", cause.message)) if text}
-    status["conditions"] = _merged(before.get("conditions", []), _conditions(pod, entries, phase, facts), now)
+    ours = _conditions(pod, entries, phase, facts) + _resize_conditions(pod, facts)
+    if generation:
+        ours = [condition | {"observedGeneration": generation} for condition in ours]
+    status["conditions"] = _merged(before.get("conditions", []), ours, now)
     return status
 
 
@@ -183,6 +189,18 @@ def _conditions(pod: Json, entries: list[tuple[Role, Json]], phase: str, facts: 
     return conditions
 
 
+def _resize_conditions(pod: Json, facts: StatusFacts) -> list[Json]:
+    if facts.outcome or facts.resumes:
+        return []
+    conditions = [_condition(_RESIZE_PENDING, True, facts.resize)] if facts.resize else []
+    known = [(facts.report.container(spec["name"]), spec) for _, spec in containers_of(pod)] if facts.report else []
+    if errors := [each.resize_error for each, _ in known if each.resize_error]:
+        conditions.append(_condition(_RESIZING, True, Cause("Error", "; ".join(errors))))
+    elif not facts.resize and any(each.resources not in (None, container_resources(spec)) for each, spec in known):
+        conditions.append(_condition(_RESIZING, True))
+    return conditions
+
+
 def _unready(entries: list[tuple[Role, Json]], phase: str) -> Cause | None:
     if phase in FINAL_PHASES:
         return Cause("PodCompleted" if phase == "Succeeded" else "PodFailed")
@@ -214,4 +232,4 @@ def _merged(before: list[Json], ours: list[Json], now: float) -> list[Json]:
         last = old.pop(condition["type"], {})
         since = last.get("lastTransitionTime") if last.get("status") == condition["status"] else None
         merged.append(condition | {"lastProbeTime": None, "lastTransitionTime": since or timestamp(now)})
-    return [*old.values(), *merged]
+    return [*(each for kind, each in old.items() if kind not in (_RESIZE_PENDING, _RESIZING)), *merged]

@@ -12,10 +12,12 @@ from hpk.core.podspec.ownership import wants_many_users
 from hpk.core.podspec.pod import can_begin, plan_pod, with_gpus
 from hpk.core.podspec.sources import BlockedError, Sources, claim_name, main_container, mounted_volumes, references
 from hpk.core.podspec.support import check_supported, support_warnings
+from hpk.core.request import resize
+from hpk.core.request.admission import admit
 from hpk.core.request.affinity import Hosts, NoNodeError
 from hpk.core.request.job import JobRequest, NodeFacts, job_request
 from hpk.core.request.parallel import parallel_for
-from hpk.core.request.selectors import node_terms, posted_compute_nodes, select
+from hpk.core.request.selectors import compute_nodes, node_terms, posted_compute_nodes, select
 from hpk.core.sync import Planned
 from hpk.images.store import ImageStore
 from hpk.kube.api import ApiError, path_of
@@ -29,11 +31,12 @@ from hpk.kubelet.inputs.tokens import Tokens
 from hpk.kubelet.network.cluster import ClusterNetwork
 from hpk.model.cause import Cause, RefusedError
 from hpk.model.network import NetworkPlan
-from hpk.model.plan import Parallel, Plan
+from hpk.model.plan import Parallel, Plan, Share
 from hpk.model.report import Report
 
 REFUSAL_RETRY = 60  # An address may become free, or the site may change, and no trigger says so.
 _ONE_USER = Cause("OneUser", "this pod has one user: many cannot be had with ranks, or in network.mode cni")
+RESIZE_RETRY = 5  # for room in a pool
 _MakeRequest = Callable[[Hosts], JobRequest]
 
 
@@ -45,6 +48,8 @@ class _Gathered:
     tokens: Tokens
     claims: dict[str, tuple[Json, Json | None]] = field(default_factory=dict)
     request: JobRequest | None = None
+    unchecked: bool = False  # no scheduler has bound the pod, and the kubelet has yet to admit it
+    missing_secrets: list[str] = field(default_factory=list)  # pull secrets, as an Event has named them
     routed: str = ""  # what an Event has said of its partition
     backoff: Backoff = field(default_factory=lambda: Backoff(0.5, 15))
 
@@ -68,13 +73,17 @@ class Planner:
 
     async def plan(self, pod: Json, previous: Plan | None, *, submitted: bool) -> Planned:
         """Once the job is `submitted`, its shape and its network are settled, and the pod is no longer refused."""
+        if not any(each["type"] == "PodScheduled" for each in pod.get("status", {}).get("conditions", ())):
+            self._gathered_for(pod["metadata"]["uid"]).unchecked = True
         namespace = self._deps.informer("namespaces").get("", pod["metadata"]["namespace"])
         # Word of a new Namespace can come after word of its first pod. Its annotations may name the account to charge.
         if not submitted and (namespace is None or "deletionTimestamp" in namespace["metadata"]):
             return Planned()
         defaults = namespace["metadata"].get("annotations", {}) if namespace else {}
         try:
-            return await self._plan(pod, defaults, previous, submitted)
+            if not (submitted and previous) or (granted := resize.as_granted(pod, previous)) is pod:
+                return await self._plan(pod, defaults, previous, submitted)
+            return await self._plan_resized(pod, granted, defaults, previous)
         except RefusedError as refusal:
             return Planned(refusal=refusal.cause, retry_at=time.time() + REFUSAL_RETRY)
         except NoNodeError as error:
@@ -96,11 +105,44 @@ class Planner:
         """Those that have been found or pulled for pods that are not over."""
         return {path for gathered in self._gathered.values() for path in gathered.pulls.files()}
 
+    async def _plan_resized(self, pod: Json, granted: Json, defaults: dict[str, str], previous: Plan) -> Planned:
+        """A pod that cannot have its new resources is planned with those that it was `granted`."""
+        uid, deps = pod["metadata"]["uid"], self._deps
+        try:
+            if previous.parallel:
+                raise RefusedError(resize.INFEASIBLE, "The ranks of a parallel pod cannot be resized")
+            if deps.backend.is_booked(uid):
+                request = job_request(pod, defaults, deps.info.settings, deps.backend.site)
+                deps.backend.rebook(uid, request)
+                self._gathered_for(uid).request, previous = request, replace(previous, share=resize.share_of(request))
+            else:
+                resize.check_fits(pod, granted, previous.share)
+        except (RefusedError, NoNodeError) as error:
+            deferred = isinstance(error, RefusedError) and error.cause.reason == resize.DEFERRED
+            cause = Cause(resize.DEFERRED if deferred else resize.INFEASIBLE, str(error))
+            planned = await self._plan(granted, defaults, previous, True)
+            warnings = (*planned.warnings, Cause(f"Resize{cause.reason}", cause.message))
+            retry_at = min(planned.retry_at, time.time() + RESIZE_RETRY if deferred else math.inf)
+            return replace(planned, resize=cause, warnings=warnings, retry_at=retry_at)
+        return await self._plan(pod, defaults, previous, True)
+
+    async def _admit(self, pod: Json) -> None:
+        """Raises RefusedError, or NoNodeError while the labels that the pod selects are not known."""
+        info, site = self._deps.info, self._deps.backend.site
+        node = await self._deps.api.get(path_of("nodes", name=info.settings.node.name))
+        if any(node_terms(pod["spec"])) and (not node or (info.backend == "slurm" and not site.partitions)):
+            raise NoNodeError("waiting for Slurm to list the compute nodes that the pod selects")
+        if node:
+            admit(pod, node, compute_nodes(site, info.settings))
+
     async def _plan(self, pod: Json, defaults: dict[str, str], previous: Plan | None, submitted: bool) -> Planned:
         info, gathered = self._deps.info, self._gathered_for(pod["metadata"]["uid"])
         settled = previous if submitted else None
         if not settled:
             check_supported(pod, joined=info.joined)
+        if gathered.unchecked and not submitted:
+            await self._admit(pod)
+        gathered.unchecked = False
         labels = None if submitted else await self._node_labels(pod)
 
         def make_request(hosts: Hosts) -> JobRequest:
@@ -118,10 +160,12 @@ class Planner:
         warnings += tuple(
             support_warnings(pod, joined=info.joined, local=info.backend == "local", many_users=many_users)
         )
+        share = Share() if info.backend == "local" else resize.share_of(request)
+        share = settled.share if settled and resize.has_sizes(settled) else share
 
         def make_plan() -> Plan:
             plan, logs = plan_pod(pod, sources, previous), info.settings.pods
-            plan = replace(plan, network=network, parallel=parallel, tools=str(info.tools))
+            plan = replace(plan, network=network, parallel=parallel, share=share, tools=str(info.tools))
             plan = replace(plan, log_size=logs.log_size, log_files=logs.log_files)
             gpus = 0 if request.resources.gpu_limits else request.resources.gpus
             return with_gpus(plan, main_container(pod), gpus) if gpus else plan
@@ -217,7 +261,13 @@ class Planner:
     ) -> Sources:
         namespace = pod["metadata"]["namespace"]
         objects = await self._objects.fetch(pod["metadata"]["uid"], namespace, references(pod))
-        names = (secret.get("name", "") for secret in pod["spec"].get("imagePullSecrets", ()))
+        names = [secret.get("name", "") for secret in pod["spec"].get("imagePullSecrets", ())]
+        missing = [name for name in names if name and ("secrets", name) not in objects]
+        if missing and missing != gathered.missing_secrets:
+            message = f"Unable to retrieve some image pull secrets ({', '.join(missing)})"
+            message += "; attempting to pull the image may not succeed."
+            self._deps.events.emit(pod, "FailedToRetrieveImagePullSecret", message, warning=True)
+        gathered.missing_secrets = missing
         pull_secrets: Sequence[Json] = [objects["secrets", name] for name in names if ("secrets", name) in objects]
         images = await gathered.pulls.images(pod, pull_secrets, previous)
         await self._read_claims(pod, gathered.claims)

@@ -10,7 +10,7 @@ from hpk.base.errors import HpkError
 from hpk.base.records import Json
 from hpk.base.threads import in_thread
 from hpk.core.lifecycle.actions import next_backoff
-from hpk.core.podspec.sources import containers_of
+from hpk.core.podspec.sources import image_users, volume_key
 from hpk.images.errors import InvalidNameError
 from hpk.images.store import ImageStore
 from hpk.kubelet.events import Events
@@ -43,17 +43,18 @@ class Pulls:
         self._lost: dict[str, str] = {}  # by container, the file that was found gone since the last planning
 
     async def images(self, pod: Json, secrets: Sequence[Json], previous: Plan | None) -> dict[str, Image | Cause]:
-        """For each container, its image or why it has none yet. A container keeps its image while the file lasts."""
+        """For each container and image volume, its image or why it has none yet. It is kept while its file lasts."""
         self.retry_at = None
         known = {(c.name, c.image_name): c.image for c in previous.containers} if previous else {}
+        mounted = {volume_key(volume.name): volume.image for volume in previous.volumes} if previous else {}
         found: dict[str, Image | Cause] = {}
-        for _, spec in containers_of(pod):
+        for spec in image_users(pod):
             key = spec["name"], spec["image"]
             if path := self._lost.pop(spec["name"], None):
                 message = f'The file of image "{spec["image"]}" is gone: {path}'
                 self._events.emit(pod, IMAGE_MISSING, message, spec["name"], warning=True)
                 self._pulls[key] = _Pull()
-            kept = None if key in self._pulls else known.get(key)
+            kept = None if key in self._pulls else known.get(key) or mounted.get(spec["name"])
             found[spec["name"]] = kept or await self._image(pod, spec, secrets)
         self.given = {name: image for name, image in found.items() if isinstance(image, Image)}
         return found

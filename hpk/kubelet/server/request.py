@@ -21,6 +21,7 @@ from hpk.link.client import LAST_DELAY
 
 REDIAL_SECONDS = LAST_DELAY + 2  # After a restart of the kubelet, an agent that can reach it is back by then.
 MAX_WEBSOCKET_MESSAGE = 32 << 20  # as on a real kubelet; Python clients send a whole file in one
+MAX_WEBSOCKET_DATA = 32 << 10  # in a message that is sent; some clients take 64 KiB at most, and base64 adds a third
 # The client hangs up first. If the kubelet did, the client's next ping would reset the connection, and with it
 # the output that a slow client has yet to read.
 LINGER_SECONDS = 600
@@ -72,10 +73,15 @@ def _negotiate(request: web.Request, header: str, supported: Collection[str]) ->
     raise failure(web.HTTPForbidden, "Forbidden", f"unable to negotiate protocol: {problem}")
 
 
+def _pieces(data: bytes) -> list[bytes]:
+    return [data[start : start + MAX_WEBSOCKET_DATA] for start in range(0, len(data) or 1, MAX_WEBSOCKET_DATA)]
+
+
 class WebSocket:
     def __init__(self, request: web.Request, supported: Collection[str]) -> None:
         self.protocol = _negotiate(request, "Sec-WebSocket-Protocol", supported)
         self._request = request
+        self._writing = asyncio.Lock()
         self.response = web.WebSocketResponse(
             protocols=[self.protocol], compress=False, max_msg_size=MAX_WEBSOCKET_MESSAGE, timeout=LINGER_SECONDS
         )
@@ -91,8 +97,9 @@ class WebSocket:
         return None
 
     async def send(self, channel: int, data: bytes) -> None:
-        message = channels.pack(self.protocol, channel, data)
-        await (self.response.send_str(message) if isinstance(message, str) else self.response.send_bytes(message))
+        for piece in _pieces(data):
+            message = channels.pack(self.protocol, channel, piece)
+            await (self.response.send_str(message) if isinstance(message, str) else self.response.send_bytes(message))
 
     async def finish(self) -> None:
         await self.response.close()
@@ -105,7 +112,9 @@ class WebSocket:
         return b""
 
     async def write(self, data: bytes) -> None:
-        await self.response.send_bytes(data)
+        async with self._writing:  # The pieces of two frames must not mix.
+            for piece in _pieces(data):
+                await self.response.send_bytes(piece)
 
     async def _message(self) -> bytes | str | None:
         message = await self.response.receive()

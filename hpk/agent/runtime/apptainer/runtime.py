@@ -29,7 +29,7 @@ from hpk.agent.runtime.processes import Child, Children, HelperError, Stdio, sig
 from hpk.agent.runtime.rootfs import Root, runnable_image, unpack
 from hpk.agent.runtime.running import Parts, Runs
 from hpk.agent.runtime.users import environment, find_user
-from hpk.agent.runtime.volumes import PodVolumes
+from hpk.agent.runtime.volumes import PodVolumes, declared_volumes
 from hpk.base import records
 from hpk.base.libc import memfd_create
 from hpk.base.python import python_command
@@ -46,18 +46,19 @@ class ApptainerRuntime:
         self._children, self._volumes = children, volumes
         self._tools = Tools(Path(plan.tools))
         self._apptainer = find_apptainer(self._tools)
-        self._runs = Runs(plan, volumes)
-        self.eviction = self._runs.eviction
         self._starts = itertools.count(1)
         self._shm = (scratch / "run").resolve() / "shm"
         self._shm.mkdir()
         self._shm.chmod(0o1777)
+        self._runs = Runs(plan, volumes, self._shm)
+        self.eviction, self.disks = self._runs.eviction, self._runs.disks
         (scratch / "hostname").write_text(plan.hostname + "\n")
 
     async def prepare(self, plan: Plan) -> None:
         for field, used in (("securityContext.sysctls", plan.sysctls), ("shareProcessNamespace", plan.share_processes)):
             if used:
                 raise NotReadyError("FailedCreatePodSandBox", f"{field} needs user namespaces, which this node lacks")
+        self._runs.plan = plan
         await self._volumes.update(plan.volumes)
 
     async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
@@ -108,6 +109,7 @@ class ApptainerRuntime:
             Bind(str(self._scratch / "hostname"), "/etc/hostname"),
             Bind(str(self._network.hosts), "/etc/hosts"),
             Bind(str(self._network.resolv_conf), "/etc/resolv.conf"),
+            *declared_volumes(container, root),
             *map(self._volumes.resolve, container.mounts),
         ]
         if container.message_path and not container.message_path.startswith("/dev/"):  # /dev is the node's own

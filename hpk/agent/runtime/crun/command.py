@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from hpk.agent.runtime.interface import StartError
 from hpk.agent.runtime.node import linux
+from hpk.agent.runtime.node.memory import oom_score_adjustment
 from hpk.agent.runtime.node.paths import Bind, in_mount_order
 from hpk.agent.runtime.processes import Child, Children, Stdio, signaller, spawn
 from hpk.agent.runtime.users import User
@@ -144,6 +145,7 @@ def oci_process(container: Container, user: User, argv: Sequence[str], env: Mapp
         "user": {"uid": user.uid, "gid": user.gid, "umask": 0o022},
         "capabilities": {"bounding": bounding, "effective": held, "permitted": held},
         "noNewPrivileges": container.security.no_new_privileges,
+        "oomScoreAdj": oom_score_adjustment(container),
     }
 
 
@@ -186,7 +188,6 @@ def oci_configuration(
 def _mounts(binds: Sequence[Bind]) -> list[Json]:
     special = [
         ("/proc", "proc", "nosuid noexec nodev"),
-        ("/sys", "sysfs", "nosuid noexec nodev ro"),
         ("/dev", "tmpfs", "nosuid mode=755 size=65536k"),
         ("/dev/pts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620"),
     ]

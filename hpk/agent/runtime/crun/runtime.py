@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hpk.agent.runtime.crun.command import Crun, oci_configuration, oci_process
+from hpk.agent.runtime.crun.system import SystemFolders
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux, procfs
 from hpk.agent.runtime.node.paths import Bind, make_folder
@@ -18,7 +19,7 @@ from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.rootfs import Root, Roots
 from hpk.agent.runtime.running import Parts, Runs, StartedContainer
 from hpk.agent.runtime.users import TERMINAL, adapt_to_one_user, environment, find_user
-from hpk.agent.runtime.volumes import PodVolumes
+from hpk.agent.runtime.volumes import PodVolumes, declared_volumes
 from hpk.base import libc
 from hpk.base.tasks import TaskSet
 from hpk.base.threads import on_own_thread
@@ -71,13 +72,15 @@ class CrunRuntime:
         tools = Tools(Path(plan.tools))
         self._tasks = TaskSet()
         self._sandbox = Sandbox(plan, self._memory, network)
+        self._system = SystemFolders(self._memory, network.namespace)
         self._roots = Roots(scratch, tools, children)
         self._crun = Crun(tools.program("crun"), self._memory, children, network.spawn)
-        self._runs = Runs(plan, volumes)
-        self.eviction = self._runs.eviction
+        self._runs = Runs(plan, volumes, self._memory / "shm")
+        self.eviction, self.disks = self._runs.eviction, self._runs.disks
         self._starts = itertools.count(1)
 
     async def prepare(self, plan: Plan) -> None:
+        self._runs.plan = plan
         await self._sandbox.set_sysctls()
         await self._volumes.update(plan.volumes)
 
@@ -111,8 +114,7 @@ class CrunRuntime:
         user = find_user(root, container.security, container.image.user)
         make_folder(bundle.folder, self._memory)
         binds = self._sandbox.binds(read_only=container.security.read_only_root)
-        if (user.uid, user.gid) != (0, 0):
-            binds += await self._sandbox.sysfs()
+        binds += declared_volumes(container, root)
         for mount in container.mounts:
             binds.append(Bind(str(bundle.pin(self._volumes.open(mount))), mount.path, mount.read_only))
         if container.message_path:
@@ -137,6 +139,8 @@ class CrunRuntime:
         configuration = oci_configuration(
             container, user, env, root=root, binds=binds, hostname=hostname, namespaces=namespaces
         )
+        await self._system.mount()
+        cgroup = self._system.add_to(configuration, container, self._runs.plan, bundle.folder)
         pid, child = await self._crun.run(bundle.folder.name, bundle.folder, configuration, stdin=container.stdin)
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
@@ -147,7 +151,8 @@ class CrunRuntime:
             # This is put off so that a pod that has just finished reports first, and leaves it to the batch script.
             asyncio.get_running_loop().call_later(_REMOVE_AFTER, lambda: self._tasks.spawn(bundle.remove()))
 
-        return Parts(child, _list_pids(root), execute, remove, bundle.root.message, bundle.root.changes, pid, root=root)
+        message, changes = bundle.root.message, bundle.root.changes
+        return Parts(child, _list_pids(root), execute, remove, message, changes, pid, root=root, cgroup=cgroup)
 
 
 def _list_pids(root: Path) -> Callable[[], list[int]]:
@@ -188,24 +193,6 @@ class Sandbox:
             Bind(str(self._network.hosts), "/etc/hosts"),
             Bind(str(self._network.resolv_conf), "/etc/resolv.conf", read_only),
         ]
-
-    async def sysfs(self) -> list[Bind]:
-        """Mount a /sys that shows the pod's interfaces, which a container in a nested user namespace may not do."""
-        target, namespace = self._folder / "sys", self._network.namespace
-        if not namespace:
-            return []
-
-        def work() -> None:
-            linux.enter(namespace)
-            target.mkdir(exist_ok=True)
-            linux.mount("sysfs", target, "sysfs", _SAFE | linux.MS_RDONLY)
-
-        try:
-            if not os.path.ismount(target):
-                await on_own_thread(work)
-        except OSError:  # The kernel refuses if part of the node's /sys is hidden. crun then binds the node's.
-            return []
-        return [Bind(str(target), "/sys", read_only=True)]
 
     async def set_sysctls(self) -> None:
         if not self._sysctls_set:

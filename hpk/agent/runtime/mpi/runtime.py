@@ -144,7 +144,7 @@ async def _read_image(node: FirstNode, image: Image, flags: Sequence[str], paths
 class ParallelRuntime:
     def __init__(self, parallel: Parallel, node: FirstNode) -> None:
         self._parallel, self._node = parallel, node
-        self.eviction = node.runtime.eviction
+        self.eviction, self.disks = node.runtime.eviction, node.runtime.disks
         self._launcher = LauncherClient(node.scratch)
         self._base = str(node.scratch.parent)
         self._mpi: str | None = None

@@ -1,6 +1,6 @@
 """Memory limits and usage figures, which hpk must work out itself, since it has no cgroup for a container.
 
-A thread samples the processes of the containers that have a limit. What is too brief to be sampled shows in the
+A thread samples the containers' processes, and often if they have a limit. What is too brief to be sampled shows in the
 peak resident size that the kernel reports when the container ends. Address space that is only reserved never counts.
 
 Mapped files are not the container's memory, even where the node keeps them on a tmpfs, unless they lie in /dev/shm or
@@ -22,11 +22,13 @@ from hpk.agent.runtime.node import procfs
 from hpk.agent.runtime.node.paths import in_root
 from hpk.base.frozen import frozen
 from hpk.base.shortage import start_thread_soon
+from hpk.model.plan import Container
 
 KILLED = 128 + signal.SIGKILL
 APPTAINER_PEAK = 128 << 20  # more than Apptainer itself adds to the peak of a container that it starts
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 2.0
+_REFRESH_PAUSE, _LONGEST_REFRESH_PAUSE = 1.0, 10.0  # between the figures that containers are shown
 _CPU_BUDGET = 0.001  # the part of one core that sampling may use
 _EXACT_CPU_BUDGET = 0.01  # the same for exact counts
 _SHARED_MEMORY = ("/dev/zero", "/memfd:", "/SYSV", "[anon_shmem:")  # the kernel's names for what no folder holds
@@ -49,6 +51,10 @@ class Meter:
         self, list_pids: Callable[[], Sequence[int]], limit: int | None, overhead: int, storage: Storage | None = None
     ) -> None:
         self.limit = limit
+        self.files: dict[Path, int] = {}  # by folder in memory, the bytes there that it is charged for
+        self.on_usage: Callable[[float, int], None] | None = None  # hears of new figures, on the watchdog's thread
+        self._highest_limit = limit  # None if it has ever had none
+        self._shown = 0, 0  # the cheap estimate and the exact count, at the last refresh
         self._list_pids = list_pids
         self._overhead = overhead
         self._storage = storage or Storage({})
@@ -62,46 +68,81 @@ class Meter:
     def usage(self) -> tuple[float, int]:
         """Return the CPU seconds and the bytes of memory."""
         pids = self._list_pids()
-        seconds = sum(found.cpu_seconds for pid in pids if (found := procfs.stat(pid)))
-        self._cpu_seconds = max(self._cpu_seconds, seconds)  # An exec's time leaves the sum when it ends.
-        return self._cpu_seconds, sum(map(self._charge, pids))
+        return self._cpu(pids), self._count(pids)
+
+    def activity(self) -> tuple[float, int]:
+        """Return the CPU seconds, and the bytes written to any file."""
+        pids = self._list_pids()
+        return self._cpu(pids), sum(map(procfs.written, pids))
+
+    def set_limit(self, limit: int | None) -> None:
+        self.limit, self._last_bound = limit, 0
+        self._highest_limit = limit and self._highest_limit and max(limit, self._highest_limit)
+
+    def refresh(self) -> None:
+        """Pass on the figures. The costly count is made only if the memory has changed by more than a hundredth."""
+        if self.on_usage:
+            estimate = sum(sum(procfs.resident(pid)) for pid in self._pids) + self._in_files()
+            if abs(estimate - self._shown[0]) > estimate / 100:
+                self._shown = estimate, self._count(self._pids)
+            self.on_usage(self._cpu(self._pids), self._shown[1])
+
+    def holds_too_much(self) -> bool:
+        """Whether its files in memory are over the limit by themselves."""
+        return bool(self.limit and self._in_files() > self.limit)
 
     def is_over(self, *, new_processes: bool) -> bool:
-        assert self.limit
         if new_processes or not self._pids:
             self._pids = self._list_pids()
-        bound = 0
+        if not (limit := self.limit):
+            return False
+        bound = self._in_files()
         for pid in self._pids:
             anonymous, mapped = procfs.resident(pid)
             bound += anonymous + mapped
             self._most_mapped = max(self._most_mapped, mapped)
-            if anonymous > self.limit:
+            if anonymous > limit:
                 return True
         # The sum counts files, and shared pages many times, so it only says when the costly count is worth making.
-        if bound <= self.limit or bound == self._last_bound or time.monotonic() < self._next_count:
+        if bound <= limit or bound == self._last_bound or time.monotonic() < self._next_count:
             return False
         began = time.thread_time()
         # Count twice, since the shared pages of a process that ends during a count may be charged again to others.
-        over = all(sum(map(self._charge, self._pids)) > self.limit for _ in range(2))
+        over = all(self._count(self._pids) > limit for _ in range(2))
         self._next_count = time.monotonic() + (time.thread_time() - began) / _EXACT_CPU_BUDGET
         self._last_bound = bound
         return over
 
     def excess(self, peak: int) -> int:
         """Return how much of the kernel's figure mapped files must explain, if the container kept to its limit."""
-        if not self.limit or self._most_mapped > self.limit / 2:  # It may have mapped still more, unseen.
+        limit = self._highest_limit
+        if not limit or self._most_mapped > limit / 2:  # It may have mapped still more, unseen.
             return 0
-        return max(peak - self._most_mapped - self._overhead - self.limit, 0)
+        return max(peak - self._most_mapped - self._overhead - limit, 0)
 
     def peaked_over(self, peak: int) -> bool:
         """Whether the peak is over the limit even if the container mapped every file that it has. This blocks."""
         excess, sources = self.excess(peak), self._storage.sources
         return excess > 0 and sources is not None and _hold_less(sources, excess, self._began)
 
-    def _charge(self, pid: int) -> int:
+    def _cpu(self, pids: Sequence[int]) -> float:
+        seconds = sum(found.cpu_seconds for pid in pids if (found := procfs.stat(pid)))
+        self._cpu_seconds = max(self._cpu_seconds, seconds)  # An exec's time leaves the sum when it ends.
+        return self._cpu_seconds
+
+    def _in_files(self) -> int:
+        return sum(list(self.files.values()))
+
+    def _count(self, pids: Sequence[int]) -> int:
+        """The files that it has mapped may be those that it is charged for, so only the larger sum counts."""
+        charges = [self._charge(pid) for pid in pids]
+        return sum(own for own, _ in charges) + max(sum(mapped for _, mapped in charges), self._in_files())
+
+    def _charge(self, pid: int) -> tuple[int, int]:
+        """Return the memory that no folder holds, and what it has mapped of the folders that are memory."""
         anonymous, shared = procfs.proportions(pid)
         if not shared:
-            return anonymous
+            return anonymous, 0
         root = Path(f"/proc/{pid}/root")
         try:
             mounts = {
@@ -111,11 +152,15 @@ class Meter:
         except OSError:
             mounts = {}
 
-        def counts(name: str) -> bool:
+        unnamed = in_folders = 0
+        for name, size in procfs.mappings(pid):
             innermost = max((path for path in mounts if f"{name}/".startswith(path)), key=len, default=None)
-            return mounts[innermost] if innermost else name.startswith(_SHARED_MEMORY)
-
-        return anonymous + min(shared, sum(size for name, size in procfs.mappings(pid) if counts(name)))
+            if innermost and mounts[innermost]:
+                in_folders += size
+            elif not innermost and name.startswith(_SHARED_MEMORY):
+                unnamed += size
+        unnamed = min(unnamed, shared)
+        return anonymous + unnamed, min(in_folders, shared - unnamed)
 
 
 def _hold_less(sources: Sequence[Path], size: int, since: float) -> bool:
@@ -144,9 +189,13 @@ def _hold_less(sources: Sequence[Path], size: int, since: float) -> bool:
 
 
 class Watchdog:
-    """Samples meters on a thread, which costs far less than waking the event loop, and ends when none is left."""
+    """Samples meters on a thread, which costs far less than waking the event loop, and ends when none is left.
 
-    def __init__(self) -> None:
+    `before` is called ahead of each round, and told whether that round refreshes the meters.
+    """
+
+    def __init__(self, before: Callable[[bool], None] = lambda refreshing: None) -> None:
+        self._before = before
         self._watched: dict[Meter, Callable[[], object]] = {}
         self._lock = threading.Lock()
         self._running = False
@@ -164,7 +213,7 @@ class Watchdog:
             self._watched.pop(meter, None)
 
     def _run(self) -> None:
-        newest, pause, settled = b"", _SHORTEST_PAUSE, False
+        newest, pause, settled, refresh_at = b"", _SHORTEST_PAUSE, False, 0.0
         while True:
             time.sleep(pause)
             began = time.thread_time()
@@ -176,12 +225,32 @@ class Watchdog:
             previous, newest = newest, procfs.read("/proc/loadavg").rpartition(b" ")[2]
             # A new process may join its container a moment after its birth, so list the processes once more.
             relist, settled = newest != previous or not settled, newest == previous
+            refreshing = time.monotonic() >= refresh_at
+            self._before(refreshing)
             for meter, on_over in watched:
                 if meter.is_over(new_processes=relist):
                     self.forget(meter)
                     on_over()
             cost = time.thread_time() - began
             pause = min(max(cost / _CPU_BUDGET / (10 if relist else 1), _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            if refreshing:
+                for meter, _ in watched:
+                    meter.refresh()
+                cost = time.thread_time() - began - cost
+                refresh_at = time.monotonic() + min(
+                    max(cost / _EXACT_CPU_BUDGET, _REFRESH_PAUSE), _LONGEST_REFRESH_PAUSE
+                )
+            if not any(meter.limit for meter, _ in watched):
+                pause = max(pause, _REFRESH_PAUSE)
+
+
+def oom_score_adjustment(container: Container) -> int:
+    """As a kubelet sets it, except that a user can only raise it, so a Guaranteed container keeps the agent's."""
+    inherited = int(procfs.read("/proc/self/oom_score_adj") or 0)
+    if container.qos == "Guaranteed":
+        return inherited
+    part = 1000 * container.memory_request // (os.sysconf("SC_PHYS_PAGES") * procfs.PAGE)
+    return max(inherited, 1000 if container.qos == "BestEffort" else min(max(1000 - part, 3), 999))
 
 
 class KernelKills:

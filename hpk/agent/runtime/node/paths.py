@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from hpk.base.frozen import frozen
+from hpk.model.messages import Disk
 
 _MAX_LINKS = 40
 
@@ -78,20 +79,37 @@ def _open_or_make(folder: int, name: str, mode: int) -> int:
 
 
 def disk_usage(folder: Path) -> int:
-    """Count the bytes in use below a folder that may be changing."""
-    total, folders = 0, [str(folder)]
+    return _bytes_and_inodes(folder)[0]
+
+
+def measure(folder: Path, *, whole: bool = False, prefix: str = "") -> Disk | None:
+    """Count the names that begin with `prefix`, or the `whole` filesystem, which costs no walk. None if it has gone."""
+    try:
+        found = os.statvfs(folder)
+    except OSError:
+        return None
+    in_all = (found.f_blocks - found.f_bfree) * found.f_frsize, found.f_files - found.f_ffree
+    used, inodes = in_all if whole else _bytes_and_inodes(folder, prefix)
+    size, free = found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize
+    return Disk(used, size, free, inodes, found.f_files, found.f_ffree)
+
+
+def _bytes_and_inodes(folder: Path, prefix: str = "") -> tuple[int, int]:
+    """Count what is in use below a folder that may be changing."""
+    total, inodes, folders = 0, 1, [str(folder)]
     linked: set[int] = set()
     while folders:
         with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
-            for entry in entries:
+            for entry in (each for each in entries if each.name.startswith(prefix)):
                 with contextlib.suppress(FileNotFoundError):
                     found = entry.stat(follow_symlinks=False)
                     total += 0 if found.st_ino in linked else found.st_blocks * 512
+                    inodes += found.st_ino not in linked
                     if stat.S_ISDIR(found.st_mode):
                         folders.append(entry.path)
                     elif found.st_nlink > 1:
                         linked.add(found.st_ino)
-    return total
+    return total, inodes
 
 
 @frozen

@@ -40,6 +40,12 @@ def stat(pid: int) -> Stat | None:
     return Stat(fields[0] == b"Z", int(fields[1]), sum(map(int, fields[11:15])) / _TICKS)
 
 
+def written(pid: int) -> int:
+    """The bytes that it has passed to write calls, with those of the children that it has waited for."""
+    fields = read(f"/proc/{pid}/io").partition(b"wchar:")[2].split()
+    return int(fields[0]) if fields else 0
+
+
 def is_nested(pid: int) -> bool:
     """Whether it is in a PID namespace below that of /proc."""
     return len(read(f"/proc/{pid}/status").partition(b"NSpid:")[2].partition(b"\n")[0].split()) > 1
