@@ -42,11 +42,8 @@ class Builder:
         self._children = asyncio.Semaphore(_CHILDREN)
 
     def key(self, config: bytes) -> str:
-        """The configuration lists the layers' digests, which the conversion checks, so it fixes the whole image.
-
-        The last word sets the file apart from one of an earlier release, in which everything belongs to root.
-        """
-        return f"{hashlib.sha256(config).hexdigest()}-{self._settings.images.compression}-owners"
+        """The configuration lists the layers' digests, which the conversion checks, so it fixes the whole image."""
+        return f"{hashlib.sha256(config).hexdigest()}-{self._settings.images.compression}"
 
     def has(self, key: str) -> bool:
         """Whether the file is there. One that was cut short is deleted, so that it is built again."""

@@ -58,6 +58,10 @@ class Catalog:
     def file(self, key: str) -> Path:
         return self._root / "files" / f"{key}.sif"
 
+    def owners_key(self, path: str) -> str:
+        """Names the form of a file that has owners. No entry leads to it, so `collect` deletes it once it is unused."""
+        return f"{Path(path).stem}-with-owners"
+
     def find(self, reference: Reference) -> StoredImage | None:
         self._check_format()
         entry = self._read(self._entry_path(str(reference)))

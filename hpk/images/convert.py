@@ -10,7 +10,7 @@ from pathlib import Path
 from hpk.base import records
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
-from hpk.images import flatten, sif
+from hpk.images import flatten, owners, sif
 from hpk.images.errors import PullError
 
 _MAX_THREADS = 4  # a login node is shared
@@ -34,7 +34,7 @@ def convert(recipe: Recipe) -> None:
         *(recipe.sqfstar, "-quiet", "-no-progress", "-exit-on-error", "-no-xattrs", "-mem", "128M"),
         *("-comp", recipe.compression, *_COMPRESSION[recipe.compression]),
         *("-processors", str(min(len(os.sched_getaffinity(0)), _MAX_THREADS))),
-        *("-root-uid", "0", "-root-gid", "0"),
+        *owners.PACKER_FLAGS,
         *("-root-mode", f"{tree.root.mode:o}", "-root-time", str(tree.root.mtime)),
         *("-offset", str(sif.SQUASHFS_OFFSET), recipe.output),
     ]
@@ -55,6 +55,7 @@ def convert(recipe: Recipe) -> None:
             said = " ".join(log.read(2000).decode(errors="replace").split())
             raise PullError(f"sqfstar ended with {code}: {said or 'is the disk or quota full, or memory limited?'}")
     sif.finish(Path(recipe.output), recipe.config.encode(), recipe.architecture)
+    owners.set_aside(Path(recipe.output))
 
 
 def main() -> None:

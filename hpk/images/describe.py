@@ -20,7 +20,7 @@ _MAX_SCRIPT, _MAX_VALUE = 2**16, 2**15
 
 
 def converted(path: Path, image_id: str, config: oci.Config) -> Image:
-    return replace(_image(image_id, path, sif.SQUASHFS_OFFSET, config.config, config.architecture), owners=True)
+    return _image(image_id, path, sif.SQUASHFS_OFFSET, config.config, config.architecture)
 
 
 def with_volumes(image: Image) -> Image:

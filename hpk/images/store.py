@@ -7,6 +7,7 @@ kubelet calls `find` on one. `import_file` and `remove` block, since only comman
 import asyncio
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from hpk.base.records import Json
 from hpk.base.threads import in_thread
 from hpk.base.units import format_size
 from hpk.config.settings import Settings
-from hpk.images import credentials, describe, names
+from hpk.images import credentials, describe, names, owners
 from hpk.images.builder import Builder
 from hpk.images.catalog import Catalog, StoredImage
 from hpk.images.errors import InvalidNameError, PullError
@@ -81,6 +82,19 @@ class ImageStore:
                 task.add_done_callback(lambda task: self._pulls.pop(request).cancelled() or task.exception())
             return await asyncio.shield(self._pulls[request])
 
+    async def with_owners(self, image: Image) -> Image:
+        """The form for a pod with many users. An image whose owners are not known comes back as it is."""
+        source, key = Path(image.path), self.catalog.owners_key(image.path)
+        with _explained(f"cannot store {image.id} with its owners"):
+            table = await in_thread(owners.true_table, source) if source == self.catalog.file(source.stem) else None
+            if not (table and any(table)):
+                return replace(image, owners=bool(table))
+            async with self.catalog.workshop(key) as workshop:
+                if not await in_thread(self._builder.has, key):
+                    await in_thread(owners.copy_with, table, source, workshop / "draft.sif")
+                    await in_thread(self.catalog.publish, workshop / "draft.sif", key)
+        return replace(image, path=str(self.catalog.file(key)), owners=True)
+
     def progress(self, name: str) -> Progress | None:
         """How far the running pull of `name` is, once it has begun to download."""
         with contextlib.suppress(InvalidNameError):
@@ -100,7 +114,9 @@ class ImageStore:
         self.catalog.forget(entry)
         needed = {*in_use, *(other.image.path for other in self.catalog.entries())}
         if entry.image.path not in needed:
-            self.catalog.delete(entry.image.path)
+            forms = {entry.image.path, str(self.catalog.file(self.catalog.owners_key(entry.image.path)))}
+            for path in forms - needed:
+                self.catalog.delete(path)
         return entry
 
     async def collect(self, in_use: set[str]) -> None:

@@ -41,10 +41,17 @@ class Pulls:
         self.given: dict[str, Image] = {}  # by container, as of the last planning
         self._pulls: dict[tuple[str, str], _Pull] = {}
         self._lost: dict[str, str] = {}  # by container, the file that was found gone since the last planning
+        self._owners = False
 
-    async def images(self, pod: Json, secrets: Sequence[Json], previous: Plan | None) -> dict[str, Image | Cause]:
+    async def images(
+        self, pod: Json, secrets: Sequence[Json], previous: Plan | None, *, owners: bool = False
+    ) -> dict[str, Image | Cause]:
         """For each container and image volume, its image or why it has none yet. It is kept while its file lasts."""
         self.retry_at = None
+        if owners != self._owners:  # A pod with many users needs another form of each image.
+            self.cancel()
+            self._pulls, self._owners = {}, owners
+        previous = previous if previous and previous.many_users == owners else None
         known = {(c.name, c.image_name): c.image for c in previous.containers} if previous else {}
         mounted = {volume_key(volume.name): volume.image for volume in previous.volumes} if previous else {}
         found: dict[str, Image | Cause] = {}
@@ -97,7 +104,10 @@ class Pulls:
             self._fail(pod, spec, pull, error)
             return
         if image:
-            pull.result = image
+            if self._owners:
+                pull.task = asyncio.create_task(self._pull(pod, spec, pull, image))
+            else:
+                pull.result = image
             self._events.emit(pod, "Pulled", f'Container image "{name}" already present on machine', spec["name"])
         elif policy == "Never":
             message = f'Container image "{name}" is not present with pull policy of Never'
@@ -109,17 +119,19 @@ class Pulls:
             self._events.emit(pod, "Pulling", f'Pulling image "{name}"', spec["name"])
             pull.task = asyncio.create_task(self._pull(pod, spec, pull))
 
-    async def _pull(self, pod: Json, spec: Json, pull: _Pull) -> None:
+    async def _pull(self, pod: Json, spec: Json, pull: _Pull, stored: Image | None = None) -> None:
         began = time.monotonic()
         try:
-            pull.result = await self._store.pull(spec["image"], pull.secrets)
+            image = stored or await self._store.pull(spec["image"], pull.secrets)
+            pull.result = await self._store.with_owners(image) if self._owners else image
         except Exception as error:
             if not isinstance(error, HpkError | OSError):
                 log.exception("pulling %s", spec["image"])
             self._fail(pod, spec, pull, error)
         else:
             message = f'Successfully pulled image "{spec["image"]}" in {time.monotonic() - began:.3f}s'
-            self._events.emit(pod, "Pulled", message, spec["name"])
+            if not stored:
+                self._events.emit(pod, "Pulled", message, spec["name"])
         pull.task = None
         self._on_end()
 
