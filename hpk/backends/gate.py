@@ -62,7 +62,7 @@ class Gate:
             if owner and now() < owner.until:
                 self._ledger.bar(entry, owner.cause)
                 continue
-            if owner:
+            if owner and not (entry.request and entry.request.gang):  # A gang's members can only start together.
                 owner.let_one_through(now())
             self._ledger.bar(entry, None)
         if not owner or not pods:

@@ -38,6 +38,9 @@ class Backend(Protocol):
         stores the plan, or raises OSError. Until then the folder need not exist.
         """
 
+    def disband(self, group: str) -> None:
+        """No more pods will come to this gang, so its job need not wait for any."""
+
     def job(self, uid: str) -> Job | None:
         """None if no job was ever wanted. While a record cannot be read after a restart, the job counts as queued."""
 

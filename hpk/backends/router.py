@@ -15,6 +15,7 @@ from hpk.backends.ledger import Entry, Ledger
 from hpk.backends.line import WaitingLine
 from hpk.backends.pools.allocation import EnclosingJob
 from hpk.backends.pools.files import is_pool
+from hpk.backends.pools.gangs import Gangs
 from hpk.backends.pools.manager import PoolManager
 from hpk.backends.pools.packer import Packer
 from hpk.backends.pools.pool import PoolSource
@@ -72,6 +73,8 @@ class Router:
         )
         self._packer = Packer(info.settings, self._manager, ledger, line, lambda: self.site)
         self._manager.owners[packing.OWNER] = self._packer
+        self._gangs = Gangs(folder, info.settings.pools, self._manager, ledger, line, lambda: self.site)
+        self._manager.owners["gang"] = self._gangs
         self._enclosing = EnclosingJob(allocation, slurm, ledger, line) if allocation else None
         self._source: PoolSource = self._enclosing or self._manager
         self._steps = Steps(folder, info, slurm, ledger, line, self._source, gate.avoided)
@@ -130,7 +133,11 @@ class Router:
             self._gate.admit(entry, request.owner)
         if entry.request != request and (cause := entry.record.job.cause) and cause.reason == REFUSED:
             self.poll_soon(uid)  # The poll replaces a job that can never start.
+        self._gangs.note(entry, request)
         self._ledger.ensure(entry, request, persist=persist, prepare=prepare)
+
+    def disband(self, group: str) -> None:
+        self._gangs.disband(group)
 
     def job(self, uid: str) -> Job | None:
         entry = self._ledger.entries.get(uid)

@@ -190,6 +190,8 @@ class PoolSettings(Section):
     """The sbatch flags of each pool that starts by itself."""
     auto_max: int = Field(default=4, ge=1)
     """The most pools that start by themselves."""
+    gang_wait: Duration = 120
+    """How long a [gang](gangs.md) keeps its job after its last pod has ended, if a controller may replace that pod."""
 
 
 def _lines(value: object) -> object:

@@ -1,11 +1,13 @@
 """What an allocation holds, and what of it is booked. No I/O and no clock."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from hpk.base.frozen import frozen
 from hpk.base.units import parse_time
+from hpk.core.request.gangs import Seating, slot_nodes
 from hpk.core.request.job import JobRequest, Predecessor, warning_lead
 from hpk.model.hostlist import expand_hosts
 
@@ -36,10 +38,13 @@ class Need:
     only: tuple[str, ...] = ()  # the nodes to keep to, if any
     avoid: tuple[str, ...] = ()
     packed: tuple[int, int] | None = None  # the millicores and the memory that count in a packed pool
+    place: str = ""  # in its gang
 
     @classmethod
     def of(cls, request: JobRequest) -> "Need":
         asked = request.resources
+        if request.gang:
+            return cls(1000 * asked.cpus, asked.memory, asked.gpus, 1, 0, place=request.gang.place)
         nodes = min(asked.nodes, asked.tasks) if asked.nodes_are_fixed else 0
         millicores = asked.pool_millicores or _DEFAULT_MILLICORES
         hosts = request.only_hosts, request.avoid_hosts
@@ -136,3 +141,28 @@ def place(need: Need, free: Iterable[Booking], whole: Iterable[Booking]) -> tupl
         for node, count in zip(nodes, counts, strict=True)
         if count
     )
+
+
+def seat_bookings(seating: Seating, nodes: Sequence[Booking]) -> dict[str, list[Booking]]:
+    """What a gang's job holds for each place. It follows from these two alone, so a restart changes no pod's seat."""
+    chosen = slot_nodes(seating, [(node.millicores // 1000, node.memory) for node in nodes])
+    given: Counter[str] = Counter()  # GPUs, by node
+    seats: dict[str, list[Booking]] = {}
+    for seat in seating.seats:
+        node = nodes[chosen[seat.slot]].node
+        gpus = tuple(range(given[node], given[node] + seat.gpus))
+        given[node] += seat.gpus
+        seats.setdefault(seat.place, []).append(Booking(node, 1000 * seat.cpus, seat.memory, gpus))
+    return seats
+
+
+def free_seat(need: Need, seats: dict[str, list[Booking]], booked: Iterable[Booking]) -> tuple[Booking, ...]:
+    """The smallest that is free for the need's place, or none. Like seats on one node can stand in for each other."""
+    left = Counter(seat for each in seats.values() for seat in each) - Counter(booked)
+    fitting = (
+        seat
+        for seat in seats.get(need.place, ())
+        if seat in left and seat.millicores >= need.millicores and seat.memory >= need.memory
+        if len(seat.gpus) >= need.gpus
+    )
+    return tuple(sorted(fitting, key=lambda seat: (len(seat.gpus), seat.millicores, seat.memory))[:1])

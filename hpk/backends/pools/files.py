@@ -5,6 +5,7 @@ import re
 
 from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError
+from hpk.core.request.gangs import Seating
 from hpk.model.flags import Flags
 from hpk.model.job import Job
 from hpk.slurm.allocation import Allocation
@@ -24,6 +25,7 @@ class PoolSpec:
     # The rest is for a pool that hpk owns.
     group: str = ""  # It takes only the pods of this group.
     linger: int = 0  # seconds for which it stays without pods
+    seating: Seating | None = None  # if it is a gang's
 
 
 @frozen

@@ -26,12 +26,13 @@ from hpk.base.tasks import Alarm, now
 from hpk.base.threads import in_thread
 from hpk.config.settings import Settings
 from hpk.core.request import sizes
+from hpk.core.request.gangs import Seating
 from hpk.core.request.job import JobRequest, plain_request, pool_request
 from hpk.model.cause import Cause
 from hpk.model.flags import Flags, parse_flags
 from hpk.model.job import Job
 from hpk.model.site import Site
-from hpk.slurm.allocation import Allocation, Booking, Need
+from hpk.slurm.allocation import Allocation, Booking, Need, free_seat, seat_bookings
 from hpk.slurm.client import Slurm
 from hpk.slurm.replies import Row
 from hpk.state.files import read_record, write_atomically, write_record
@@ -54,9 +55,16 @@ class ManagedPool(Pool):
     has_begun: bool = False  # whether its script has been seen to take the lock
 
     def place(self, need: Need, booked: Iterable[Booking]) -> tuple[Booking, ...]:
+        if self.spec.seating and self.allocation:
+            return free_seat(need, self._seats, booked)
         if self.spec.group and need.packed:
             need = replace(need, millicores=need.packed[0], memory=need.packed[1])
         return super().place(need, booked)
+
+    @functools.cached_property
+    def _seats(self) -> dict[str, list[Booking]]:
+        assert self.spec.seating and self.allocation
+        return seat_bookings(self.spec.seating, self.allocation.nodes)
 
 
 class PoolManager:
@@ -119,10 +127,12 @@ class PoolManager:
         """With those that ended in the last few minutes."""
         return [pool for pool in self.pools.values() if pool.spec.group == group]
 
-    def open_pool(self, stem: str, flags: Flags, group: str, linger: int) -> ManagedPool:
+    def open_pool(
+        self, stem: str, flags: Flags, group: str, linger: int, seating: Seating | None = None
+    ) -> ManagedPool:
         """Start a pool for the group. Neither the settings nor a route add to the flags."""
         name = files.free_name(stem, [pool.name for pool in self.pools.values() if not pool.over])
-        spec = PoolSpec(name, flags, group=group, linger=linger)
+        spec = PoolSpec(name, flags, group=group, linger=linger, seating=seating)
         return self._take_up(files.new_pool_folder(self._folder, name), spec, None, None)
 
     def close(self, pool: ManagedPool) -> None:

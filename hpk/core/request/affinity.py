@@ -46,7 +46,7 @@ def hosts_for(pod: Json, neighbours: Iterable[Neighbour], labels_of: NamespaceLa
     avoid: set[str] = set()
     has_company = False
     for other in neighbours:
-        if _repels(pod, other.pod, labels_of) or _repels(other.pod, pod, labels_of):
+        if repels(pod, other.pod, labels_of) or repels(other.pod, pod, labels_of):
             if not other.hosts:
                 raise NoNodeError(_WAITING.format("anti-affinity"))
             avoid |= other.hosts
@@ -68,7 +68,7 @@ def attracts(pod: Json, other: Json, labels_of: NamespaceLabels | None) -> bool:
     return bool(terms) and all(_matches(term, pod, other, labels_of) for term in terms)
 
 
-def _repels(pod: Json, other: Json, labels_of: NamespaceLabels) -> bool:
+def repels(pod: Json, other: Json, labels_of: NamespaceLabels) -> bool:
     return any(_matches(term, pod, other, labels_of) for term in required_terms(pod, "podAntiAffinity"))
 
 

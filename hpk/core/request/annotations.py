@@ -13,6 +13,7 @@ _ONE_FLAG = ("partition", "account", "qos", "time", "constraint")
 _NAMES = (
     "flags",
     *_ONE_FLAG,
+    "gang",
     "mpi-flags",
     "mpiexec-flags",
     "launch",

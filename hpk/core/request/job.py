@@ -62,6 +62,18 @@ class Predecessor:
 
 
 @frozen
+class Gang:
+    """The pods with which a pod shares one job, and its own place among them."""
+
+    title: str  # for messages
+    places: tuple[str, ...]  # as in a `Group`
+    place: str
+    late: dict[str, "JobRequest"] = field(default_factory=dict)  # for the places whose pods come once others run
+    apart: bool = False  # The pod repels its own kind.
+    together: bool = False  # The pod must be on one node with other members.
+
+
+@frozen
 class JobRequest:
     name: str
     flags: Flags = field(default_factory=dict)  # all but those for time, which `timed_flags` adds
@@ -83,6 +95,7 @@ class JobRequest:
     only_hosts: tuple[str, ...] = ()  # the nodes that the pod must keep to, if any; the flags say the same
     avoid_hosts: tuple[str, ...] = ()  # and those that it must keep away from
     group: str = ""  # Pods of one group share pools that hpk owns. The part before the first dot names their owner.
+    gang: Gang | None = None
     continues: bool = False  # The pod goes on in another job at a time limit.
     after: Predecessor | None = None
     packing: Packing | None = None

@@ -1,10 +1,10 @@
 """Knows on which compute nodes the pods are, for pod affinity, and wakes the pods that wait for others."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from hpk.base.records import Json
-from hpk.core.request.affinity import Hosts, Neighbour, hosts_for, required_terms
+from hpk.core.request.affinity import Hosts, Neighbour, attracts, hosts_for, required_terms
 from hpk.core.request.job import JobRequest
 from hpk.core.request.parallel import is_parallel
 from hpk.kubelet.dependencies import Dependencies
@@ -16,8 +16,9 @@ CHECKS = 10  # waiting pods in one round, since each check walks over all pods
 
 
 class Neighbours:
-    def __init__(self, deps: Dependencies) -> None:
-        self._deps = deps
+    def __init__(self, deps: Dependencies, mates: Callable[[str], Collection[str]]) -> None:
+        """`mates` gives the members of a pod's gang. The gang's one job sees to their affinity to each other."""
+        self._deps, self._mates = deps, mates
         self._repelling: set[str] = set()  # pods with an anti-affinity, which binds the other pods too
         self._admitted: dict[str, JobRequest] = {}
         self._waiting: dict[str, Callable[[], bool]] = {}  # each with a test of whether to plan it again
@@ -32,7 +33,11 @@ class Neighbours:
             return Hosts()
         has_rules = required_terms(pod, "podAffinity") or required_terms(pod, "podAntiAffinity")
         uids = self._deps.known if has_rules else self._repelling
-        return hosts_for(pod, self._neighbours(uids, pod["metadata"]["uid"]), self._labels_of)
+        mates = self._mates(pod["metadata"]["uid"]) if uids else ()
+        if has_rules and any(attracts(pod, self._deps.known[uid].pod, None) for uid in mates):
+            pod = pod | {"spec": pod["spec"] | {"affinity": pod["spec"]["affinity"] | {"podAffinity": {}}}}
+        others = (uid for uid in uids if uid not in mates)
+        return hosts_for(pod, self._neighbours(others, pod["metadata"]["uid"]), self._labels_of)
 
     def admit(self, uid: str, request: JobRequest) -> None:
         """The pod is about to get a job."""

@@ -15,6 +15,7 @@ from hpk.core.podspec.support import check_supported, support_warnings
 from hpk.core.request import resize
 from hpk.core.request.admission import admit
 from hpk.core.request.affinity import Hosts, NoNodeError
+from hpk.core.request.gangs import INCOMPLETE
 from hpk.core.request.job import JobRequest, NodeFacts, job_request
 from hpk.core.request.parallel import parallel_for
 from hpk.core.request.selectors import compute_nodes, node_terms, posted_compute_nodes, select
@@ -23,6 +24,7 @@ from hpk.images.store import ImageStore
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.inputs import triggers
+from hpk.kubelet.inputs.groups import Groups, NoPodGroupError
 from hpk.kubelet.inputs.neighbours import Neighbours
 from hpk.kubelet.inputs.objects import Objects
 from hpk.kubelet.inputs.pulls import PULLING, Pulls
@@ -57,7 +59,8 @@ class _Gathered:
 class Planner:
     def __init__(self, deps: Dependencies, images: ImageStore, network: ClusterNetwork) -> None:
         self._deps, self._images, self._network = deps, images, network
-        self._objects, self._neighbours = Objects(deps), Neighbours(deps)
+        self._objects, self._groups = Objects(deps), Groups(deps)
+        self._neighbours = Neighbours(deps, self._groups.mates)
         self._gathered: dict[str, _Gathered] = {}
         self._services: dict[str, dict[str, Json]] = {}  # by namespace and name
         self._purges = PurgeWatch(deps, lambda: {uid: each.pulls for uid, each in self._gathered.items()})
@@ -66,6 +69,7 @@ class Planner:
         self._deps.informer("services").listen(self._on_service)
         triggers.watch(self._deps)
         self._neighbours.start()
+        self._groups.start()
         self._deps.spawn(self._purges.run())
         await self._network.start()
         for watched in triggers.WATCHED:
@@ -148,9 +152,15 @@ class Planner:
         def make_request(hosts: Hosts) -> JobRequest:
             return job_request(pod, defaults, info.settings, self._deps.backend.site, NodeFacts(labels, hosts))
 
+        def for_template(future: Json) -> JobRequest:
+            return job_request(future, defaults, info.settings, self._deps.backend.site)
+
         if not (submitted and gathered.request):
             gathered.request = self._job_request(pod, make_request, submitted)
-        request = gathered.request
+        try:
+            request = await self._groups.with_gang(pod, gathered.request, for_template, submitted=submitted)
+        except NoPodGroupError as error:
+            return Planned(problem=Cause(INCOMPLETE, str(error)), retry_at=time.time() + gathered.backoff.next())
         parallel = settled.parallel if settled else parallel_for(pod, request)
         network = self._network_plan(pod, parallel, settled)
         many_users = settled.many_users if settled else wants_many_users(pod, defaults, "one")
@@ -183,7 +193,8 @@ class Planner:
         retry_at = min(gathered.pulls.retry_at or math.inf, gathered.tokens.renew_at or math.inf)
         if not submitted and (ready or self._deps.backend.job(pod["metadata"]["uid"])):
             try:
-                request = gathered.request = self._among_neighbours(pod, request, make_request)
+                gathered.request = self._among_neighbours(pod, gathered.request, make_request)
+                request = replace(gathered.request, group=request.group, gang=request.gang)
             except NoNodeError as error:
                 self._neighbours.hold(
                     pod["metadata"]["uid"], functools.partial(self._has_news, pod, make_request, str(error))

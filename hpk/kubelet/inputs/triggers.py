@@ -12,6 +12,7 @@ from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.core.podspec.sources import containers_of, reads_own_annotations
 from hpk.core.request.annotations import JOB_ID
+from hpk.core.request.gangs import SPLIT
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.model.job import Job
 
@@ -25,7 +26,12 @@ def pod_changed(old: Json, new: Json) -> bool:
 
 
 def job_changed(old: Job | None, new: Job | None) -> bool:
-    """The job can be asked for anew, and what it is asked with may have changed while it could not."""
+    """The job can be asked for anew, and what it is asked with may have changed while it could not.
+
+    Or the pod's gang has no room for it, and it must ask for a job of its own.
+    """
+    if new and new.cause and new.cause.reason == SPLIT:
+        return True
     return new is not None and is_settled(old) and not is_settled(new)
 
 
