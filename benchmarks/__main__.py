@@ -12,7 +12,9 @@ from benchmarks.cluster import FOLDER
 BENCHMARKS = {
     "up": "start:up",
     "job": "start:job",
-    "pool": "start:pool",
+    "pool": "pools:start",
+    "pool-tasks": "pools:tasks",
+    "pool-scale": "pools:scale",
     "run": "start:run",
     "throughput": "overhead:throughput",
     "idle": "overhead:idle",

@@ -28,6 +28,27 @@ def core_percent(pids: list[int], seconds: float) -> float:
     return (cpu_seconds(pids) - before) / seconds * 100
 
 
+def wait_until_quiet(pids: list[int]) -> None:
+    """Until those processes have used almost no CPU for a second."""
+    for _ in range(300):
+        if core_percent(pids, 1) < 2:
+            return
+
+
+def machine_cpu_seconds() -> float:
+    user, nice, system, _idle, _waiting, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + sum(interrupts)) / os.sysconf("SC_CLK_TCK")
+
+
+def own_tasks() -> int:
+    """The processes and threads of this user on this node, which is what `ulimit -u` counts."""
+    count = 0
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            count += len(os.listdir(process / "task")) if process.stat().st_uid == os.getuid() else 0
+    return count
+
+
 def _stat(pid: int) -> list[str]:
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 

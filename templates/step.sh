@@ -1,9 +1,10 @@
-#!/bin/bash
-# Starts a pod's script as a step of an allocation that other pods share. Usage: step.sh SCRIPT
-export HPK_JOB_ID=$SLURM_JOB_ID.$SLURM_STEP_ID
+#!/usr/bin/env bash
+set +o errexit +o nounset
+# Starts a pod's script in an allocation that other pods share. Usage: step.sh SCRIPT
+export HPK_JOB_ID=${HPK_JOB_ID:-$SLURM_JOB_ID.$SLURM_STEP_ID}
 
-# Steps overlap, so Slurm shows this one all the job's GPUs on the node. HPK_STEP_GPUS has the places of its own.
-for name in ${HPK_STEP_GPUS:+CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL SLURM_STEP_GPUS}; do
+# Pods overlap, so Slurm shows this one all the job's GPUs on the node. HPK_STEP_GPUS has the places of its own.
+for name in ${HPK_STEP_GPUS:+CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL SLURM_STEP_GPUS SLURM_JOB_GPUS}; do
     [[ ${!name} ]] || continue
     IFS=, read -ra all <<<"${!name}"
     own=

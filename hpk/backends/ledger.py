@@ -146,7 +146,7 @@ class Ledger:
             return
         if record.job.phase == "held" and not entry.starting:
             record = replace(record, job=Job("ended") if record.ending else record.job, pool="", bookings=())
-            record = replace(record, steered=False, relayed=False)
+            record = replace(record, steered=False, ticket="", forked=False)
         old, entry.record = entry.record, record
         self._index(entry, old)
         if not _may_start(record.job):

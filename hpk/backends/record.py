@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +9,7 @@ from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError, stored_as
 from hpk.model.job import Job
 from hpk.slurm.allocation import Booking
-from hpk.state.files import read_record, write_record
+from hpk.state.files import read_record, read_tail, write_record
 from hpk.state.layout import PodFolder
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,8 @@ class JobRecord:
     saved: bool = False  # If the job vanishes now, it was not lost in a crash of slurmctld.
     replacing: bool = False  # The job can never start, and is being cancelled in favour of a newer request.
     steered: bool = False  # hpk has excluded failing nodes from it.
-    relayed: bool = False  # It is a step that its pool's own job started.
+    ticket: str = ""  # names its launch by a pool's runner
+    forked: bool = False  # It runs in a pool, and Slurm knows no step of it.
     node_gpus: int = 0  # what a job asked for on each of its nodes
     pool: str = ""  # the key of the pool in which it is a step
     bookings: tuple[Booking, ...] = stored_as("shares", ())
@@ -81,25 +81,12 @@ def store_job(folder: PodFolder, record: JobRecord | None) -> None:
 
 def read_traces(folder: PodFolder, *, ended: bool = False) -> Traces:
     """Reads only the lock, unless the job has `ended`. Raises OSError."""
-    holder = (_tail(folder.lock) or "").strip()
-    return Traces(holder, _tail(folder.output), modified_at(folder.exit)) if ended else Traces(holder)
-
-
-def launch_status(folder: PodFolder) -> int | None:
-    """The exit status of the srun that a pool's job ran for the pod, once there is one. Raises OSError."""
-    text = (_tail(folder.launched) or "").strip()
-    return int(text) if text.isdecimal() else None
+    holder = (read_tail(folder.lock) or "").strip()
+    return Traces(holder, read_tail(folder.output), modified_at(folder.exit)) if ended else Traces(holder)
 
 
 def modified_at(path: Path) -> float | None:
     """None only if the file certainly does not exist. Raises OSError."""
     with contextlib.suppress(FileNotFoundError):
         return path.stat().st_mtime
-    return None
-
-
-def _tail(path: Path) -> str | None:
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(os.fstat(file.fileno()).st_size - 16384, 0))
-        return file.read().decode(errors="replace")
     return None

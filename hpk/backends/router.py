@@ -15,11 +15,13 @@ from hpk.backends.ledger import Entry, Ledger
 from hpk.backends.line import WaitingLine
 from hpk.backends.pools.allocation import EnclosingJob
 from hpk.backends.pools.files import is_pool
+from hpk.backends.pools.follow import Follower
 from hpk.backends.pools.gangs import Gangs
 from hpk.backends.pools.manager import PoolManager
 from hpk.backends.pools.packer import Packer
 from hpk.backends.pools.pool import PoolSource
 from hpk.backends.pools.resize import rebook
+from hpk.backends.pools.runners import Links
 from hpk.backends.pools.steps import Steps
 from hpk.backends.record import JobRecord, load_job
 from hpk.base.errors import HpkError
@@ -44,7 +46,12 @@ class Router:
     """A Slurm cluster has jobs and steps, a local cluster only jobs, and one that runs inside a job only steps."""
 
     def __init__(
-        self, folder: ClusterFolder, info: ClusterInfo, on_change: Callable[[str], None], run: Runner | None = None
+        self,
+        folder: ClusterFolder,
+        info: ClusterInfo,
+        on_change: Callable[[str], None],
+        links: Links,
+        run: Runner | None = None,
     ) -> None:
         allocation = _enclosing_job_id() if info.backend == "allocation" else ""
         slurm = open_client(info.settings.slurm, run=run, inside=bool(allocation))
@@ -77,7 +84,8 @@ class Router:
         self._manager.owners["gang"] = self._gangs
         self._enclosing = EnclosingJob(allocation, slurm, ledger, line) if allocation else None
         self._source: PoolSource = self._enclosing or self._manager
-        self._steps = Steps(folder, info, slurm, ledger, line, self._source, gate.avoided)
+        follower = Follower(folder, info, slurm, ledger, self._source.pools, links, self.poll_soon)
+        self._steps = Steps(ledger, line, self._source, follower, gate.avoided)
         self._has_jobs, self._has_steps = not allocation, info.backend != "local"
 
     @property

@@ -2,9 +2,11 @@
 
 import errno
 import functools
+import hashlib
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -17,6 +19,7 @@ from hpk.core.request.job import JobRequest
 from hpk.core.request.parallel import is_parallel
 from hpk.model.plan import Plan
 from hpk.slurm import srun
+from hpk.slurm.allocation import Allocation
 from hpk.state.bundles import current_bundle
 from hpk.state.files import read_record, write_atomically
 from hpk.state.layout import PodFolder, PoolFolder
@@ -32,9 +35,8 @@ class Shell(str):
 def write_job(folder: PodFolder, info: ClusterInfo, request: JobRequest, record: JobRecord) -> bool:
     """Write all that must be on disk before sbatch or srun runs. Blocks, and raises OSError or HpkError."""
     if isinstance(folder, PoolFolder):
-        script = f"#!/bin/bash\npool={_quoted(folder.root)} patience={info.settings.pools.idle + 90}\n"
-        script += f"census={_quoted(srun.CENSUS)}\neverywhere=(srun {_quoted(srun.everywhere(info.settings.slurm))})\n"
-        script += (PACKAGE / "templates/pool.sh").read_text()
+        write_runners(folder, info)
+        script = folder.runners.read_text()
     else:
         script = render(folder, info, request, step=bool(record.pool), bundle=current_bundle(folder.cluster))
     write_atomically(folder.script, script.encode(), mode=0o700)
@@ -42,10 +44,70 @@ def write_job(folder: PodFolder, info: ClusterInfo, request: JobRequest, record:
     return True
 
 
+def write_runners(
+    folder: PoolFolder,
+    info: ClusterInfo,
+    host: Allocation | None = None,
+    cluster_flags: Sequence[str] = (),
+    *,
+    ends_idle: bool = True,
+) -> None:
+    """`host` is the job that gets the runners, if that is not the one whose batch script this is."""
+    values = {
+        "cluster": folder.cluster.root,
+        "pool": folder.root,
+        "patience": info.settings.pools.idle + 90 if ends_idle else 0,
+    }
+    arrays = {
+        "runner": python_command("hpk.agent.runner.main", current_bundle(folder.cluster)),
+        "srun": ["srun", *([*cluster_flags, f"--jobid={host.job_id}"] if host else []), *srun.for_runner()],
+        "nodes": [each.node for each in host.nodes] if host else [],
+    }
+    lines = [
+        "#!/usr/bin/env bash",
+        "set +o errexit +o nounset +o noclobber +o noglob +o pipefail; export -n SHELLOPTS BASHOPTS",
+        *(f"{name}={_quoted(value)}" for name, value in values.items()),
+        *(f"{name}=({_quoted(words)})" for name, words in arrays.items()),
+        (PACKAGE / "templates/runners.sh").read_text(),
+    ]
+    write_atomically(folder.runners, "\n".join(lines).encode(errors="surrogateescape"))
+    folder.nodes.mkdir(mode=0o700, exist_ok=True)
+
+
+def write_forker(folder: PoolFolder, info: ClusterInfo) -> Path:
+    """The script is named for its text, by which a runner knows that its forker is out of date."""
+    bundle = current_bundle(folder.cluster)
+    values = _values(info, "", step=True, bundle=bundle) | {
+        "pod_folder": Shell('"$1"'),
+        "agent": python_command("hpk.agent.runner.forker", bundle),
+    }
+    text = _environment().get_template("forker.sh.j2").render(values).encode()
+    path = folder.root / f"forker-{hashlib.sha256(text).hexdigest()[:12]}.sh"
+    if not path.exists():
+        write_atomically(path, text)
+    return path
+
+
 def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: bool, bundle: Path | None = None) -> str:
     """`step` is for a pod in a pool or an allocation. Raises HpkError if the site's template is faulty."""
+    settings, cni = info.settings.runtime, _cni_network(folder) if info.settings.network.cni else ""
+    values = _values(info, cni, step=step, bundle=bundle) | {
+        "pod_folder": folder.root,
+        "job": request,
+        "launcher": python_command("hpk.agent.runtime.mpi.launcher", bundle) if is_parallel(request) else [],
+    }
+    try:
+        return _template(settings.template).render(values)
+    except (jinja2.TemplateError, OSError, TypeError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO):
+            raise  # The filesystem is at fault and not the template, so the pod must wait rather than fail.
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise HpkError(f"cannot use runtime.template ({settings.template}{line}): {error}") from error
+
+
+def _values(info: ClusterInfo, cni: str, *, step: bool, bundle: Path | None) -> dict[str, object]:
+    """Those that do not depend on the pod."""
     settings, tools = info.settings.runtime, Tools(info.tools)
-    cni = _cni_network(folder) if info.settings.network.cni else ""
     parent = "apptainer" if cni else settings.parent
     if parent == "auto":
         parent = "unshare" if step else "apptainer"
@@ -54,9 +116,7 @@ def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: b
         environment = Shell('LD_LIBRARY_PATH="$HPK_LIBRARY_PATH"')
     else:
         environment = Shell(f'PATH={shlex.quote(str(tools.runtime_bin))}:"$PATH"')
-    values = {
-        "pod_folder": folder.root,
-        "job": request,
+    return {
         "step": step,
         "machine": os.uname().machine,
         "prologue": settings.prologue,
@@ -67,17 +127,9 @@ def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: b
         "site_apptainer": site_apptainer,
         "apptainer_environment": environment,
         "library_path": _python_library_path(),
-        "launcher": python_command("hpk.agent.runtime.mpi.launcher", bundle) if is_parallel(request) else [],
         "mpi": info.settings.slurm.mpi,
         "agent": python_command("hpk.agent.main", bundle),
     }
-    try:
-        return _template(settings.template).render(values)
-    except (jinja2.TemplateError, OSError, TypeError, ValueError) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO):
-            raise  # The filesystem is at fault and not the template, so the pod must wait rather than fail.
-        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise HpkError(f"cannot use runtime.template ({settings.template}{line}): {error}") from error
 
 
 def _cni_network(folder: PodFolder) -> str:

@@ -103,7 +103,7 @@ async def _run(folder: ClusterFolder, work: Callable[[_Kubelet], Awaitable[None]
     async with Api(folder.service_kubeconfig) as api:
         try:
             async with asyncio.TaskGroup() as tasks:
-                backend = Router(folder, info, lambda uid: workers.wake(uid))
+                backend = Router(folder, info, lambda uid: workers.wake(uid), links)
                 pods = Informer(api, path_of("pods"), fields=f"spec.nodeName={info.settings.node.name}")
                 events = Events(api, info.settings.node.name)
                 deps = Dependencies(folder, info, api, links, backend, events, tasks, pods)

@@ -13,6 +13,7 @@ from hpk.base.frozen import frozen
 from hpk.model.network import DirectoryEntry, NetworkPlan
 from hpk.model.plan import Plan
 from hpk.model.report import Report
+from hpk.model.runner import Orders, RunnerReport
 
 VERSION = 1
 
@@ -51,6 +52,16 @@ class PlanMessage(Message):
 @frozen
 class ReportMessage(Message):
     report: Report
+
+
+@frozen
+class OrdersMessage(Message):
+    orders: Orders
+
+
+@frozen
+class RunnerMessage(Message):
+    report: RunnerReport
 
 
 @frozen
@@ -193,6 +204,8 @@ _DIRECTORY = "network/"  # The type of a message about an entry is this and the 
 _TYPES: dict[type[Message], str] = {
     PlanMessage: "plan",
     ReportMessage: "report",
+    OrdersMessage: "orders",
+    RunnerMessage: "runner-report",
     LogsWanted: "logs-wanted",
     LogsWritten: "logs-written",
     UsageWanted: "usage-wanted",

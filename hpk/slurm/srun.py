@@ -1,8 +1,6 @@
 """The command lines that start steps in an allocation, and what their output means."""
 
 import re
-import shlex
-from collections.abc import Mapping, Sequence
 
 from hpk.base.python import PACKAGE
 from hpk.config.settings import SlurmSettings
@@ -10,9 +8,9 @@ from hpk.model.flags import flag_words
 from hpk.slurm.client import OWN_LIMITS
 from hpk.slurm.commands import Result
 from hpk.slurm.verdicts import verdict
-from hpk.state.layout import PodFolder
 
 CENSUS = (PACKAGE / "templates/census.sh").read_text()
+_SIZES = "--mem=", "--gres="
 _NOT_CREATED = re.compile(r"srun: error: (Unable to (?:create step|confirm allocation).*|Slurm job \d+ has expired)")
 _OF_A_TASK = re.compile(r"srun: error: \S+: task \d|srun: Job step aborted|slurmstepd|^hpk: ", re.MULTILINE)
 
@@ -34,6 +32,11 @@ def on_node(node: str) -> list[str]:
     return [f"--nodelist={node}", "--nodes=1", "--ntasks=1"]
 
 
+def for_runner() -> list[str]:
+    """A runner's step has all that its job has on the node, since forked pods run in it. The caller names the node."""
+    return ["--nodes=1", "--ntasks=1", *(word for word in overlapping("hpk-runner") if not word.startswith(_SIZES))]
+
+
 def everywhere(forms: SlurmSettings) -> list[str]:
     """The caller adds the job's number of nodes, as --nodes and --ntasks."""
     return [*overlapping("hpk-census", forms=forms), "--ntasks-per-node=1"]
@@ -43,18 +46,6 @@ def read_census(result: Result, nodes: int) -> set[str] | None:
     """The ids of the job's steps that are alive. None unless every node has searched its processes."""
     lines = re.findall(r"^census (.*\.searched.*)$", result.out, re.MULTILINE)
     return {step for line in lines for step in line.split()} if result.ok and len(lines) == nodes else None
-
-
-def relayed(argv: Sequence[str], variables: Mapping[str, str], folder: PodFolder) -> str:
-    """The shell code with which a pool's script starts a step, and leaves srun's status unless the step was a twin."""
-    command = shlex.join(["env", *(f"{name}={value}" for name, value in variables.items()), *argv])
-    output, draft, launched = (
-        shlex.quote(str(path)) for path in (folder.output, f"{folder.launched}~", folder.launched)
-    )
-    return (
-        f"{command} >>{output} 2>&1 </dev/null; status=$?\n"
-        f"((status == 75)) || {{ echo $status >{draft} && mv -f -- {draft} {launched}; }}\n"
-    )
 
 
 def slurms_refusal(output: str) -> str:

@@ -49,7 +49,6 @@ class PodFolder:
         self.report = root / "report.json"  # agent
         self.output = root / "job.out"  # the batch script and the agent
         self.exit = root / "exit"  # the batch script, last of all; holds the parent's exit status
-        self.launched = root / "launched"  # a pool's script, for a step that it started; holds srun's exit status
         self.logs = self.first / "logs"  # agent
         self.shared = root / "shared"  # agent; what several nodes must see
         self.shared_volumes = self.shared / "volumes"
@@ -70,7 +69,6 @@ class PoolFolder(PodFolder):
         self.spec = self.root / "wish.json"  # whoever asks for the pool
         self.stop = self.root / "stop"  # hpk pool
         self.state = self.root / "state.json"  # back end
-        self.requests = self.root / "requests"  # back end; a script for each step that the pool's job is to start
         self.runners = self.root / "runners.sh"  # back end; keeps a runner on each node
         self.nodes = self.root / "nodes"  # back end; exists if the pool has runners, and holds their folders
         self.used = self.root / "used"  # back end; changes while steps start

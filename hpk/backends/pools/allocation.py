@@ -25,7 +25,7 @@ class EnclosingJob:
     def __init__(self, job_id: str, slurm: Slurm, ledger: Ledger, line: WaitingLine) -> None:
         self.site: Site = this_machine()
         self._job_id, self._slurm, self._ledger, self._line = job_id, slurm, ledger, line
-        self._pool = Pool("allocation", f"job {job_id}", Job("running"))
+        self._pool = Pool(f"job.{job_id}", f"job {job_id}", Job("running"))
         self.pools = {self._pool.key: self._pool}
 
     async def start(self) -> None:

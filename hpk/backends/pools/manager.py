@@ -301,8 +301,6 @@ class PoolManager:
 
     async def _tend(self, pool: ManagedPool, signs: tuple[bool, bool] | None) -> None:
         told_to_stop, has_begun = signs or (False, False)
-        if has_begun:
-            pool.mailbox = pool.folder.requests
         if not pool.over and (pool.key in self._ledger.booked or not self._knows_all_pods()):
             self._feed(pool)
         if pool.spec.group and pool.open and not pool.allocation and self._is_awaited(pool.spec.group):

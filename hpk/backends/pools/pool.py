@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 from hpk.backends.line import Lane, StepKind
@@ -25,8 +24,6 @@ class Pool:
     paused_until: float = -math.inf  # Slurm would not make a step in it, for the reason in `trouble`.
     trouble: str = ""
     refusals: int = 0  # how many times in a row the site's own rules have refused its steps
-    mailbox: Path | None = None  # where its job takes requests to start steps, if it does
-    relays: bool = False  # The site refuses steps from outside the job, so they go through the mailbox.
     active_at: float = -math.inf  # when a step last started or ended in it, or it became ready or ended
 
     @property

@@ -15,6 +15,7 @@ from hpk.core.request.job import JobRequest, Resources
 from hpk.model.flags import parse_flags
 from hpk.model.job import Job
 from hpk.state.layout import ClusterFolder
+from tests.unit.backends.runners import FakeRunners
 from tests.unit.clock import simulate
 from tests.unit.slurm.fake import FakeSlurm
 
@@ -32,7 +33,7 @@ class Bench:
     def __init__(self, root: Path) -> None:
         self.folder = ClusterFolder(root)
         self.folder.pods.mkdir()
-        self.slurm = FakeSlurm()
+        self.slurm, self.runners = FakeSlurm(), FakeRunners(self.folder)
         self.kind, self.settings = "slurm", Settings()
         self.changes: list[str] = []
         self._requests: dict[str, tuple[JobRequest, bool]] = {}
@@ -44,10 +45,11 @@ class Bench:
         if sections:
             self.settings = Settings.model_validate(sections)
         info = ClusterInfo.model_construct(id="c1", backend=self.kind, settings=self.settings, tools=self.folder.root)
-        self.backend = Router(self.folder, info, self.changes.append, self.slurm)
+        self.backend = Router(self.folder, info, self.changes.append, self.runners, self.slurm)
         uids = sorted(path.name for path in self.folder.pods.iterdir())
         await self.backend.start(uids)
         self._task = asyncio.create_task(self.backend.run())
+        self.runners.reconnect()
         for uid in uids:
             request, persist = self._requests[uid]
             self.backend.ensure(uid, request, persist=persist)

@@ -1,11 +1,10 @@
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from hpk.backends.pools import steps
+from hpk.backends.pools import follow
 from tests.unit.backends.bench import Bench
+from tests.unit.backends.runners import Srun
 
 
 @pytest.fixture
@@ -13,22 +12,8 @@ def bench(tmp_path: Path) -> Bench:
     return Bench(tmp_path)
 
 
-@dataclass
-class Srun:
-    argv: list[str]
-    env: dict[str, str]
-    exit: Any = None
-    pid: int = 0
-
-
 @pytest.fixture
-def sruns(monkeypatch) -> dict[str, Srun]:
-    started = {}
-
-    def spawn(argv, folder, env):
-        started[folder.uid] = Srun(argv, env)
-        return started[folder.uid]
-
-    monkeypatch.setattr(steps, "spawn", spawn)
-    monkeypatch.setattr(steps, "watch", lambda srun, on_exit: setattr(srun, "exit", on_exit))
-    return started
+def sruns(bench: Bench, monkeypatch) -> dict[str, Srun]:
+    """The pods that runners have been told to start, by key."""
+    monkeypatch.setattr(follow, "start_runners", lambda *_: None)
+    return bench.runners.started

@@ -133,8 +133,8 @@ async def test_a_step_whose_folder_fails_gets_its_verdict_later(bench, faults, s
     folder.output.write_text(
         "slurmstepd: error: *** STEP 100.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***"
     )
-    faults.where = "/pods/a/"
     sruns["a"].exit(1)
+    faults.where = "/pods/a/"
     await bench.wait(60)
     assert bench.job("a").phase == "running"
     faults.mend()

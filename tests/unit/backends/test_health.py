@@ -1,16 +1,15 @@
 """Back-off for owners whose jobs die early, failing nodes, and steps that Slurm does not list or will not start."""
 
-import contextlib
 import os
-import shlex
 import subprocess
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hpk.backends.health import Health, steered
-from hpk.base.python import PACKAGE
+from hpk.backends.record import read_job, store_job
 from hpk.model.cause import Cause
 from hpk.model.job import Start
 from hpk.model.site import NodeKind, Partition, Site, host_set
@@ -112,12 +111,15 @@ async def test_flags_that_always_time_out_hold_up_no_others(bench):
 
 
 @simulated
-async def test_an_orphaned_step_ends_only_when_every_node_says_so(bench, sruns):
+async def test_a_step_of_the_release_ends_only_when_every_node_says_so(bench, sruns):
     await bench.start()
     job = await start_pool(bench)
     bench.ensure("a")
     await bench.wait(1)
-    bench.folder.pod("a").lock.write_text(f"{job.id}.0")
+    await bench.crash()
+    pod = bench.folder.pod("a")
+    pod.lock.write_text(f"{job.id}.0")
+    store_job(pod, replace(read_job(pod), ticket=""))
     await bench.start()
     used = PoolFolder(bench.folder, job.uid).used
     for bench.slurm.steps in ([f"{job.id}.0"], None):
@@ -145,41 +147,16 @@ def test_the_census_finds_the_steps_of_its_own_job():
             assert srun.read_census(Result(0, done.stdout), 2) is None, "one node's word is not enough for two"
 
 
-@pytest.mark.parametrize(("nodes", "has_step", "ends"), [(1, False, True), (1, True, False), (2, False, False)])
-def test_a_pools_script_ends_only_once_every_node_is_found_empty(tmp_path, nodes, has_step, ends):
-    job, script = f"8{os.getpid()}", tmp_path / "job.sh"
-    head = f"pool={tmp_path} patience=0 census={shlex.quote(srun.CENSUS)} everywhere=(false)\n"
-    script.write_text(head + (PACKAGE / "templates/pool.sh").read_text())
-    variables = {"SLURM_JOB_ID": job, "SLURM_JOB_NUM_NODES": str(nodes), "PATH": os.defpath}
-    with (
-        subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"HPK_JOB_ID": f"{job}.0" if has_step else ""}),
-        subprocess.Popen(["bash", script], env=variables) as pool,
-    ):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            pool.wait(60 if ends else 2)
-        pool.terminate()
-        assert pool.wait(60) == (0 if ends else 143)
-
-
-@pytest.mark.parametrize("takes_requests", [True, False])
 @simulated
-async def test_a_pool_in_which_the_site_allows_no_step_ends_and_its_pods_get_jobs(bench, sruns, takes_requests):
+async def test_a_pool_in_which_the_site_allows_no_step_ends_and_its_pods_get_jobs(bench, sruns):
     await bench.start()
     job = await start_pool(bench)
-    pod, requests = bench.folder.pod("a"), PoolFolder(bench.folder, job.uid).requests
-    if takes_requests:
-        requests.mkdir()
     bench.ensure("a", annotations={"pool": "pool1"})
-    await bench.wait(1)
-    pod.output.write_text("--> srun is not allowed here\n")
-    sruns.pop("a").exit(1)
     for _ in range(30):
         await bench.wait(1)
-        if (requests / "a").exists():
-            assert "--jobid" not in (requests / "a").read_text()
-            (requests / "a").unlink()
-            pod.output.write_text("--> srun is not allowed here\n")
-            pod.launched.write_text("1\n")
+        if sruns:
+            bench.folder.pod("a").output.write_text("--> srun is not allowed here\n")
+            sruns.pop("a").exit(1)
     assert [each.uid for each in bench.slurm.live()] == ["a"] and not sruns
     assert "srun is not allowed here" in bench.job(job.uid).cause.message
 

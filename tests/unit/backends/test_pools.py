@@ -22,7 +22,7 @@ async def test_a_pool_is_filled_and_never_overbooked(bench, sruns, fields, fit):
     await bench.start()  # bookings outlive the kubelet
     await bench.wait(1)
     assert len(sruns) == fit
-    bench.folder.pod("p1").exit.write_text("0\n")
+    sruns["p1"].exit(0)
     await bench.wait(3)
     assert bench.seen("p1") == ("ended", "") and len(sruns) == fit + 1 and len(bench.slurm.jobs) == 1
     if "gpus" in fields:
@@ -79,13 +79,16 @@ async def test_the_end_of_a_pool_fails_only_the_pods_that_still_ran(bench, sruns
     job = await start_pool(bench)
     bench.ensure("done")
     bench.ensure("running")
+    bench.ensure("unbegun")
     await bench.wait(1)
     await bench.crash()
     bench.folder.pod("done").exit.write_text("0\n")
+    bench.folder.pod("running").lock.write_text(f"{job.id}.1")
     job.end("TIMEOUT")
     await bench.start()
     await bench.wait(5)
     assert (bench.seen("done"), bench.seen("running")) == (("ended", ""), ("ended", "TimeLimit"))
+    assert [job.uid for job in bench.slurm.live()] == ["unbegun"]
 
 
 @simulated

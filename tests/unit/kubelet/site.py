@@ -88,7 +88,7 @@ class Site:
             | dict.fromkeys(("tools", "images", "volumes", "sockets"), "/nowhere")
         )
         async with asyncio.TaskGroup() as tasks:
-            backend = Router(self.folder, info, lambda uid: workers.wake(uid), run=self.slurm)
+            backend = Router(self.folder, info, lambda uid: workers.wake(uid), self.links, run=self.slurm)
             events, pods = Events(self.api, "node"), Informer(self.api, "/api/v1/pods")
             deps = Dependencies(self.folder, info, self.api, self.links, backend, events, tasks, pods)
             self.network = Network()
