@@ -10,6 +10,7 @@ from hpk.base.records import Json
 from hpk.config.cluster import ClusterInfo
 from hpk.controllers import provisioner
 from hpk.controllers.admission import PROVISIONED_BY
+from hpk.core.request.groups import COSCHEDULING_GROUPS, VOLCANO_GROUPS
 from hpk.kube.api import Api, ApiError, path_of
 from hpk.model.network import NetworkPlan
 from hpk.state.layout import ClusterFolder
@@ -17,11 +18,12 @@ from hpk.state.layout import ClusterFolder
 log = logging.getLogger(__name__)
 
 CLASSES = "storage.k8s.io/v1/storageclasses"
+DEFINITIONS = "apiextensions.k8s.io/v1/customresourcedefinitions"
 DEFAULT = {"storageclass.kubernetes.io/is-default-class": "true"}
 
 
 async def install(api: Api, folder: ClusterFolder, info: ClusterInfo) -> None:
-    """StorageClasses are only created, not updated, so that a user's changes to them stay."""
+    """StorageClasses and definitions are only created, so that a user's changes to them stay."""
     webhooks = {"kind": "MutatingWebhookConfiguration", "webhooks": _webhooks(folder, info)}
     authority = {"metadata": {"name": "kube-root-ca.crt"}, "data": {"ca.crt": folder.certificate("ca").read_text()}}
     await asyncio.gather(
@@ -32,6 +34,7 @@ async def install(api: Api, folder: ClusterFolder, info: ClusterInfo) -> None:
         _create(api, CLASSES, "", _storage_class("standard", "Delete", DEFAULT)),
         _create(api, CLASSES, "", _storage_class("openebs-hostpath", "Delete", {})),
         _create(api, CLASSES, "", _storage_class("retained", "Retain", {})),
+        *(_create(api, DEFINITIONS, "", _pod_groups(each)) for each in (VOLCANO_GROUPS, COSCHEDULING_GROUPS)),
     )
 
 
@@ -75,6 +78,23 @@ def _storage_class(name: str, policy: str, annotations: Json) -> Json:
         "metadata": {"name": name, "annotations": annotations},
         "provisioner": provisioner.NAME,
         "reclaimPolicy": policy,
+    }
+
+
+def _pod_groups(resource: str) -> Json:
+    """Manifests for other gang schedulers come with a PodGroup, which kubectl could not apply without this."""
+    group, version, plural = resource.split("/")
+    anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    size = {"minMember": {"type": "integer", "minimum": 0}}
+    schema = anything | {"properties": {"spec": anything | {"properties": size, "default": {}}}}
+    return {
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": "PodGroup", "plural": plural, "shortNames": ["pg"]},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}],
+        },
     }
 
 

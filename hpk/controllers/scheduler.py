@@ -14,6 +14,7 @@ from hpk.base.times import timestamp
 from hpk.controllers import events
 from hpk.controllers.placement import best_volume, claim_names, objection
 from hpk.core.request.affinity import attracts, required_terms
+from hpk.core.request.groups import names_a_pod_group
 from hpk.kube.api import MERGE, STRATEGIC, Api, ApiError, path_of
 from hpk.kube.informer import Informer, Key
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 WORKERS = 8
 PROMISE_SECONDS = 30  # for a pod that was bound to show among the bound ones
+# Gangs do the work of Volcano and of the coscheduling plugin, so their pods are this scheduler's too.
+NAMES = ("default-scheduler", "volcano", "scheduler-plugins-scheduler")
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
@@ -31,7 +34,7 @@ class UnschedulableError(Exception):
 class PodScheduler:
     def __init__(self, api: Api, node_name: str) -> None:
         self._api, self._node_name = api, node_name
-        self._pods = Informer(api, path_of("pods"), fields="spec.nodeName=,spec.schedulerName=default-scheduler")
+        self._pods = Informer(api, path_of("pods"), fields="spec.nodeName=")
         self._nodes = Informer(api, path_of("nodes"))
         self._claims = Informer(api, path_of("persistentvolumeclaims"))
         self._volumes = Informer(api, path_of("persistentvolumes"))
@@ -112,6 +115,8 @@ class PodScheduler:
             self._queued.discard(key)
             pod = self._pods.get(*key)
             if not pod or pod["spec"].get("schedulingGates") or pod["metadata"].get("deletionTimestamp"):
+                continue
+            if pod["spec"]["schedulerName"] not in NAMES and not names_a_pod_group(pod):
                 continue
             try:
                 await self._schedule(pod)

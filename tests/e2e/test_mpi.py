@@ -14,10 +14,17 @@ ACROSS = {"flags": "--nodes=2 --ntasks=3"}
 RESULT = "ranks=3 sum=500500"
 SHOW = """
 echo "rank $SLURM_PROCID of $SLURM_NTASKS on $(hostname) in $PWD: $AWKWARD $(cat /work/prepared /work/settings/a)"
+test $WORLD_SIZE = own
 nc $KUBERNETES_SERVICE_HOST $KUBERNETES_SERVICE_PORT -e true
 touch /private /work/rank$SLURM_PROCID
 trap 'sleep $SLURM_PROCID; echo "rank $SLURM_PROCID stopped"; exit 9' TERM
 echo "rank $SLURM_PROCID waits"; while :; do sleep 0.3; done
+"""
+# Rank 0 listens where PyTorch's would.
+MEET = """
+echo "rank $RANK of $WORLD_SIZE is $LOCAL_RANK on $(hostname) with $MASTER_PORT"
+if [ $RANK = 0 ]; then for _ in 1 2; do nc -l -p $MASTER_PORT -e echo met; done
+else until nc $MASTER_ADDR $MASTER_PORT </dev/null 2>/dev/null | grep met; do sleep 0.3; done; fi
 """
 NAMES = """
 echo "share $(ip -4 -o address show eth0 | awk '{print $4}') is $(nslookup -type=a pod$SLURM_NODEID.$NAME | tail -2)"
@@ -34,7 +41,7 @@ def parallel(name, script, annotations, image=BUSYBOX, **fields):
 
 def whole():
     mounts = [{"name": "work", "mountPath": "/work"}, {"name": "settings", "mountPath": "/work/settings"}]
-    env = [{"name": "AWKWARD", "value": "a  '$b' `c`"}]
+    env = [{"name": "AWKWARD", "value": "a  '$b' `c`"}, {"name": "WORLD_SIZE", "value": "own"}]
     manifest = parallel("whole", SHOW, ACROSS, volumeMounts=mounts, env=env, workingDir="/not/in/image")
 
     def once(name, script):
@@ -63,6 +70,7 @@ def pods(module_cluster):
         parallel("borrowed", 'test "$OMPI_MCA_mine" = 5; mpi-sum', borrowed, openmpi),
         parallel("once", "echo begun; mpirun mpi-sum", ACROSS | {"launch": "once"}, openmpi),
         parallel("private", NAMES, ACROSS | {"network": "pod"}, openmpi, env=name),
+        parallel("torch", MEET, ACROSS),
         parallel("failing", "[ $SLURM_PROCID != 2 ] || exit 7; sleep 3600", ACROSS),
         parallel("hungry", hungry, {"flags": "--ntasks=2"}, resources={"limits": {"memory": "64Mi"}}),
     )
@@ -110,6 +118,13 @@ def test_a_helper_step_starts_although_the_ranks_hold_all_the_memory(pods):
     script = f"srun sh -c 'echo; exec sleep 600' | {{ read -r; {helper} hostname; scancel $SLURM_JOB_ID; }}"
     salloc = ("salloc", "--nodes=2", "--ntasks=3", "--mem-per-cpu=100M")
     assert sorted(pods.run(*salloc, "bash", "-c", script, check=False).stdout.split()) == ["n1", "n2"]
+
+
+def test_ranks_get_pytorchs_variables(pods):
+    pods.wait_phase("torch", "Succeeded", 300)
+    ranks = sorted(re.findall(r"rank (\d) of 3 is (\d) on (n\d) with (2\d{4})", log(pods, "torch")))
+    assert [rank[0] for rank in ranks] == ["0", "1", "2"] and len({rank[1:3] for rank in ranks}) == 3
+    assert log(pods, "torch").count("met") == 2
 
 
 def test_one_failing_rank_ends_them_all_with_its_code(pods):

@@ -53,6 +53,13 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [configmaps, secrets], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
+  # What tells the size of a gang.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - {apiGroups: [kubeflow.org], resources: [mpijobs, pytorchjobs, tfjobs, xgboostjobs, paddlejobs, jaxjobs], verbs: [get]}
+  - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [get]}
 {{- range .Values.namespaces | default (list "") }}
 ---
 {{ include "hpk.binding" (dict "root" $ "name" (print $name ":pods") "namespace" .) }}

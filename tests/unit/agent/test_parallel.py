@@ -6,7 +6,7 @@ import pytest
 
 from hpk.agent.runtime.apptainer.keeper import Apptainer, Launch, command, environment
 from hpk.agent.runtime.mpi.calls import split_srun
-from hpk.agent.runtime.mpi.rank import rank_argv, rank_number
+from hpk.agent.runtime.mpi.rank import rank_argv, rank_number, torch_variables
 from hpk.agent.runtime.mpi.steps import launcher_words, offered
 from hpk.agent.runtime.node.paths import Bind
 from hpk.agent.runtime.running import signal_for_init
@@ -114,3 +114,12 @@ def test_variables_stay_off_apptainers_command_line():
     assert set(environment(launch)) == {"SINGULARITYENV_SECRET", "a.b", "LARGE", "SINGULARITYENV_PATH", "PATH"}
     assert "s3cret" not in " ".join(command(launch))
     assert '"type=bind","src=/a,""b","dst=/c:d","ro"' in command(launch)
+
+
+def test_under_mpiexec_torchs_variables_count_ranks_and_not_slurms_tasks():
+    slurm = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
+    mpiexec = {"PMIX_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
+    master = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "20001"}
+    by_srun, by_mpiexec = (torch_variables(tuple(master.values()), env) for env in (slurm, slurm | mpiexec))
+    assert by_srun == master | {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    assert by_mpiexec == master | {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}

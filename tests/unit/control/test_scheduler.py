@@ -86,6 +86,16 @@ async def test_gated_and_foreign_pods_are_left_alone():
         assert api.bindings == [("gated", "hpk")]
 
 
+@simulated
+async def test_the_pods_of_gang_schedulers_are_bound():
+    async with scheduling() as api:
+        add_pod(api, "a", schedulerName="volcano")
+        add_pod(api, "b", schedulerName="renamed")
+        api.change("pods", "b", {"metadata": {"labels": {"scheduling.x-k8s.io/pod-group": "g"}}})
+        await settle()
+        assert sorted(api.bindings) == [("a", "hpk"), ("b", "hpk")]
+
+
 @pytest.mark.parametrize(
     ("spoil", "mend", "reason"),
     [

@@ -50,6 +50,7 @@ class Ranks:
     network: str = ""  # the socket of each node's member, if the ranks join the pod network
     emissary: argo.Emissary | None = None
     memory_mounts: tuple[str, ...] = ()  # the paths of Memory emptyDirs
+    master: tuple[str, ...] = ()  # the address and the port at which PyTorch's ranks meet, unless the tasks are daemons
 
 
 def launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
@@ -59,6 +60,19 @@ def launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
 def rank_number(env: Mapping[str, str]) -> int:
     """Slurm's own number comes last, since under mpiexec it is that of a daemon."""
     return int(next((env[name] for name in ("PMIX_RANK", "PMI_RANK", "SLURM_PROCID") if name in env), "0"))
+
+
+def torch_variables(master: tuple[str, ...], env: Mapping[str, str]) -> dict[str, str]:
+    """What torchrun would set. As for the rank's number, Slurm's own values come last."""
+
+    def first(*names: str, default: str) -> str:
+        return next((env[name] for name in names if name in env), default)
+
+    return dict(zip(("MASTER_ADDR", "MASTER_PORT"), master, strict=True)) | {
+        "RANK": str(rank_number(env)),
+        "WORLD_SIZE": first("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS", default="1"),
+        "LOCAL_RANK": first("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", default="0"),
+    }
 
 
 def rank_argv(argv: tuple[str, ...], rank: int) -> tuple[str, ...]:
@@ -91,6 +105,7 @@ def _for_this_rank(ranks: Ranks, folder: Path) -> Launch:
         else:
             flags += ["--overlay", str(folder / "root")]
     defaults = _WITHOUT_NODES_TMP | ({} if launch.apptainer.setuid and not ranks.network else _WITHOUT_PTRACE)
+    defaults |= torch_variables(ranks.master, os.environ) if ranks.master else {}
     gpus = {name: value for name, value in variables.items() if name in _GPUS}
     argv = rank_argv(launch.argv, rank_number(os.environ))
     if argv != launch.argv:

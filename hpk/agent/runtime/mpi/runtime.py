@@ -49,6 +49,7 @@ from hpk.tools.paths import Tools
 
 _KILL_SECONDS = 5
 _RELAY_SECONDS = 2
+_MASTER_PORTS = range(20000, 30000)  # below those that the kernel hands out
 _CALLS, _SHM = "hpk.srun", "hpk.shm"  # No volume of a pod can have these names.
 # Open MPI refuses to run as root, which here is only the user. It would also use ssh, which cannot enter a container.
 _OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_plm": "slurm"}
@@ -238,7 +239,8 @@ class ParallelRuntime:
             await self._start_members()
             ranks = await describe(container, self._node, record, member_socket=self._member_socket, by_srun=by_srun)
             in_memory = (path for path, is_memory in memory_mounts(self._volumes, container).items() if is_memory)
-            write_record(record, replace(ranks, memory_mounts=tuple(map(os.path.normpath, in_memory))))
+            ranks = replace(ranks, memory_mounts=tuple(map(os.path.normpath, in_memory)), master=self._master())
+            write_record(record, ranks)
         except OSError as error:
             raise NotReadyError("CreateContainerError", str(error)) from error
         stdio = Stdio(stdin=by_srun)
@@ -251,6 +253,13 @@ class ParallelRuntime:
         if ranks.emissary:
             self._tasks.spawn(_relay(ranks.emissary, child))
         return record, await child.connect()
+
+    def _master(self) -> tuple[str, ...]:
+        """Rank 0 is on this node. Other jobs share the node's ports, so each start draws one of its own."""
+        if self._calls:  # The tasks are mpirun's daemons, whose numbers the ranks would inherit.
+            return ()
+        address = self._node.network.pod_ip if self._member_socket else self._node.network.host_ip
+        return address, str(_MASTER_PORTS[int.from_bytes(os.urandom(4)) % len(_MASTER_PORTS)])
 
     async def _hand_over(self, argv: Sequence[str], stdio: Stdio) -> Command:
         try:
