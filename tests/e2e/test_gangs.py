@@ -57,12 +57,12 @@ def test_two_gangs_with_room_for_one_run_in_turn(cluster):
     for name in ("a", "b"):
         script = f"PEERS='{' '.join(f'{name}-{rank}.{name}' for rank in range(4))}'{MEET}"
         service = {"spec": {"clusterIP": "None", "selector": {"job-name": name}}, "metadata": {"name": name}}
-        cluster.apply({"apiVersion": "v1", "kind": "Service"} | service, indexed_job(name, 4, script, {"cpu": 6}))
+        cluster.apply({"apiVersion": "v1", "kind": "Service"} | service, indexed_job(name, 4, script, {"cpu": 12}))
     jobs = [slurm_jobs(wait_pods(cluster, f"job-name={name}", 4, "Succeeded")) for name in ("a", "b")]
     assert [len(each) for each in jobs] == [1, 1] and jobs[0] != jobs[1]
     for (job,) in jobs:
         wait_ended(cluster, job)
-        assert " NumCPUs=24 " in cluster.run("scontrol", "show", "job", job).stdout
+        assert " NumCPUs=48 " in cluster.run("scontrol", "show", "job", job).stdout
 
 
 def test_a_replacement_takes_the_same_place_and_suspend_gives_the_job_back(cluster):
@@ -90,7 +90,7 @@ def test_an_incomplete_group_submits_nothing_and_one_that_cannot_fit_is_split(cl
         labels, size = {"kueue.x-k8s.io/pod-group-name": group}, {"kueue.x-k8s.io/pod-group-total-count": "3"}
         return bare(name, "true", limits, size, labels)
 
-    cluster.apply(kueue("k0", "k"), kueue("k1", "k", cpu=2), *(kueue(f"big{n}", "big", cpu=12) for n in range(3)))
+    cluster.apply(kueue("k0", "k"), kueue("k1", "k", cpu=2), *(kueue(f"big{n}", "big", cpu=20) for n in range(3)))
     eventually(lambda: "waits for 1 of its 3 pods" in said(cluster, "k0", "GangIncomplete"))
     assert len(slurm_jobs(wait_pods(cluster, "kueue.x-k8s.io/pod-group-name=big", 3, "Succeeded"))) == 3
     assert "pod group big cannot be one job" in said(cluster, "big0", "NoGang")
