@@ -21,7 +21,7 @@ from hpk.base.frozen import frozen
 from hpk.base.shortage import SHORTAGE, is_shortage, short_of_tasks
 from hpk.core.lifecycle.actions import Observed, needs_restart, next_backoff
 from hpk.model.cause import Cause
-from hpk.model.plan import HOST_IP, POD_IP, Container, Handler, Plan, Probe
+from hpk.model.plan import HOST_IP, POD_IP, Container, Handler, Plan, Probe, Resources
 from hpk.model.report import ContainerReport, Run
 from hpk.podnet.interface import PodNetwork
 from hpk.state.layout import PodFolder
@@ -58,6 +58,7 @@ class ContainerRunner:
         self._pod = pod
         self._previous: Run | None = None
         self._sized: Container | None = None  # the spec whose resources the newest run has
+        self._granted: Resources | None = None  # by the newest plan
         self.probes: dict[tuple[str, str], tuple[int, float]] = {}  # by kind and result, how many and their seconds
         self._prober: Prober | None = None
         self._stop_asked = asyncio.Event()
@@ -66,12 +67,12 @@ class ContainerRunner:
         self._after: Sequence[ContainerRunner] = ()
         self._spent = 0.0, 0
 
-    def report(self, plan: Plan, waiting: Cause | None) -> ContainerReport:
+    def report(self, waiting: Cause | None) -> ContainerReport:
         started, ready = (self._prober.started, self._prober.ready) if self._prober else (False, False)
         in_hook = self.observed.starting and self.observed.running
-        sized = self._sized if self._sized and self.observed.running else plan.container(self.name)
+        resources = self._sized.resources if self._sized and self.observed.running else self._granted
         state = self.observed.run, self._previous, waiting, started, ready, in_hook
-        return ContainerReport(self.name, *state, *self._spent, sized.resources, self.resize_error)
+        return ContainerReport(self.name, *state, *self._spent, resources, self.resize_error)
 
     def start(self, plan: Plan) -> None:
         self._observe(starting=True)
@@ -103,7 +104,7 @@ class ContainerRunner:
     def resize(self, plan: Plan) -> None:
         """Give a running container the plan's resources, in place or by a restart, as its resizePolicy says."""
         spec, sized, error = plan.container(self.name), self._sized, ""
-        running = self._pod.running.get(self.name)
+        running, self._granted = self._pod.running.get(self.name), spec.resources
         if running and sized and spec.resources != sized.resources and not self._stop_asked.is_set():
             if needs_restart(sized, spec):
                 self._observe(replaced=True)

@@ -213,8 +213,7 @@ class Pod:
 
     def _describe(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"failure": self._failure, "initialized": self._actions.initialized}
-        runners = self._runners.items()
-        fields["containers"] = tuple(runner.report(self._plan, self._waiting(name)) for name, runner in runners)
+        fields["containers"] = tuple(runner.report(self._waiting(name)) for name, runner in self._runners.items())
         if self._deps:
             network = self._deps.network
             fields |= {"host_ip": network.host_ip, "pod_ip": network.pod_ip, "network": network.contact}

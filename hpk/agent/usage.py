@@ -1,6 +1,7 @@
 """Answers the kubelet's requests for what the pod uses, from which it serves its metrics."""
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping
 
@@ -9,7 +10,7 @@ from hpk.agent.runtime.node.paths import measure
 from hpk.base.tasks import TaskSet
 from hpk.base.threads import in_thread
 from hpk.link.client import LinkClient
-from hpk.model.messages import Disk, Message, ProbeCount, UsageMessage, UsageWanted
+from hpk.model.messages import DetailsMessage, Disk, Message, ProbeCount, StorageWanted, UsageMessage, UsageWanted
 
 STORAGE_PATIENCE = 1  # A slower walk goes on, and its figures serve the next request.
 STORAGE_KEPT = 10
@@ -26,19 +27,23 @@ class Usage:
 
     def receive(self, message: Message) -> None:
         if isinstance(message, UsageWanted):
-            self._tasks.spawn(self._answer(storage=message.storage))
-
-    async def _answer(self, *, storage: bool) -> None:
-        if storage and (not self._walk or self._walk.done()) and time.monotonic() >= self._next_walk:
+            self._tasks.spawn(self._answer())
+        elif isinstance(message, StorageWanted) and time.monotonic() >= self._next_walk:
+            self._next_walk = math.inf
             self._walk = self._tasks.spawn(in_thread(self._measure, list(self._runners)))
-            await asyncio.wait([self._walk], timeout=STORAGE_PATIENCE)
+
+    async def _answer(self) -> None:
+        walk, self._walk = self._walk, None
+        if walk:
+            await asyncio.wait([walk], timeout=STORAGE_PATIENCE)
         usage = {name: container.usage() for name, (container, _) in self._pod.running.items()}
         probes = tuple(
             ProbeCount(name, *key, *totals)
             for name, runner in self._runners.items()
             for key, totals in runner.probes.items()
         )
-        self._link.send(UsageMessage(time.monotonic(), usage, probes, *self._disks))
+        self._link.send(DetailsMessage(probes, *self._disks))
+        self._link.send(UsageMessage(time.monotonic(), usage))
 
     def _measure(self, containers: list[str]) -> None:
         began = time.monotonic()

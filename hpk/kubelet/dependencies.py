@@ -13,8 +13,11 @@ from hpk.kube.informer import Informer
 from hpk.kubelet.events import Events
 from hpk.link.server import LinkServer
 from hpk.model.job import Job
+from hpk.model.plan import Plan
 from hpk.model.report import Report
 from hpk.state.layout import ClusterFolder, PodFolder
+
+KUBELET_VERSION = "v1.34.3"
 
 
 class KnownPod(Protocol):
@@ -25,6 +28,9 @@ class KnownPod(Protocol):
 
     @property
     def folder(self) -> PodFolder: ...
+
+    @property
+    def plan(self) -> Plan | None: ...
 
     @property
     def report(self) -> Report | None: ...

@@ -133,7 +133,7 @@ async def _serve(kubelet: _Kubelet) -> None:
     workers.follow()
     await deps.links.start(deps.info.ports.link)
     await app.start(deps)
-    node = Node(deps)
+    node = Node(deps, kubelet.images.catalog)
     REGISTRY.register(node)
     deps.spawn(node.run())
     log.info("node %s is up with %d pods", deps.info.settings.node.name, len(deps.known))

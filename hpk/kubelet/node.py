@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import logging
 import platform
 import time
@@ -11,39 +12,45 @@ from importlib import metadata
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from hpk.base.errors import HpkError
 from hpk.base.records import Json, dumps
+from hpk.base.threads import in_thread
 from hpk.base.times import timestamp
 from hpk.config.cluster import ClusterInfo
 from hpk.core.podspec.support import TAINT
 from hpk.core.request.selectors import ANNOTATION, FEATURE, PARTITION, compute_nodes, summary_labels
+from hpk.images.catalog import Catalog, StoredImage
 from hpk.kube.api import MERGE, ApiError, path_of
-from hpk.kubelet.dependencies import Dependencies
+from hpk.kubelet.dependencies import KUBELET_VERSION, Dependencies
 from hpk.kubelet.inputs import triggers
 from hpk.model.site import Site
 
 log = logging.getLogger(__name__)
 
-KUBELET_VERSION = "v1.34.3"
 RUNTIME_VERSION = f"hpk://{metadata.version('hpk')}"
 RENEW_EVERY = 10
 LEASE_SECONDS = 40
 MAX_PODS = 100_000
+MAX_IMAGES = 50  # in the status, the largest first
 _LONGEST_ANNOTATION = 250_000  # The API server would refuse the Node.
 _LEASES = "coordination.k8s.io/v1/leases"
 _CONDITIONS = (
-    ("MemoryPressure", "False", "KubeletHasSufficientMemory"),
-    ("DiskPressure", "False", "KubeletHasNoDiskPressure"),
-    ("PIDPressure", "False", "KubeletHasSufficientPID"),
-    ("Ready", "True", "KubeletReady"),
+    ("MemoryPressure", "False", "KubeletHasSufficientMemory", "kubelet has sufficient memory available"),
+    ("DiskPressure", "False", "KubeletHasNoDiskPressure", "kubelet has no disk pressure"),
+    ("PIDPressure", "False", "KubeletHasSufficientPID", "kubelet has sufficient PID available"),
+    ("Ready", "True", "KubeletReady", "kubelet is posting ready status"),
 )
 
 
 class Node(Collector):
-    def __init__(self, deps: Dependencies) -> None:
+    def __init__(self, deps: Dependencies, catalog: Catalog) -> None:
         self._deps, self._api = deps, deps.api
         self._name = deps.info.settings.node.name
         self._path = path_of("nodes", name=self._name)
-        self._posted: Site | None = None
+        self._posted: tuple[Site, list[Json]] | None = None
+        self._catalog = catalog
+        self._images: list[Json] = []
+        self._images_at: float | None = None  # when the store had last changed, as of that list
         self._planned_for: Site | None = None
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -60,6 +67,7 @@ class Node(Collector):
             yield family
 
     async def run(self) -> None:
+        self._deps.spawn(self._follow_images())
         while True:
             try:
                 await self._renew_lease(await self._keep_node())
@@ -68,6 +76,14 @@ class Node(Collector):
                 await asyncio.sleep(2)
             else:
                 await asyncio.sleep(RENEW_EVERY)
+
+    async def _follow_images(self) -> None:
+        """This has a task of its own, since the store's filesystem may stall and the lease must not."""
+        while True:
+            with contextlib.suppress(HpkError, OSError):
+                if (changed_at := await in_thread(self._catalog.changed_at)) != self._images_at:
+                    self._images, self._images_at = _images(await in_thread(self._catalog.entries)), changed_at
+            await asyncio.sleep(RENEW_EVERY)
 
     async def _keep_node(self) -> Json:
         info, site = self._deps.info, self._deps.backend.site
@@ -81,13 +97,15 @@ class Node(Collector):
             node, self._posted = await self._api.request("POST", path_of("nodes"), body), None
         # After a long silence, a joined cluster's node controller sets the conditions to Unknown.
         held = {condition["type"]: condition["status"] for condition in node["status"].get("conditions", ())}
-        if site != self._posted or held.get("Ready") != "True":
+        images = self._images
+        if (site, images) != self._posted or held.get("Ready") != "True":
             stale = {key: None for key in node["metadata"].get("labels", {}) if key.startswith((FEATURE, PARTITION))}
             about = _metadata(info, site)
             about["labels"] = (stale if site.partitions else {}) | about["labels"]
             node = await self._api.request("PATCH", self._path, {"metadata": about}, content_type=MERGE)
-            await self._api.request("PUT", f"{self._path}/status", node | {"status": _status(info, site)})
-            self._posted = site
+            status = _status(info, site, node["status"]) | {"images": images}
+            await self._api.request("PUT", f"{self._path}/status", node | {"status": status})
+            self._posted = site, images
         return node
 
     async def _renew_lease(self, node: Json) -> None:
@@ -130,20 +148,34 @@ def node_labels(info: ClusterInfo, site: Site) -> dict[str, str]:
     return labels | summary_labels(compute_nodes(site, info.settings)) | info.settings.node.labels
 
 
-def _status(info: ClusterInfo, site: Site) -> Json:
+def _images(entries: list[StoredImage]) -> list[Json]:
+    by_file: dict[str, Json] = {}
+    for entry in sorted(entries, key=lambda entry: -entry.size):
+        image = by_file.setdefault(entry.image.path, {"names": [], "sizeBytes": entry.size})
+        image["names"] = list(dict.fromkeys([*image["names"], entry.image.id, entry.name]))
+    return list(by_file.values())[:MAX_IMAGES]
+
+
+def _status(info: ClusterInfo, site: Site, before: Json) -> Json:
+    """Conditions that others have set are kept."""
     now = timestamp(time.time())
+    conditions = {each["type"]: each for each in before.get("conditions", ())}
+    for kind, status, reason, message in _CONDITIONS:
+        last = conditions.get(kind, {})
+        since = last.get("lastTransitionTime", now) if last.get("status") == status else now
+        times = {"lastHeartbeatTime": now, "lastTransitionTime": since}
+        conditions[kind] = {"type": kind, "status": status, "reason": reason, "message": message} | times
     address, port = info.node_endpoint or (info.address, info.ports.kubelet)
+    # In someone else's cluster, the API server and metrics-server may prefer this to the address, so it must resolve.
+    hostname = address if info.joined else info.settings.node.name
     capacity = {"cpu": str(site.cpus), "memory": f"{site.memory >> 10}Ki", "pods": str(MAX_PODS)}
     capacity |= {"ephemeral-storage": "1Pi"} | {name: str(count) for name, count in site.gpus.items()}
     return {
         "capacity": capacity,
         "allocatable": capacity,
-        "addresses": [{"type": "InternalIP", "address": address}],
+        "addresses": [{"type": "InternalIP", "address": address}, {"type": "Hostname", "address": hostname}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
-        "conditions": [
-            {"type": kind, "status": status, "reason": reason, "lastHeartbeatTime": now, "lastTransitionTime": now}
-            for kind, status, reason in _CONDITIONS
-        ],
+        "conditions": list(conditions.values()),
         "nodeInfo": {
             "architecture": site.architecture,
             "operatingSystem": "linux",

@@ -5,6 +5,7 @@ may change. A field with a default can be added, and so can a message, because b
 """
 
 import json
+import os
 from dataclasses import field
 from typing import Literal
 
@@ -78,7 +79,10 @@ class LogsWritten(Message):
 class UsageWanted(Message):
     """The kubelet asks for one UsageMessage."""
 
-    storage: bool = False  # which costs a walk over the pod's files
+
+@frozen
+class StorageWanted(Message):
+    """The kubelet asks, ahead of a UsageWanted, for fresh figures on storage. They cost a walk over the pod's files."""
 
 
 @frozen
@@ -91,6 +95,12 @@ class Disk:
     inodes_used: int
     inodes: int
     inodes_free: int
+
+    @classmethod
+    def of(cls, found: os.statvfs_result) -> "Disk":
+        """A whole filesystem."""
+        size, free, available = (count * found.f_frsize for count in (found.f_blocks, found.f_bfree, found.f_bavail))
+        return cls(size - free, size, available, found.f_files - found.f_ffree, found.f_files, found.f_ffree)
 
 
 @frozen
@@ -106,6 +116,12 @@ class ProbeCount:
 class UsageMessage(Message):
     clock: float  # the agent's monotonic clock
     containers: dict[str, tuple[float, int]]  # CPU seconds, and bytes of memory
+
+
+@frozen
+class DetailsMessage(Message):
+    """The agent sends this ahead of each UsageMessage."""
+
     probes: tuple[ProbeCount, ...] = ()
     layers: dict[str, Disk] = field(default_factory=dict)  # each container's writable layer
     logs: dict[str, Disk] = field(default_factory=dict)
@@ -209,6 +225,8 @@ _TYPES: dict[type[Message], str] = {
     LogsWanted: "logs-wanted",
     LogsWritten: "logs-written",
     UsageWanted: "usage-wanted",
+    StorageWanted: "storage-wanted",
+    DetailsMessage: "usage-details",
     UsageMessage: "usage",
     DirectoryReset: "network",
     MemberWelcome: "network-join",

@@ -54,6 +54,10 @@ class Worker:
         return self.facts.pod
 
     @property
+    def plan(self) -> Plan | None:
+        return self.facts.plan
+
+    @property
     def report(self) -> Report | None:
         return self.facts.report
 

@@ -5,15 +5,16 @@ import logging
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.server.auth import AccessControl
 from hpk.kubelet.server.forward import PortForward
 from hpk.kubelet.server.logs import Logs
 from hpk.kubelet.server.metrics_api import MetricsApi, keep_registered
+from hpk.kubelet.server.prometheus import Prometheus
 from hpk.kubelet.server.remote import RemoteCommands
-from hpk.kubelet.server.usage import Stats, UsageMeter
+from hpk.kubelet.server.summary import Summary
+from hpk.kubelet.server.usage import UsageMeter
 from hpk.link.server import TlsListener
 
 MAX_URL = 1 << 20  # The URL holds the command of an exec.
@@ -46,13 +47,10 @@ def _application(deps: Dependencies, access: AccessControl) -> web.Application:
         items = [known.pod for known in deps.known.values()]
         return web.json_response({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items})
 
-    async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
-
     app = web.Application(middlewares=[access.check])
-    app.add_routes([web.get("/healthz", healthz), web.get("/pods", pods), web.get("/metrics", metrics)])
+    app.add_routes([web.get("/healthz", healthz), web.get("/pods", pods)])
     meter = UsageMeter(deps)
-    for part in Logs(deps), RemoteCommands(deps), PortForward(deps), Stats(deps, meter):
+    for part in Logs(deps), RemoteCommands(deps), PortForward(deps), Summary(deps, meter), Prometheus(deps, meter):
         app.add_routes(part.routes())
     app.add_routes(MetricsApi(deps, meter).routes())
     return app

@@ -16,6 +16,7 @@ import aiohttp
 from hpk.agent.output import Console
 from hpk.agent.runtime.interface import StartError
 from hpk.agent.streams import Streams
+from hpk.agent.usage import Usage
 from hpk.base.records import Json
 from hpk.config.settings import Settings
 from hpk.controlplane import pki
@@ -26,6 +27,7 @@ from hpk.link.client import LinkClient
 from hpk.link.server import LinkServer
 from hpk.model.plan import Container, Plan
 from hpk.model.report import ContainerReport, Report, Run
+from hpk.model.site import Site
 from hpk.state.files import write_record
 from hpk.state.layout import ClusterFolder, Contact, PodFolder
 
@@ -126,7 +128,8 @@ class HostNetwork:
 @dataclass
 class Known:
     folder: PodFolder
-    pod: Json = field(default_factory=lambda: {"metadata": {"name": "p", "namespace": "ns", "uid": "uid"}})
+    pod: Json = field(default_factory=lambda: {"metadata": {"name": "p", "namespace": "ns", "uid": "uid"}, "spec": {}})
+    plan: Plan | None = None
     report: Report | None = None
     over: bool = False
 
@@ -165,18 +168,31 @@ class Rig(contextlib.AsyncExitStack):
         self.warnings: list[str] = []
 
     async def start(self) -> "Rig":
+        self.disks, self.runners = ({}, {}), {}
         await self.links.start(0)
         self.callback(self.links.close)
         write_record(self.folder.contact, Contact(("127.0.0.1",), self.links.port, 0, 0))
         ports = SimpleNamespace(kubelet=self.port, link=self.links.port)
         info = SimpleNamespace(
-            joined=self.joined, node_endpoint=None, settings=Settings(), ports=ports, address="login"
+            joined=self.joined,
+            node_endpoint=None,
+            settings=Settings(),
+            ports=ports,
+            address="login",
+            images=self.folder.root,
         )
         context: Any = SimpleNamespace(folder=self.folder, info=info, api=self.api, links=self.links, spawn=self.spawn)
         context.known, context.pods = {"uid": self.known}, SimpleNamespace(objects={("ns", "p"): self.known.pod})
         context.find = lambda namespace, name: self.known if (namespace, name) == ("ns", "p") else None
+        context.backend = SimpleNamespace(site=Site())
         await app.start(context)
-        link = LinkClient(self.folder, "uid", lambda m: streams.receive(m), lambda *stream: streams.serve(*stream))
+        link = LinkClient(
+            self.folder, "uid", lambda m: (streams.receive(m), usage.receive(m)), lambda *stream: streams.serve(*stream)
+        )
+        runtime = SimpleNamespace(disks=lambda: self.disks)
+        usage = Usage(
+            SimpleNamespace(running=self.running, runtime=runtime, folder=self.known.folder), self.runners, link
+        )
         streams = Streams(self.running, HostNetwork(), link)
         self.agent = self.spawn(link.run())
         await until(lambda: self.links.connected("uid"))

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from hpk.agent.runtime.node.memory import Meter
-from hpk.agent.runtime.node.paths import disk_usage
+from hpk.agent.runtime.node.paths import measure
 
 _Activity = tuple[float, int]  # CPU seconds, and bytes written
 
@@ -67,10 +67,5 @@ def _wrote(meter: Meter, before: Mapping[Meter, _Activity], after: Mapping[Meter
 
 
 def _bytes_in(folder: Path) -> int:
-    try:
-        if not os.path.ismount(folder):
-            return disk_usage(folder)
-        found = os.statvfs(folder)
-    except OSError:
-        return 0
-    return (found.f_blocks - found.f_bfree) * found.f_frsize
+    disk = measure(folder, whole=os.path.ismount(folder))
+    return disk.used if disk else 0

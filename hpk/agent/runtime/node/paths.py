@@ -8,6 +8,7 @@ import errno
 import os
 import stat
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from hpk.base.frozen import frozen
@@ -85,13 +86,13 @@ def disk_usage(folder: Path) -> int:
 def measure(folder: Path, *, whole: bool = False, prefix: str = "") -> Disk | None:
     """Count the names that begin with `prefix`, or the `whole` filesystem, which costs no walk. None if it has gone."""
     try:
-        found = os.statvfs(folder)
+        disk = Disk.of(os.statvfs(folder))
     except OSError:
         return None
-    in_all = (found.f_blocks - found.f_bfree) * found.f_frsize, found.f_files - found.f_ffree
-    used, inodes = in_all if whole else _bytes_and_inodes(folder, prefix)
-    size, free = found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize
-    return Disk(used, size, free, inodes, found.f_files, found.f_ffree)
+    if whole:
+        return disk
+    used, inodes = _bytes_and_inodes(folder, prefix)
+    return replace(disk, used=used, inodes_used=inodes)
 
 
 def _bytes_and_inodes(folder: Path, prefix: str = "") -> tuple[int, int]:
