@@ -30,8 +30,10 @@ def command(as_json: bool) -> None:
     elif not info:
         say("There is no cluster. Start one with `hpk up`.")
     else:
-        for notice in report["notices"]:
+        for notice in (notices := report["notices"] + report["concerns"]):
             say(f"Notice:     {_printable(notice)}")
+        if notices:
+            say()
         (_show_running if report["running"] else _show_stopped)(report)
         _show_usage(report)
     sys.exit(0 if report["running"] or as_json else 3)
@@ -62,8 +64,6 @@ def _show_running(report: Json) -> None:
         table(("NAMESPACE", "POD", "PHASE", "JOB", "STATE", "NODE", "REASON"), rows)
     else:
         say(f"Pods cannot be listed: {report['api_problem']}" if report["api_problem"] else "There are no pods.")
-    if report["crash_looping"]:
-        say(f"\nCrash-looping, and holding their jobs: {', '.join(report['crash_looping'])}")
     say()
 
 
@@ -73,7 +73,7 @@ def _state(component: Json) -> str:
 
 def _reason(pod: Json) -> str:
     text = ": ".join(filter(None, (pod["reason"], pod["message"])))
-    return _printable(text[:160])
+    return _printable(text[:200])
 
 
 def _printable(text: str) -> str:
@@ -91,11 +91,12 @@ def _show_stopped(report: Json) -> None:
 
 
 def _show_usage(report: Json) -> None:
-    hours, disk = report["core_hours"], report["disk"]
-    say(f"Core-hours: {hours['used']:.2f} used" + (f" of {hours['cap']:g} (slurm.core_hours)" if hours["cap"] else ""))
+    for key, label in (("core_hours", "Core-hours:"), ("gpu_hours", "GPU-hours: ")):
+        used, cap = report[key]["used"], report[key]["cap"]
+        if used or cap or key == "core_hours":
+            say(f"{label} {used:.2f} used" + (f" of {cap:g} (slurm.{key})" if cap else ""))
+    disk = report["disk"]
     say(f"Disk:       {format_size(disk['free_bytes'])} free on the state folder's filesystem")
-    if disk["problem"]:
-        say(f"            {disk['problem']}")
     for name in ("state", "volumes", "images", "tools"):
         amount = f"{format_size(disk[name]['bytes'])} in {disk[name]['inodes']} inodes"
         say(f"  {name + ':':<10}{'' if disk[name]['complete'] else 'at least '}{amount}")

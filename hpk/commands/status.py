@@ -11,6 +11,7 @@ from hpk.backends.jobs.usage import read_usage
 from hpk.backends.record import read_job
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
+from hpk.commands.concerns import concerns
 from hpk.commands.workloads import why
 from hpk.config.cluster import ClusterInfo
 from hpk.controlplane.diagnosis import diagnose
@@ -40,7 +41,8 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
     faults = {name: fault for name, state in components.items() if (fault := _fault(folder, name, state))}
     down = [name for name in ("etcd", "apiserver") if name in components and not _works(components[name])]
     pods, problem = asyncio.run(_pods(folder, info)) if alive and not down else ([], "")
-    return {
+    usage, caps = read_usage(folder), info.settings.slurm
+    report: Json = {
         "running": alive,
         "stopped_because": "" if alive else (owner and owner.reason) or ("" if ended else "it crashed or was killed"),
         "jobs_may_run": alive or ended != "drain",
@@ -64,7 +66,8 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
         "notices": [COPY] if copied else [*faults.values(), *read_notices(folder).values()],
         "pods": pods,
         "crash_looping": [f"{pod['namespace']}/{pod['name']}" for pod in pods if pod["crash_looping"]],
-        "core_hours": {"used": round(read_usage(folder).core_hours, 4), "cap": info.settings.slurm.core_hours},
+        "core_hours": {"used": round(usage.core_hours, 4), "cap": caps.core_hours},
+        "gpu_hours": {"used": round(usage.gpu_hours, 4), "cap": caps.gpu_hours},
         "disk": {
             "state": _measure([folder.root], skip=info.volumes),
             "volumes": _measure([path for path in own_volumes(folder) if path.exists()]),
@@ -74,6 +77,7 @@ def overview(folder: ClusterFolder, info: ClusterInfo) -> Json:
             "free_bytes": shutil.disk_usage(folder.root).free,
         },
     }
+    return report | {"concerns": concerns(folder, info, report)}
 
 
 def _works(state: ComponentState) -> bool:
@@ -111,6 +115,7 @@ def _describe(folder: ClusterFolder, pod: Json) -> Json:
         "job": meta.get("annotations", {}).get(JOB_ID) or (job.id if job else ""),
         "state": job.state if job else "",
         "node": job.node if job else "",
+        "expected_start": job.expected_start if job else None,
         "reason": reason,
         "message": message,
         "restarts": sum(entry["restartCount"] for entry in containers),

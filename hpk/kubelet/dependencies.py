@@ -42,6 +42,9 @@ class KnownPod(Protocol):
     def over(self) -> bool:
         """No container of it runs, or ever will."""
 
+    @property
+    def has_ranks(self) -> bool: ...
+
     def see_log_readers(self, change: int) -> None:
         """A request for its logs has begun (1) or ended (-1). A deleted pod's folder waits a while for those."""
 

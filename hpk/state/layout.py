@@ -133,7 +133,8 @@ class ClusterFolder:
         self.network_finding = self.network / "finding.json"  # whether the compute nodes allow the overlay
         self.slurm = root / "slurm"
         self.pools = self.slurm / "pools"
-        self.usage = self.slurm / "usage.json"  # the core-hours used
+        self.usage = self.slurm / "usage.json"  # the core-hours and GPU-hours used
+        self.journal = self.slurm / "journal.jsonl"  # what each pod has cost, for `hpk usage`
         # Any process may leave a notice here for `hpk status`, in a file named for its topic.
         self.notices = root / "notices"
         # Commands write these.

@@ -72,6 +72,10 @@ class Worker:
     def over(self) -> bool:
         return self.facts.outcome is not None
 
+    @property
+    def has_ranks(self) -> bool:
+        return bool(self.facts.plan and self.facts.plan.parallel)
+
     # News.
 
     async def adopt(self) -> None:
