@@ -1,0 +1,109 @@
+"""The pods that Kubernetes' own controllers would make of an object."""
+
+from typing import Any
+
+from hpk.base.frozen import frozen
+from hpk.base.records import Json
+from hpk.commands.plan.schedule import runs_a_day
+from hpk.core.request.time_limits import with_job_deadline
+
+_GROUPS = {
+    **dict.fromkeys(("Pod", "ReplicationController"), ""),
+    **dict.fromkeys(("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet"), "apps"),
+    **dict.fromkeys(("Job", "CronJob"), "batch"),
+}
+_MOST_PODS = 1_000_000
+
+
+@frozen
+class Pods:
+    pod: Json  # as the kubelet would see one of them
+    count: int  # at a time
+    rounds: float = 1  # how many pods follow one another in each of those places
+    deadline: int = 0  # seconds after which their Job ends, whatever is left of those rounds
+    runs_a_day: float | None = None  # of a CronJob
+    overlaps: bool = True  # A run of that CronJob may begin while the last one goes on.
+
+
+def is_workload(item: Json) -> bool:
+    """An operator's kind may have the name of one of Kubernetes' own, as Volcano's Job has."""
+    return _GROUPS.get(item["kind"]) == item["apiVersion"].rpartition("/")[0]
+
+
+def is_custom(item: Json) -> bool:
+    """Whether an operator might make pods of it."""
+    group = item["apiVersion"].rpartition("/")[0]
+    return "." in group and not group.endswith(".k8s.io")
+
+
+def pods_of(item: Json, namespace: str) -> Pods:
+    """Raises ValueError, which names the field."""
+    kind, spec = item["kind"], _section(item, "spec")
+    if kind == "Pod":
+        return Pods(_pod(item, item, namespace, ""), 1)
+    if kind == "CronJob":
+        job = _section(_section(spec, "jobTemplate"), "spec")
+        runs = 0 if spec.get("suspend") is True else runs_a_day(str(spec.get("schedule", "")))
+        return _of_job(item, job, namespace, runs, overlaps=spec.get("concurrencyPolicy", "Allow") == "Allow")
+    if kind == "Job":
+        return _of_job(item, spec, namespace, None, overlaps=True)
+    pod = _pod(item, _section(spec, "template"), namespace, "ReplicaSet" if kind == "Deployment" else kind)
+    return Pods(pod, 1 if kind == "DaemonSet" else _number(spec, "replicas", 1))  # The cluster has one Node.
+
+
+def _of_job(item: Json, spec: Json, namespace: str, runs: float | None, *, overlaps: bool) -> Pods:
+    parallelism = _number(spec, "parallelism", 1)
+    completions = _number(spec, "completions", parallelism)
+    count = 0 if spec.get("suspend") is True else min(parallelism, completions)
+    deadline = _number(spec, "activeDeadlineSeconds", 0, 1 << 40)
+    pod = with_job_deadline(_pod(item, _section(spec, "template"), namespace, "Job"), {"spec": spec})
+    return Pods(pod, count, completions / max(count, 1), deadline, runs, overlaps)
+
+
+def _pod(item: Json, template: Json, namespace: str, controller: str) -> Json:
+    spec, about = _section(template, "spec"), _section(template, "metadata")
+    containers = spec.get("containers")
+    if not containers or not isinstance(containers, list):
+        raise ValueError("its pod has no containers")
+    for name in ("activeDeadlineSeconds", "terminationGracePeriodSeconds"):
+        _number(spec, name, 0, 1 << 40)
+    texts = {
+        name: {key: _text(value) for key, value in _section(about, name).items()} for name in ("labels", "annotations")
+    }
+    owners = [{"kind": controller, "uid": "", "name": name_of(item), "controller": True}] if controller else []
+    metadata = {"name": name_of(item), "namespace": namespace, "uid": "", "ownerReferences": owners, **texts}
+    selector = {key: _text(value) for key, value in _section(spec, "nodeSelector").items()}
+    return {"metadata": metadata, "spec": spec | {"nodeSelector": selector}}
+
+
+def name_of(item: Json) -> str:
+    about = metadata_of(item)
+    return str(about.get("name") or about.get("generateName") or "(no name)")
+
+
+def metadata_of(item: Json) -> Json:
+    about = item.get("metadata")
+    return about if isinstance(about, dict) else {}
+
+
+def annotations_of(item: Json) -> dict[str, str]:
+    found = metadata_of(item).get("annotations")
+    return {key: _text(value) for key, value in found.items()} if isinstance(found, dict) else {}
+
+
+def _text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _section(holder: Json, name: str) -> Json:
+    found = holder.get(name, {})
+    if not isinstance(found, dict):
+        raise ValueError(f"{name} must be a map, not {found!r:.60}")
+    return found
+
+
+def _number(holder: Json, name: str, default: int, most: int = _MOST_PODS) -> int:
+    value = holder.get(name, default)
+    if type(value) is not int or not 0 <= value <= most:
+        raise ValueError(f"{name} must be a whole number from 0 to {most}, not {value!r:.60}")
+    return value
