@@ -20,7 +20,12 @@ from hpk.model.flags import flag_words, join_flags
 
 @click.command()
 @click.option(
-    "-f", "--filename", "manifests", multiple=True, required=True, help="A manifest or a folder of them, or - for stdin."
+    "-f",
+    "--filename",
+    "manifests",
+    multiple=True,
+    required=True,
+    help="A manifest or a folder of them, or - for stdin.",
 )
 @click.option("-n", "--namespace", default="default", help="The namespace of objects that name none.")
 @set_option

@@ -5,7 +5,9 @@ ahead of a pool's limit each of its pods gets a successor, which waits for room 
 with a pool, its pods get jobs of their own, as they would without packing.
 """
 
+import contextlib
 import math
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from hpk.core.request.packing import OWNER
 from hpk.core.request.pool_sizes import deal, queued_pool, sized_flags
 from hpk.model.cause import Cause
 from hpk.model.site import Site
+from hpk.slurm.open import NO_STEPS
 
 LINGER = 20  # seconds for which an empty pool stays, which bridges the gap between the steps of a workflow
 _QUIET, _PATIENCE = 0.5, 3.0  # A chart's pods come one by one. They are waited for while they keep coming, but briefly.
@@ -48,7 +51,7 @@ class Packer:
         self._opened_for: dict[str, list[StepKind]] = {}  # by the key of a pool that is yet to start
         self._needed_at: dict[str, float] = {}  # the same
         self._unpacked: dict[StepKind, float] = {}  # until when such pods get jobs of their own
-        self._no_steps_until = -math.inf
+        self._off_until = math.inf if why_not_packed(settings) else -math.inf
 
     def candidates(self, kind: StepKind) -> list[Pool]:
         """The user's pools are paid for anyway. Then the fullest come first, so that the others can empty and end."""
@@ -65,7 +68,7 @@ class Packer:
         own = [pool for pool in candidates if pool.key in {each.key for each in pools}]
         since = self._manager.wait_for_users_pools(lane, [pool for pool in candidates if pool not in own])
         self._review(pools)
-        if self._manager.no_steps or now() < max(self._no_steps_until, self._unpacked.get(kind, -math.inf)):
+        if now() < max(self._off_until, self._unpacked.get(kind, -math.inf)):
             self._manager.give_jobs(lane, since)
         elif troubled := [pool for pool in own if pool.paused_until > now()]:  # Slurm makes no steps there for now.
             self._line.explain(lane, why_full(troubled))
@@ -101,7 +104,7 @@ class Packer:
         """Note the pools that are of no use to the pods for which they were opened, lest more such be opened."""
         for pool in pools:
             if pool.refusal and pool.open:
-                self._no_steps_until = now() + _RETRY_STEPS
+                self._off_until = now() + _RETRY_STEPS
             if pool.key not in self._opened_for:
                 continue
             if pool.allocation or pool.over:
@@ -135,6 +138,16 @@ class Packer:
         for pool, plan in zip(queued, planned, strict=False):
             if plan.pods and pool.key not in self._opened_for:
                 self._opened_for[pool.key] = [StepKind.of(request) for request, _ in plan.pods]
+
+
+def why_not_packed(settings: Settings) -> str:
+    """What else in the settings rules packing out, if anything does. Blocks."""
+    if settings.slurm.rest_url:
+        return NO_STEPS
+    with contextlib.suppress(OSError):  # A pod's own job reports a template that cannot be read.
+        if (template := settings.runtime.template) and re.search(rb"(?m)^#SBATCH\b", template.read_bytes()):
+            return "the #SBATCH lines of runtime.template would not hold for a pool"
+    return ""
 
 
 def _is_queued(pool: ManagedPool) -> bool:

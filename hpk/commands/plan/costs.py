@@ -1,14 +1,13 @@
 """What the jobs of some workloads would hold, and for how long. No I/O."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hpk.base.frozen import frozen
 from hpk.commands.plan.workloads import Pods
 from hpk.config.settings import SlurmSettings
 from hpk.core.request import sizes
-from hpk.core.request.affinity import repels_its_like
 from hpk.core.request.job import JobRequest, plain_request, timed_flags
 from hpk.core.request.packing import OWNER
 from hpk.core.request.partitions import fit
@@ -44,7 +43,9 @@ class Workload:
         if self.endless:
             return 24
         pods = self.pods
-        run = min(min(self.request.own_time, self.request.deadline or math.inf) * pods.rounds, pods.deadline or math.inf)
+        run = min(
+            min(self.request.own_time, self.request.deadline or math.inf) * pods.rounds, pods.deadline or math.inf
+        )
         if pods.runs_a_day is None:
             return run / 3600
         return pods.runs_a_day and min(run / 3600 * pods.runs_a_day, math.inf if pods.overlaps else 24)
@@ -87,11 +88,11 @@ def price(workloads: Sequence[Workload], site: Site, settings: SlurmSettings) ->
     return pools
 
 
-def _dealt(members: list[Workload], site: Site, settings: SlurmSettings) -> Iterator[PlannedPool]:
+def _dealt(members: list[Workload], site: Site, settings: SlurmSettings) -> list[PlannedPool]:
     """As the kubelet deals pods that come at the same time."""
     pools: list[PlannedPool] = []
     for each in sorted(members, key=lambda each: (-each.request.own_time, -each.request.resources.memory)):
-        if not repels_its_like(each.pods.pod):
+        if not each.pods.apart:
             deal(pools, each.request, each.pods.count, site, settings)
             continue
         earlier = list(pools)
@@ -100,7 +101,7 @@ def _dealt(members: list[Workload], site: Site, settings: SlurmSettings) -> Iter
             known = len(offered)
             deal(offered, each.request, 1, site, settings)
             pools += offered[known:]
-    return iter(pools)
+    return pools
 
 
 def _held(flags: Flags, request: JobRequest, site: Site) -> tuple[int, int]:

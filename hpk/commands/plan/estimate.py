@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hpk.backends.script import why_not_packed
+from hpk.backends.pools.packer import why_not_packed
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
 from hpk.commands.home import Home

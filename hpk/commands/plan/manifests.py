@@ -21,13 +21,13 @@ _MOST_VALUES = 5_000_000  # A few lines of aliases can stand for billions.
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
-class _Loader(Composer, CParser, SafeConstructor, BaseResolver):  # type: ignore[misc]
+class _Loader(Composer, CParser, SafeConstructor, BaseResolver):
     """libyaml's parser is fast enough for large CRDs, and Python's composer survives any depth of nesting.
 
     Most scalars stay text, since PyYAML would read the time 4:00:00 as a number, and fail on a plain `=`.
     """
 
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
 
     def __init__(self, text: str) -> None:
         CParser.__init__(self, text)
@@ -41,8 +41,8 @@ for _tag, _pattern in {
     "int": "[-+]?(?:0|[1-9][0-9]{0,18})",
     "merge": "<<",
 }.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})\\Z"), None)  # type: ignore[no-untyped-call]
-_Loader.add_constructor(None, lambda loader, node: None)  # type: ignore[arg-type]
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})\\Z"), None)
+_Loader.add_constructor(None, lambda loader, node: None)
 
 
 def read_objects(manifest: str) -> Iterator[Json]:

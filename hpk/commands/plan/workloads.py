@@ -5,6 +5,7 @@ from typing import Any
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.commands.plan.schedule import runs_a_day
+from hpk.core.request.affinity import Neighbour, NoNodeError, hosts_for
 from hpk.core.request.time_limits import with_job_deadline
 
 _GROUPS = {
@@ -12,13 +13,14 @@ _GROUPS = {
     **dict.fromkeys(("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet"), "apps"),
     **dict.fromkeys(("Job", "CronJob"), "batch"),
 }
-_MOST_PODS = 1_000_000
+_MOST_PODS = 100_000
 
 
 @frozen
 class Pods:
     pod: Json  # as the kubelet would see one of them
     count: int  # at a time
+    apart: bool = False  # Each needs a node of its own, by its anti-affinity.
     rounds: float = 1  # how many pods follow one another in each of those places
     deadline: int = 0  # seconds after which their Job ends, whatever is left of those rounds
     runs_a_day: float | None = None  # of a CronJob
@@ -27,7 +29,7 @@ class Pods:
 
 def is_workload(item: Json) -> bool:
     """An operator's kind may have the name of one of Kubernetes' own, as Volcano's Job has."""
-    return _GROUPS.get(item["kind"]) == item["apiVersion"].rpartition("/")[0]
+    return _GROUPS.get(item["kind"]) == str(item["apiVersion"]).rpartition("/")[0]
 
 
 def is_custom(item: Json) -> bool:
@@ -48,16 +50,17 @@ def pods_of(item: Json, namespace: str) -> Pods:
     if kind == "Job":
         return _of_job(item, spec, namespace, None, overlaps=True)
     pod = _pod(item, _section(spec, "template"), namespace, "ReplicaSet" if kind == "Deployment" else kind)
-    return Pods(pod, 1 if kind == "DaemonSet" else _number(spec, "replicas", 1))  # The cluster has one Node.
+    count = 1 if kind == "DaemonSet" else _number(spec, "replicas", 1)  # The cluster has one Node.
+    return Pods(pod, count, _repels_its_like(pod))
 
 
 def _of_job(item: Json, spec: Json, namespace: str, runs: float | None, *, overlaps: bool) -> Pods:
     parallelism = _number(spec, "parallelism", 1)
-    completions = _number(spec, "completions", parallelism)
+    completions = _number(spec, "completions", parallelism, 1 << 31)
     count = 0 if spec.get("suspend") is True else min(parallelism, completions)
     deadline = _number(spec, "activeDeadlineSeconds", 0, 1 << 40)
     pod = with_job_deadline(_pod(item, _section(spec, "template"), namespace, "Job"), {"spec": spec})
-    return Pods(pod, count, completions / max(count, 1), deadline, runs, overlaps)
+    return Pods(pod, count, _repels_its_like(pod), completions / max(count, 1), deadline, runs, overlaps)
 
 
 def _pod(item: Json, template: Json, namespace: str, controller: str) -> Json:
@@ -74,6 +77,13 @@ def _pod(item: Json, template: Json, namespace: str, controller: str) -> Json:
     metadata = {"name": name_of(item), "namespace": namespace, "uid": "", "ownerReferences": owners, **texts}
     selector = {key: _text(value) for key, value in _section(spec, "nodeSelector").items()}
     return {"metadata": metadata, "spec": spec | {"nodeSelector": selector}}
+
+
+def _repels_its_like(pod: Json) -> bool:
+    try:
+        return bool(hosts_for(pod, [Neighbour(pod, frozenset(["node"]))], lambda _: {}).avoid)
+    except NoNodeError:  # It needs the company of some other pod.
+        return False
 
 
 def name_of(item: Json) -> str:
