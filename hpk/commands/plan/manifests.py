@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 from yaml.composer import Composer
@@ -26,8 +26,6 @@ class _Loader(Composer, CParser, SafeConstructor, BaseResolver):
 
     Most scalars stay text, since PyYAML would read the time 4:00:00 as a number, and fail on a plain `=`.
     """
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
 
     def __init__(self, text: str) -> None:
         CParser.__init__(self, text)
