@@ -148,7 +148,7 @@ def test_text_as_people_have_it_reads_as_the_clean_one(data):
         (b"replicaCount: 1\n", "has no kind"),
         (b"\xff\xfa\x00", "not UTF-8"),
         (b"kind: \x00", "not valid YAML"),
-        (b"a: " + b"[" * 5000, "nested too deeply"),
+        (b"a: " + b"[" * 5000, "nesting depth"),
         (b"&a [*a]", "nested too deeply"),
     ],
 )

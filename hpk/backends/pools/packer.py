@@ -19,9 +19,10 @@ from hpk.backends.pools.pool import Pool, why_full
 from hpk.base.tasks import now
 from hpk.config.settings import Settings
 from hpk.core.request.packing import OWNER
-from hpk.core.request.pool_sizes import deal, queued_pool, sized_flags
+from hpk.core.request.pool_sizes import PlannedPool, Size, deal, queued_pool, sized_flags
 from hpk.model.cause import Cause
 from hpk.model.site import Site
+from hpk.slurm.allocation import Allocation
 from hpk.slurm.open import NO_STEPS
 
 LINGER = 20  # seconds for which an empty pool stays, which bridges the gap between the steps of a workflow
@@ -94,11 +95,19 @@ class Packer:
         if not (held and pool.open and not pool.refusal and pool.could_hold(kind.need) and held.outlasts(kind.after)):
             return False
         if kind.continues:
-            return held.has_time(kind.grace, 0, time.time())
+            return held.has_time(kind.grace, 0, time.time()) and self._is_worth_entering(held, kind)
         # A pod that needs all of the longest time that it can get would find no pool, however new, without this.
         age = (held.time_limit or 0) - ((held.ends_at or 0) - time.time())
         is_like_a_job = age < _FRESH and (held.time_limit or 0) >= kind.own_time
         return held.has_time(kind.grace, 0 if is_like_a_job else kind.time_needed(), time.time())
+
+    def _is_worth_entering(self, held: Allocation, kind: StepKind) -> bool:
+        """A pod that continues need not finish in the pool, but it should not have to move on at once."""
+        if not (held.ends_at and held.time_limit):
+            return True
+        lead = self._settings.pods.successor_lead
+        gains = not kind.after or held.ends_at >= kind.after.ends_at + min(lead, held.time_limit / 4)
+        return gains and held.ends_at >= time.time() + min(lead, held.time_limit / 2)
 
     def _review(self, pools: list[ManagedPool]) -> None:
         """Note the pools that are of no use to the pods for which they were opened, lest more such be opened."""
@@ -112,6 +121,19 @@ class Packer:
                 for kind in self._opened_for.pop(pool.key):
                     if not was_withdrawn and not self._suits(pool, kind):
                         self._unpacked[kind] = now() + _RETRY
+
+    def _still_to_follow(self, plan: PlannedPool, pools: list[ManagedPool]) -> Size:
+        """What is booked in a pool that one of the plan's pods is leaving. Its other pods will ask soon."""
+        left = {request.after.job_id for request, _ in plan.pods if request.after}
+        return max(
+            (self._booked(pool) for pool in pools if pool.job.id in left), key=lambda size: size.memory, default=Size()
+        )
+
+    def _booked(self, pool: Pool) -> Size:
+        bookings = [each for entry in self._ledger.booked.get(pool.key, {}).values() for each in entry.record.bookings]
+        return Size(
+            *(sum(parts) for parts in zip(*((b.millicores, b.memory, len(b.gpus)) for b in bookings), strict=True))
+        )
 
     def _provide(self, group: str) -> None:
         """See that the group has just the pools in Slurm's queue that its waiting pods need."""
@@ -134,7 +156,8 @@ class Packer:
                 self._manager.close(pool)
         if arrivals and now() > min(max(arrivals) + _QUIET, min(arrivals) + _PATIENCE):
             for plan in planned[len(queued) :]:
-                queued.append(self._manager.open_pool(OWNER, sized_flags(plan, site, slurm), group, LINGER))
+                flags = sized_flags(plan, site, slurm, self._still_to_follow(plan, pools))
+                queued.append(self._manager.open_pool(OWNER, flags, group, LINGER))
         for pool, plan in zip(queued, planned, strict=False):
             if plan.pods and pool.key not in self._opened_for:
                 self._opened_for[pool.key] = [StepKind.of(request) for request, _ in plan.pods]

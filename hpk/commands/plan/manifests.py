@@ -8,10 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from yaml.composer import Composer
-from yaml.constructor import SafeConstructor
-from yaml.cyaml import CParser  # type: ignore[attr-defined]
-from yaml.resolver import BaseResolver
 
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
@@ -21,18 +17,11 @@ _MOST_VALUES = 5_000_000  # A few lines of aliases can stand for billions.
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
-class _Loader(Composer, CParser, SafeConstructor, BaseResolver):
-    """libyaml's parser is fast enough for large CRDs, and Python's composer survives any depth of nesting.
-
-    Most scalars stay text, since PyYAML would read the time 4:00:00 as a number, and fail on a plain `=`.
-    """
-
-    def __init__(self, text: str) -> None:
-        CParser.__init__(self, text)
-        for base in (Composer, SafeConstructor, BaseResolver):
-            base.__init__(self)
+class _Loader(yaml.CSafeLoader):
+    """Most scalars stay text, since PyYAML would read the time 4:00:00 as a number, and fail on a plain `=`."""
 
 
+_Loader.yaml_implicit_resolvers = {}
 for _tag, _pattern in {
     "null": "~|null|Null|NULL|",
     "bool": "true|True|TRUE|false|False|FALSE|yes|Yes|YES|no|No|NO",
@@ -40,7 +29,6 @@ for _tag, _pattern in {
     "merge": "<<",
 }.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})\\Z"), None)
-_Loader.add_constructor(None, lambda loader, node: None)
 
 
 def read_objects(manifest: str) -> Iterator[Json]:
@@ -88,7 +76,7 @@ def _documents(text: str) -> list[Any]:
             document, at = decoder.raw_decode(text, at)
             documents.append(document)
     except json.JSONDecodeError:
-        return list(yaml.load_all(text, _Loader))  # type: ignore[arg-type]
+        return list(yaml.load_all(text, _Loader))
     return documents
 
 

@@ -50,6 +50,9 @@ class Size:
         return max(min(have // need for have, need in pairs if need), 0)
 
 
+_NOTHING = Size()
+
+
 @dataclass(eq=False)
 class PlannedPool:
     """A pool that does not run yet. It may be in Slurm's queue already, or be yet to ask for."""
@@ -101,10 +104,10 @@ def queued_pool(flags: Flags, site: Site, settings: SlurmSettings) -> PlannedPoo
     return PlannedPool(flags, room, sizes.flag_time(flags) or math.inf)
 
 
-def sized_flags(pool: PlannedPool, site: Site, settings: SlurmSettings) -> Flags:
+def sized_flags(pool: PlannedPool, site: Site, settings: SlurmSettings, at_least: Size = _NOTHING) -> Flags:
     if "mem" in pool.flags:
         return pool.flags
-    booked = pool.booked
+    booked = Size(max(pool.booked.millicores, at_least.millicores), max(pool.booked.memory, at_least.memory))
     cpus = max(math.ceil(booked.millicores / 1000), *(request.resources.cpus for request, _ in pool.pods))
     memory = max(booked.memory, _spare_memory(pool.flags, cpus, site, settings))
     return pool.flags | {"cpus-per-task": str(cpus), "mem": f"{math.ceil(memory / _MEGABYTE)}M"}

@@ -153,96 +153,96 @@ class Packed(Bench):
 
 
 @pytest.fixture
-def packed(tmp_path, sruns):
+def bench(tmp_path):
     return Packed(tmp_path)
 
 
 @simulated
-async def test_a_group_gets_one_pool_grows_by_another_and_ends_them(packed, sruns):
-    await packed.start()
-    first = packed.add(12, request())
-    await packed.wait(3)
-    assert packed.seen("p0") == ("held", "SlurmPending")
-    await packed.start()  # A kubelet that starts anew keeps the pool's place in the queue.
-    await packed.let_pools_start()
-    assert [(job.flags["cpus-per-task"], job.flags["mem"]) for job in packed.slurm.jobs.values()] == [("1", "6912M")]
-    later = packed.add(1, request()) + packed.add(1, request(namespace={FLAGS: "-A other"}))
-    await packed.let_pools_start()
-    assert set(sruns) == {*first, *later} and [job.flags.get("account") for job in packed.pools()] == [
+async def test_a_group_gets_one_pool_grows_by_another_and_ends_them(bench, sruns):
+    await bench.start()
+    first = bench.add(12, request())
+    await bench.wait(3)
+    assert bench.seen("p0") == ("held", "SlurmPending")
+    await bench.start()  # A kubelet that starts anew keeps the pool's place in the queue.
+    await bench.let_pools_start()
+    assert [(job.flags["cpus-per-task"], job.flags["mem"]) for job in bench.slurm.jobs.values()] == [("1", "6912M")]
+    later = bench.add(1, request()) + bench.add(1, request(namespace={FLAGS: "-A other"}))
+    await bench.let_pools_start()
+    assert set(sruns) == {*first, *later} and [job.flags.get("account") for job in bench.pools()] == [
         None,
         None,
         "other",
     ]
     for uid in later:
         sruns[uid].exit(0)
-    await packed.wait(30)
-    assert len(packed.slurm.live()) == 1
+    await bench.wait(30)
+    assert len(bench.slurm.live()) == 1
 
 
 @simulated
-async def test_a_queued_pool_is_withdrawn_when_its_pods_are_gone(packed):
-    await packed.start()
-    uids = packed.add(20, request())
-    await packed.wait(100)
-    assert len(packed.pools()) == 2
+async def test_a_queued_pool_is_withdrawn_when_its_pods_are_gone(bench):
+    await bench.start()
+    uids = bench.add(20, request())
+    await bench.wait(100)
+    assert len(bench.pools()) == 2
     for uid in uids[1:]:
-        packed.backend.cancel(uid)
-    await packed.wait(30)
-    assert len(packed.pools()) == 1
-    packed.backend.cancel(uids[0])
-    await packed.wait(30)
-    assert not packed.slurm.live() and len(packed.slurm.jobs) == 2
+        bench.backend.cancel(uid)
+    await bench.wait(30)
+    assert len(bench.pools()) == 1
+    bench.backend.cancel(uids[0])
+    await bench.wait(30)
+    assert not bench.slurm.live() and len(bench.slurm.jobs) == 2
 
 
 @pytest.mark.parametrize("fault", ["dies", "too small", "refused"])
 @simulated
-async def test_pods_get_jobs_of_their_own_when_their_pool_fails(packed, fault):
-    await packed.start()
+async def test_pods_get_jobs_of_their_own_when_their_pool_fails(bench, fault):
+    await bench.start()
     if fault == "refused":
-        accept = packed.slurm._sbatch
-        packed.slurm._sbatch = lambda flags, words: accept(
+        accept = bench.slurm._sbatch
+        bench.slurm._sbatch = lambda flags, words: accept(
             flags | {"account": "typo"} if "pool." in words[0] else flags, words
         )
-    uids = packed.add(2, request())
-    await packed.wait(3)
-    for job in packed.pools():
+    uids = bench.add(2, request())
+    await bench.wait(3)
+    for job in bench.pools():
         job.flags["mem"] = "100M"
         job.end("FAILED") if fault == "dies" else job.start()
-    await packed.wait(90)
-    assert packed.own_jobs() == uids and not packed.pools()
+    await bench.wait(90)
+    assert bench.own_jobs() == uids and not bench.pools()
 
 
 @simulated
-async def test_nothing_is_packed_under_a_template_with_flags(packed, tmp_path):
+async def test_nothing_is_packed_under_a_template_with_flags(bench, tmp_path):
     (tmp_path / "site.sh").write_text("#!/bin/bash\n#SBATCH --account=physics\n")
-    await packed.start(runtime={"template": tmp_path / "site.sh"})
-    uids = packed.add(2, request())
-    await packed.wait(3)
-    assert packed.own_jobs() == uids and not packed.pools()
+    await bench.start(runtime={"template": tmp_path / "site.sh"})
+    uids = bench.add(2, request())
+    await bench.wait(3)
+    assert bench.own_jobs() == uids and not bench.pools()
 
 
 @simulated
-async def test_a_pool_of_the_users_comes_first(packed, sruns):
-    await packed.start()
-    await start_pool(packed, "-c1 --mem=4G")
-    packed.add(3, request("500m"))
-    await packed.wait(20)
-    assert len(sruns) == 2 and packed.seen("p2") == ("held", "PoolFull") and len(packed.pools()) == 1
-    await packed.wait(15)
-    await packed.let_pools_start()
-    assert len(sruns) == 3 and len(packed.pools()) == 2
+async def test_a_pool_of_the_users_comes_first(bench, sruns):
+    await bench.start()
+    await start_pool(bench, "-c1 --mem=4G")
+    bench.add(3, request("500m"))
+    await bench.wait(20)
+    assert len(sruns) == 2 and bench.seen("p2") == ("held", "PoolFull") and len(bench.pools()) == 1
+    await bench.wait(15)
+    await bench.let_pools_start()
+    assert len(sruns) == 3 and len(bench.pools()) == 2
 
 
 @simulated
-async def test_whole_nodes_are_filled_one_after_the_other(packed, sruns):
-    packed.slurm.partitions = EXCLUSIVE
-    await packed.start()
-    packed.add(8, request("1", "", WHOLE))
-    await packed.let_pools_start()
-    assert len(sruns) == 8 and [job.flags["mem"] for job in packed.slurm.live()] == ["0"]
-    packed.add(14, request("4", "Job", WHOLE))
-    await packed.let_pools_start()
-    assert len(sruns) == 22 and len(packed.slurm.jobs) == 2
+async def test_whole_nodes_are_filled_one_after_the_other(bench, sruns):
+    bench.slurm.partitions = EXCLUSIVE
+    await bench.start()
+    bench.add(8, request("1", "", WHOLE))
+    await bench.let_pools_start()
+    assert len(sruns) == 8 and [job.flags["mem"] for job in bench.slurm.live()] == ["0"]
+    bench.add(14, request("4", "Job", WHOLE))
+    await bench.let_pools_start()
+    assert len(sruns) == 22 and len(bench.slurm.jobs) == 2
 
 
 @pytest.mark.parametrize(
@@ -257,45 +257,45 @@ async def test_whole_nodes_are_filled_one_after_the_other(packed, sruns):
 )
 @pytest.mark.parametrize("whole", [False, True])
 @simulated
-async def test_no_pod_enters_a_pool_that_would_end_too_soon(packed, sruns, used, fields, enters, whole):
-    packed.slurm.partitions = EXCLUSIVE if whole else ""
-    await packed.start()
+async def test_no_pod_enters_a_pool_that_would_end_too_soon(bench, sruns, used, fields, enters, whole):
+    bench.slurm.partitions = EXCLUSIVE if whole else ""
+    await bench.start()
     if whole:
-        packed.add(1, request("1", "Job", WHOLE))
-        await packed.let_pools_start()
+        bench.add(1, request("1", "Job", WHOLE))
+        await bench.let_pools_start()
     else:
-        await start_pool(packed, "-c1 --mem=4G")
-    packed.slurm.used = used
-    await packed.wait(120)
-    (uid,) = packed.add(1, request("1", "Job", WHOLE if whole else SHARED, **fields))
-    await packed.wait(3)
-    assert (uid in sruns) == enters and len(packed.slurm.jobs) == (1 if enters else 2)
+        await start_pool(bench, "-c1 --mem=4G")
+    bench.slurm.used = used
+    await bench.wait(120)
+    (uid,) = bench.add(1, request("1", "Job", WHOLE if whole else SHARED, **fields))
+    await bench.wait(3)
+    assert (uid in sruns) == enters and len(bench.slurm.jobs) == (1 if enters else 2)
 
 
 @simulated
-async def test_pods_that_need_the_longest_time_share_a_new_node(packed, sruns):
-    packed.slurm.partitions = EXCLUSIVE
-    await packed.start()
-    packed.add(2, request("1", "Job", WHOLE, activeDeadlineSeconds=86400))
-    await packed.let_pools_start()
-    assert len(sruns) == 2 and len(packed.slurm.jobs) == 1
+async def test_pods_that_need_the_longest_time_share_a_new_node(bench, sruns):
+    bench.slurm.partitions = EXCLUSIVE
+    await bench.start()
+    bench.add(2, request("1", "Job", WHOLE, activeDeadlineSeconds=86400))
+    await bench.let_pools_start()
+    assert len(sruns) == 2 and len(bench.slurm.jobs) == 1
 
 
 @simulated
-async def test_successors_share_a_new_pool_though_another_ends_a_little_later(packed, sruns):
-    await packed.start()
-    packed.add(10, request())
-    await packed.let_pools_start()
-    packed.add(1, request())
-    await packed.let_pools_start()
-    old, other = packed.pools()
-    other.flags["time"], packed.slurm.used = "241", 230
-    await packed.wait(120)
+async def test_successors_share_a_new_pool_though_another_ends_a_little_later(bench, sruns):
+    await bench.start()
+    bench.add(10, request())
+    await bench.let_pools_start()
+    bench.add(1, request())
+    await bench.let_pools_start()
+    old, other = bench.pools()
+    other.flags["time"], bench.slurm.used = "241", 230
+    await bench.wait(120)
     following = replace(request(), after=Predecessor(old.id, time.time() + 600))
-    uids = packed.add(1, following)
-    await packed.let_pools_start()
-    packed.pools()[2].flags["time"] = "470"
-    await packed.wait(120)
-    uids += packed.add(9, following)
-    await packed.wait(3)
-    assert len(packed.pools()) == 3 and all(packed.job_of(uid) is packed.pools()[2] for uid in uids)
+    uids = bench.add(1, following)
+    await bench.let_pools_start()
+    bench.pools()[2].flags["time"] = "470"
+    await bench.wait(120)
+    uids += bench.add(9, following)
+    await bench.wait(3)
+    assert len(bench.pools()) == 3 and all(bench.job_of(uid) is bench.pools()[2] for uid in uids)
