@@ -10,7 +10,10 @@ import click
 
 from hpk.base.errors import HpkError
 
-COMMANDS = "up down delete backup restore env status usage logs doctor run shell expose pool image join tools".split()  # noqa: SIM905
+COMMANDS = [
+    *("up", "down", "delete", "backup", "restore", "env", "status", "usage", "logs", "doctor"),
+    *("run", "plan", "shell", "expose", "pool", "image", "join", "tools"),
+]
 # These modules hold several commands, each under its name. Any other is `command` in a module of its own name.
 MODULES = {
     "cluster": ("up", "down", "delete", "logs", "join", "tools"),

@@ -105,7 +105,7 @@ class Packer:
         """A pod that continues need not finish in the pool, but it should not have to move on at once."""
         if not (held.ends_at and held.time_limit):
             return True
-        lead = self._settings.pods.successor_lead
+        lead = 600
         gains = not kind.after or held.ends_at >= kind.after.ends_at + min(lead, held.time_limit / 4)
         return gains and held.ends_at >= time.time() + min(lead, held.time_limit / 2)
 

@@ -104,11 +104,19 @@ class SizedSlurm(FakeSlurm):
     """Its allocations have the size and the time that were asked for."""
 
     partitions = ""
-    used = 0  # minutes that each job has behind it
+    _old: frozenset[str] = frozenset()
+    _minutes = 0
+
+    def age(self, minutes):
+        """The jobs that exist now have that much behind them."""
+        self._old, self._minutes = frozenset(self.jobs), minutes
+
+    def _used(self, job_id):
+        return self._minutes if job_id in self._old else 0
 
     def _squeue(self, flags, words):
         lines = super()._squeue(flags, words).out.splitlines(keepends=True)
-        left = (f"{int(self.jobs[line.partition('|')[0]].flags['time']) - self.used}:00" for line in lines)
+        left = (f"{int(job.flags['time']) - self._used(job.id)}:00" for job in self.jobs.values())
         return Result(0, "".join(line.replace("UNLIMITED", each) for line, each in zip(lines, left, strict=True)))
 
     def _scontrol(self, flags, words):
@@ -117,7 +125,7 @@ class SizedSlurm(FakeSlurm):
         job = self.jobs[words[2]]
         share = sizes.share_of(job.flags, 1, 1)
         cpus, memory = (32, 16000) if self.partitions else (share.cpus, share.memory >> 20)
-        times = f"RunTime={self.used} TimeLimit={job.flags['time']}"
+        times = f"RunTime={self._used(job.id)} TimeLimit={job.flags['time']}"
         return Result(0, f"JobId={job.id} \n   {times}\n     Nodes={job.node} CPU_IDs=0-{cpus - 1} Mem={memory}\n")
 
 
@@ -265,7 +273,7 @@ async def test_no_pod_enters_a_pool_that_would_end_too_soon(bench, sruns, used, 
         await bench.let_pools_start()
     else:
         await start_pool(bench, "-c1 --mem=4G")
-    bench.slurm.used = used
+    bench.slurm.age(used)
     await bench.wait(120)
     (uid,) = bench.add(1, request("1", "Job", WHOLE if whole else SHARED, **fields))
     await bench.wait(3)
@@ -289,13 +297,12 @@ async def test_successors_share_a_new_pool_though_another_ends_a_little_later(be
     bench.add(1, request())
     await bench.let_pools_start()
     old, other = bench.pools()
-    other.flags["time"], bench.slurm.used = "241", 230
+    other.flags["time"] = "241"
+    bench.slurm.age(230)
     await bench.wait(120)
     following = replace(request(), after=Predecessor(old.id, time.time() + 600))
     uids = bench.add(1, following)
     await bench.let_pools_start()
-    bench.pools()[2].flags["time"] = "470"
-    await bench.wait(120)
     uids += bench.add(9, following)
     await bench.wait(3)
     assert len(bench.pools()) == 3 and all(bench.job_of(uid) is bench.pools()[2] for uid in uids)
