@@ -39,7 +39,7 @@ def list_() -> None:
 @command.command()
 @click.argument("names", nargs=-1)
 def stop(names: tuple[str, ...]) -> None:
-    """Stop the pools with these names or job ids, or all. Pods that run in them fail."""
+    """Stop the pools with these names or job ids, or all but hpk's own. Pods that run in them fail."""
     stop_pools(Home.find(), names)
 
 

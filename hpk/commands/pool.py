@@ -1,5 +1,7 @@
 """Starts, lists and stops pools. It only writes and reads the pools' folders; the kubelet does the rest."""
 
+import contextlib
+import math
 import time
 from collections.abc import Collection, Iterator
 
@@ -9,11 +11,14 @@ from hpk.backends.record import JobRecord, is_over, read_job
 from hpk.base.backoff import Backoff
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
+from hpk.base.records import BadRecordError
 from hpk.base.units import format_duration, format_size
 from hpk.commands.home import Home
-from hpk.commands.progress import note, step
+from hpk.commands.progress import note, step, warn
+from hpk.core.request.annotations import PREFIX
 from hpk.core.request.job import pool_request
 from hpk.model.flags import Flags
+from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder, PoolFolder
 
 
@@ -50,6 +55,11 @@ def start_pool(home: Home, name: str | None, flags: Flags) -> str:
     cpus, memory = sum(node.millicores for node in nodes) // 1000, format_size(sum(node.memory for node in nodes))
     idle = format_duration(info.settings.pools.idle)
     note(f"Job {state.job.id} holds {cpus} CPUs and {memory} on {state.job.node}. It ends after {idle} without pods.")
+    if (state.allocation.time_limit or math.inf) <= (needed := info.settings.slurm.time // 2):
+        warn(
+            f"a pod that states no time needs {format_duration(needed)}, which is half of slurm.time. To run in this "
+            f"pool it needs a shorter activeDeadlineSeconds, or the annotation {PREFIX}pool: {name}"
+        )
     return name
 
 
@@ -70,9 +80,9 @@ def stop_pools(home: Home, names: Collection[str]) -> None:
     known = {folder: {folder.name, read_state(folder).job.id} for folder in pools}
     if unknown := wanted.difference(*known.values()):
         raise HpkError(f"there is no pool called {', '.join(sorted(unknown))}; see `hpk pool list`")
-    chosen = [folder for folder in pools if not wanted or wanted & known[folder]]
+    chosen = [folder for folder in pools if wanted & known[folder] or not (wanted or _is_owned(folder))]
     if not chosen:
-        note("There is no pool.")
+        note("There are only hpk's own pools, which end with their pods." if pools else "There is no pool.")
     for folder in chosen:
         folder.stop.touch()
     for folder in chosen:
@@ -85,6 +95,12 @@ def stop_pools(home: Home, names: Collection[str]) -> None:
 
 def _live(cluster: ClusterFolder) -> list[PoolFolder]:
     return [folder for folder in files.pool_folders(cluster) if not is_over(read_state(folder).job)]
+
+
+def _is_owned(folder: PoolFolder) -> bool:
+    with contextlib.suppress(BadRecordError):
+        return bool((spec := read_record(folder.spec, PoolSpec)) and spec.group)
+    return False
 
 
 def _states(home: Home, folder: PoolFolder) -> Iterator[PoolState]:

@@ -76,7 +76,7 @@ class Requests:
             return None
         names = ", ".join(each.name for each in self.site.chosen(self.flags(settings).get("partition")))
         text = f"{f'partition {names}' if names else 'the default partition'} gives whole nodes"
-        advice = "Each pod's job takes a node, and is charged for it. Pods can share one in a pool: `hpk pool start`."
+        advice = "Each job is charged for a node. Pods with equal flags share one, unless pools.pack is off."
         return Finding("Whole nodes", "limit", text, advice)
 
     def check_gpu_pod(self, settings: Settings, *, fixed: bool) -> Finding | None:
