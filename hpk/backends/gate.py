@@ -1,6 +1,5 @@
 """Keeps the pods of an owner that backs off out of the waiting line, and tells `hpk status` what health.py knows."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -47,7 +46,7 @@ class Gate:
             self._alarm.ring()
 
     async def run(self) -> None:
-        self._ledger.writer.write_soon("notices", self._withdraw_stale)
+        self._post({})
         while True:
             self._health.forget_old(now())
             due = min(map(self._serve, list(self._pods)), default=math.inf)
@@ -81,17 +80,12 @@ class Gate:
                 f"Avoiding node {node} for {format_duration(int(AVOIDED_FOR))} where others will do, since jobs there "
                 f"keep ending before a container starts. The last failure: {failures[node]}"
             )
-        write = functools.partial(self._ledger.writer.write_soon, "notices")
-        for topic in self._posted.keys() - wanted.keys():
-            write(functools.partial(notices.withdraw, self._folder, topic))
-        for topic, text in wanted.items() - self._posted.items():
-            write(functools.partial(notices.post, self._folder, topic, text))
-        self._posted = wanted
+        if wanted != self._posted:
+            self._post(wanted)
 
-    def _withdraw_stale(self) -> None:
-        for topic in notices.read_notices(self._folder):
-            if topic.startswith(_TOPIC):
-                notices.withdraw(self._folder, topic)
+    def _post(self, wanted: dict[str, str]) -> None:
+        self._posted = wanted
+        self._ledger.writer.write_soon("notices", lambda: notices.post_only(self._folder, _TOPIC, wanted))
 
 
 def _is_current(entry: Entry) -> bool:

@@ -6,6 +6,7 @@ write one is only logged.
 
 import contextlib
 import logging
+from collections.abc import Mapping
 from urllib.parse import quote, unquote
 
 from hpk.state.files import write_atomically
@@ -25,6 +26,15 @@ def post(folder: ClusterFolder, topic: str, text: str) -> None:
 def withdraw(folder: ClusterFolder, topic: str) -> None:
     with contextlib.suppress(OSError):
         (folder.notices / quote(topic, safe="")).unlink()
+
+
+def post_only(folder: ClusterFolder, prefix: str, texts: Mapping[str, str]) -> None:
+    """Make these, by topic, all the notices whose topics begin with the prefix. That withdraws an earlier run's too."""
+    posted = {topic: text for topic, text in read_notices(folder).items() if topic.startswith(prefix)}
+    for topic in posted.keys() - texts.keys():
+        withdraw(folder, topic)
+    for topic, text in texts.items() - posted.items():
+        post(folder, topic, text)
 
 
 def read_notices(folder: ClusterFolder) -> dict[str, str]:

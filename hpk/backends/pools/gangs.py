@@ -5,7 +5,6 @@ each place, so a replacement finds the seat of the pod before it, also after a r
 further entries, which name the job that they must leave, and so they form the gang's next job in the same way.
 """
 
-import functools
 import logging
 import time
 from collections import Counter, defaultdict
@@ -241,14 +240,7 @@ class Gangs:
         self._disbanded &= {pool.spec.group for pool in pools}
         if wanted != self._posted:
             self._posted = wanted
-            self._ledger.writer.write_soon("notices", functools.partial(self._post, wanted))
-
-    def _post(self, wanted: dict[str, str]) -> None:
-        for topic in notices.read_notices(self._folder).keys() - wanted.keys():
-            if topic.startswith(_TOPIC):
-                notices.withdraw(self._folder, topic)
-        for topic, text in wanted.items():
-            notices.post(self._folder, topic, text)
+            self._ledger.writer.write_soon("notices", lambda: notices.post_only(self._folder, _TOPIC, wanted))
 
 
 def _is_split(entry: Entry) -> bool:
