@@ -132,6 +132,7 @@ def test_node_sizes_its_heap_by_its_limit(pods: Cluster) -> None:
 
 @pytest.mark.slow
 def test_go_sees_its_limits(cluster: Cluster) -> None:
+    """The libraries need Go 1.22, and a way to download modules."""
     built = cluster.lab.shared_folder("limits-go")
     command = ["go", "build", "-buildvcs=false", "-o", cluster.lab.outside(built) / "limits"]
     subprocess.run(command, cwd=SOURCES, env=os.environ | {"CGO_ENABLED": "0"}, check=True, umask=0o022)
@@ -271,7 +272,7 @@ def test_a_pod_is_resized_within_its_job(cluster: Cluster) -> None:
 @pytest.mark.slow
 def test_a_booking_grows_while_its_pool_has_room(make: Factory) -> None:
     cluster, in_pool = make.cluster({"pools.idle": "1h", "pools.wait": "1h"}), {"slurm-job.hpk.io/pool": "small"}
-    cluster.hpk("pool", "start", "small", "--cpus-per-task=2", "--mem=1G")
+    cluster.hpk("pool", "start", "--name=small", "--cpus-per-task=2", "--mem=1G")
     cluster.apply(resizable("p", in_pool), resizable("neighbour", in_pool, "400Mi"))
     cluster.wait_ready("neighbour")
     cluster.wait_ready("p")

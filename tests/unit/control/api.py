@@ -105,8 +105,8 @@ class MemoryApi(Api):
 
 
 def _matches(item, fields):
-    terms = [term.removeprefix("spec.").split("=") for term in fields.split(",")] if fields else []
-    return all(item["spec"].get(key, "") == value for key, value in terms)
+    terms = re.findall(r"(\w+)\.(\w+)(!?)=([^,]*)", fields or "")
+    return all((item[part].get(key, "") == value) != bool(negated) for part, key, negated, value in terms)
 
 
 def _merged(old, patch):

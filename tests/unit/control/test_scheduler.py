@@ -210,3 +210,24 @@ async def test_after_any_history_exactly_the_pods_that_fit_are_bound(seed):
         api.writes.clear()
         await settle()
         assert not api.writes
+
+
+@simulated
+async def test_a_read_write_once_pod_claim_serves_one_pod_after_another():
+    async with scheduling() as api:
+        api.lag = random.Random(1).random
+        add_claim(api, "c", "static")
+        add_volume(api, "v")
+        bind(api, "c", "v")
+        api.change(CLAIMS, "c", {"spec": {"accessModes": ["ReadWriteOncePod"]}})
+        for name in "abc":
+            add_pod(api, name, ["c"])
+        await settle()
+        ((first, _),) = api.bindings
+        assert all("ReadWriteOncePod" in complaint(api, name) for name in set("abc") - {first})
+        api.change("pods", first, {"status": {"phase": "Succeeded"}})
+        await settle()
+        assert len(api.bindings) == 2
+        api.delete("pods", api.bindings[1][0])
+        await settle()
+        assert len(api.bindings) == 3
