@@ -19,10 +19,10 @@ def open_store(home: Home) -> ImageStore:
     return ImageStore(home.images, home.tools, home.settings())
 
 
-def store_with_tools(home: Home) -> ImageStore:
+def store_with_tools(home: Home, *, convert_here: bool = False) -> ImageStore:
     home.create()
     ensure_tools(home)
-    settings = home.settings()
+    settings = home.settings(["images.convert_as_job=false"] if convert_here else [])
     return ImageStore(home.images, tools_for(home, settings.tools.programs), settings)
 
 

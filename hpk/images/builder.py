@@ -57,7 +57,7 @@ class Builder:
         self._catalog.mark_used(str(self._catalog.file(key)))
         return True
 
-    async def build(self, config: bytes, layers: Sequence[Layer], workshop: Path) -> None:
+    async def build(self, config: bytes, layers: Sequence[Layer], workshop: Path, *, owners: bool = True) -> None:
         images, attempt = self._settings.images, workshop / f"attempt-{os.urandom(4).hex()}"
         recipe, draft, log = (attempt.with_suffix(suffix) for suffix in (".json", ".sif", ".log"))
         script = f"exec {shlex.join(module_command('hpk.images.convert', recipe))} 2>{shlex.quote(str(log))}"
@@ -69,6 +69,7 @@ class Builder:
             max_size=images.max_size,
             sqfstar=str(self._sqfstar),
             output=str(draft),
+            owners=owners,
         )
         try:
             await in_thread(write_record, recipe, instructions)
@@ -97,7 +98,9 @@ class Builder:
         slurm = await in_thread(open_client, self._settings.slurm)  # The first client imports a module.
         name = f"hpk-image-{os.urandom(4).hex()}"
         try:
-            flags = _job_flags(self._settings, await slurm.site() or Site())
+            flags = job_flags(
+                self._settings, await slurm.site() or Site(), parse_flags(self._settings.images.convert_flags)
+            )
         except FlagError as error:
             return f"its conversion job has bad flags (see images.convert_flags): {error}"
         ended = None
@@ -116,9 +119,10 @@ class Builder:
         return f"its conversion job failed (see images.convert_flags): {why}"
 
 
-def _job_flags(settings: Settings, site: Site) -> Flags:
+def job_flags(settings: Settings, site: Site, *wanted: Flags) -> Flags:
+    """For a job that converts or builds an image."""
     general = {name: value for name, value in default_flags(settings.slurm).items() if name != "time"}
-    flags = site_flags(merge_flags(general, _JOB, parse_flags(settings.images.convert_flags)), settings.slurm, site)
+    flags = site_flags(merge_flags(general, _JOB, *wanted), settings.slurm, site)
     # slurm.time is lower than this where the site's filter allows less than the partition does.
     seconds = min(_USUAL_TIME, max_time(flags, site) or _USUAL_TIME, max(settings.slurm.time, 600))
     return {"time": str(math.ceil(seconds / 60))} | flags

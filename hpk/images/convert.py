@@ -26,6 +26,7 @@ class Recipe:
     max_size: int
     sqfstar: str
     output: str
+    owners: bool = True  # False if the layers have root's in the place of the true ones
 
 
 def convert(recipe: Recipe) -> None:
@@ -55,7 +56,8 @@ def convert(recipe: Recipe) -> None:
             said = " ".join(log.read(2000).decode(errors="replace").split())
             raise PullError(f"sqfstar ended with {code}: {said or 'is the disk or quota full, or memory limited?'}")
     sif.finish(Path(recipe.output), recipe.config.encode(), recipe.architecture)
-    owners.set_aside(Path(recipe.output))
+    if recipe.owners:
+        owners.set_aside(Path(recipe.output))
 
 
 def main() -> None:

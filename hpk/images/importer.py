@@ -48,7 +48,10 @@ class Files(Protocol):
 
 
 class Importer:
-    def __init__(self, catalog: Catalog, builder: Builder, settings: ImageSettings, unsquashfs: Path) -> None:
+    def __init__(
+        self, catalog: Catalog, builder: Builder, settings: ImageSettings, unsquashfs: Path, *, owners: bool
+    ) -> None:
+        self._owners = owners
         self._catalog, self._builder, self._settings, self._unsquashfs = catalog, builder, settings, unsquashfs
 
     async def run(self, source: Path, name: Reference | None) -> list[StoredImage]:
@@ -119,7 +122,7 @@ class Importer:
         layers = [Layer(span.path, span.offset, span.size, diff_id) for span, diff_id in parts]
         async with self._catalog.workshop(key) as workshop:
             if not self._builder.has(key):
-                await self._builder.build(image.config, layers, workshop)
+                await self._builder.build(image.config, layers, workshop, owners=self._owners)
         return self._catalog.file(key)
 
 

@@ -302,5 +302,6 @@ async def _refusal(response: aiohttp.ClientResponse) -> PullError:
         detail = f": {json.loads(await _body(response))['errors'][0]['message']:.200}"
     except (ValueError, LookupError, TypeError, RecursionError):
         detail = ""
-    hint = " (check the name, and imagePullSecrets if the image is private)" if response.status in (401, 403) else ""
+    logins = "imagePullSecrets if the image is private" if response.method in ("GET", "HEAD") else "your login"
+    hint = f" (check the name, and {logins})" if response.status in (401, 403) else ""
     return PullError(f"{response.status} {response.reason}{detail}{hint}")

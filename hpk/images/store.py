@@ -101,10 +101,18 @@ class ImageStore:
             return self._progress.get(names.parse(name))
         return None
 
-    async def import_file(self, source: Path, name: str | None = None) -> list[StoredImage]:
-        importer = Importer(self.catalog, self._builder, self._settings, self._unsquashfs)
+    async def import_file(self, source: Path, name: str | None = None, *, owners: bool = True) -> list[StoredImage]:
+        """Without `owners`, those that the file gives count as unknown."""
+        importer = Importer(self.catalog, self._builder, self._settings, self._unsquashfs, owners=owners)
         with _explained(f"cannot import {source}"):
             return await importer.run(source, names.parse(name) if name else None)
+
+    async def add_built(self, product: Path, references: Sequence[names.Reference]) -> list[StoredImage]:
+        """A build has one user, so the owners in its product say nothing."""
+        (entry,) = await self.import_file(product, str(references[0]), owners=False)
+        digest = entry.image.id.partition("@")[2]
+        images = {name: replace(entry.image, id=str(name.at(digest))) for name in references}
+        return [self.catalog.record(name, image, imported=True) for name, image in images.items()]
 
     def remove(self, name: str, in_use: Collection[str]) -> StoredImage:
         """The file is deleted too. If another name or a pod has it, it is left for `collect`."""

@@ -38,7 +38,7 @@ def install_packages(
     root = prefix.parent
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with _exclusive(root / ".lock", progress):
+        with exclusive(root / ".lock", progress):
             if prefix.exists():
                 return
             downloads = root / ".downloads"
@@ -58,7 +58,7 @@ def install_packages(
 
 
 @contextlib.contextmanager
-def _exclusive(path: Path, progress: Progress) -> Iterator[None]:
+def exclusive(path: Path, progress: Progress) -> Iterator[None]:
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

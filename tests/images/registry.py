@@ -25,6 +25,8 @@ class Registry:
         self.app = web.Application()
         self.app.router.add_get("/token", self._grant)
         self.app.router.add_get("/v2/{repository:.+}/{kind}/{key}", self._serve)
+        self.app.router.add_post("/v2/{repository:.+}/blobs/{key:uploads/}", self._serve)
+        self.app.router.add_put("/v2/{repository:.+}/{kind}/{key}", self._serve)
 
     def add(self, image: Tiny, tag: str = "1") -> str:
         self.content |= image.blobs | {tag: image.blobs[image.top["digest"]]}
@@ -38,7 +40,7 @@ class Registry:
         return f"Basic {base64.b64encode(self.login.encode()).decode()}"
 
     async def _grant(self, request: web.Request) -> web.Response:
-        assert request.query["scope"] == f"repository:{self.repository}:pull"
+        assert request.query["scope"].removesuffix(",push") == f"repository:{self.repository}:pull"
         if request.headers.get("Authorization") != (None if self.anonymous else self._basic):
             return web.Response(status=401)
         return web.json_response({"token": self.token})
@@ -50,6 +52,10 @@ class Registry:
             challenge = f'{self.scheme} realm="{request.url.origin()}/token",service="test"'
             return web.Response(status=401, headers={"WWW-Authenticate": challenge})
         key = request.match_info["key"]
+        if request.method == "POST":
+            return web.Response(status=202, headers={"Location": "session?state=a%3D"})
+        if request.method == "PUT":
+            return await self._store(request, request.query.get("digest", key))
         if key not in self.content:
             return web.json_response({"errors": [{"message": "manifest unknown"}]}, status=404)
         data = self.content[key]
@@ -58,6 +64,13 @@ class Registry:
         start = request.http_range.start or 0
         headers = {"Docker-Content-Digest": digest_of(data)}
         return web.Response(body=data[start:], status=206 if start else 200, headers=headers)
+
+    async def _store(self, request: web.Request, key: str) -> web.StreamResponse:
+        data = await request.read()
+        if self.faults.get(key):
+            return await self.faults[key].pop(0)(request, data)
+        self.content[key] = self.content[digest_of(data)] = data
+        return web.Response(status=201)
 
 
 def answer(status: int, body: bytes = b"", **headers: str) -> Fault:

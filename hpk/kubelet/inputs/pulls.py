@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from hpk.base.backoff import Backoff
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
 from hpk.base.threads import in_thread
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 PULLING = Cause("ContainerCreating")
 ERROR_SHOWN = 2  # seconds of ErrImagePull before it turns into ImagePullBackOff
 ABSENT_RETRY = 10
+FIRST_PROGRESS = 10  # seconds; later Events come further and further apart
 
 
 @dataclass(slots=True)
@@ -120,7 +122,7 @@ class Pulls:
             pull.task = asyncio.create_task(self._pull(pod, spec, pull))
 
     async def _pull(self, pod: Json, spec: Json, pull: _Pull, stored: Image | None = None) -> None:
-        began = time.monotonic()
+        began, reporter = time.monotonic(), asyncio.create_task(self._report_progress(pod, spec))
         try:
             image = stored or await self._store.pull(spec["image"], pull.secrets)
             pull.result = await self._store.with_owners(image) if self._owners else image
@@ -132,8 +134,17 @@ class Pulls:
             message = f'Successfully pulled image "{spec["image"]}" in {time.monotonic() - began:.3f}s'
             if not stored:
                 self._events.emit(pod, "Pulled", message, spec["name"])
+        finally:
+            reporter.cancel()
         pull.task = None
         self._on_end()
+
+    async def _report_progress(self, pod: Json, spec: Json) -> None:
+        pauses = Backoff(FIRST_PROGRESS, 12 * FIRST_PROGRESS, 1.5)
+        while True:
+            await asyncio.sleep(pauses.next())
+            if progress := self._store.progress(spec["image"]):
+                self._events.emit(pod, "Pulling", f'Pulling image "{spec["image"]}": {progress}', spec["name"])
 
     def _fail(self, pod: Json, spec: Json, pull: _Pull, error: Exception) -> None:
         reason = "InvalidImageName" if isinstance(error, InvalidNameError) else "ErrImagePull"
