@@ -4,6 +4,7 @@ It has no thread and no event loop, so a fork of it is safe. templates/forker.sh
 pod's script would. Its standard input is a socket to the runner, and it ends when that closes. Its pods go on.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -29,8 +30,8 @@ _LONGEST_REQUEST = 1 << 16
 
 def main() -> None:
     scratch = Path(sys.argv[1])
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # A keeper must be born with none lost.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the keepers.
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})  # A keeper must lose none.
+    signal.signal(signal.SIGCHLD, _reap)
     for name in _USUAL:
         importlib.import_module(name)
     gc.freeze()  # Otherwise each agent's first collection would copy all the pages that it shares.
@@ -42,3 +43,10 @@ def main() -> None:
         except OSError:
             pid = 0
         line.send(b"%d" % pid)
+
+
+def _reap(*_: object) -> None:
+    """If the kernel were left to do this, the pods' CPU time would be missing from the job's."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass

@@ -26,10 +26,11 @@ _WATCH_SECONDS = 5
 
 
 def keep(folder: PodFolder, base: Path, variables: Mapping[str, str]) -> NoReturn:
-    """Call it in a new process that has all signals blocked. `base` is where scratch folders go."""
+    """Call it in a new process of the forker. `base` is where scratch folders go."""
     try:
         _set_title("hpk-pod", str(folder.script))
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
         os.environ.update(variables)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         output = os.open(folder.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
