@@ -1,5 +1,6 @@
 """The one waiting line. Held entries stand in lanes, each for those that would get the same answer."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from hpk.model.job import Job
 from hpk.slurm.allocation import Need
 
 K = TypeVar("K")
+# A lane is brisk while its pods get room this often, and none has waited this long.
+_BRISK_PACE, _BRISK_WAIT = 1.0, 20.0
 
 
 @frozen
@@ -56,6 +59,7 @@ class Lane(Generic[K]):
     kind: K
     entries: OrderedDict[str, Entry] = field(default_factory=OrderedDict)
     cause: Cause | None = None
+    moved_at: float = -math.inf  # when one of its pods last got room that it had waited for
 
     def waiting(self) -> Iterator[Entry]:
         """The oldest first. One that is being started is passed over, but keeps its place in case that fails."""
@@ -92,16 +96,28 @@ class WaitingLine:
 
         Otherwise a queue at its limit would rewrite the status of thousands of pods for each job that ends.
         """
-        if lane.cause != cause:
+        if lane.cause != cause and not (cause.reason == "PoolFull" and _is_brisk(lane)):
             lane.cause = cause
             for entry in list(lane.waiting()):
                 self._hold(entry, cause)
+
+    def note_room(self, lane: Lane[StepKind]) -> None:
+        """A pod of the lane has got room. Those that will soon follow are spared a status that says they wait."""
+        if _is_brisk(lane) or (lane.cause and lane.cause.reason == "PoolFull"):
+            lane.moved_at = now()
+            if _is_brisk(lane):
+                lane.cause = None
 
     def _lanes(self, kind: JobKind | StepKind) -> dict[Any, Lane[Any]]:
         return self.jobs if isinstance(kind, JobKind) else self.steps
 
     def _hold(self, entry: Entry, cause: Cause) -> None:
         self._ledger.update(entry, replace(entry.record, job=Job("held", cause=cause)))
+
+
+def _is_brisk(lane: Lane[Any]) -> bool:
+    oldest = lane.first()
+    return now() < lane.moved_at + _BRISK_PACE and (not oldest or now() < oldest.waiting_since + _BRISK_WAIT)
 
 
 def _kind(entry: Entry) -> JobKind | StepKind | None:

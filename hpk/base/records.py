@@ -50,6 +50,12 @@ def loads(kind: type[T], text: bytes) -> T:
     return from_json(kind, data)
 
 
+def prepare(*kinds: Any) -> None:
+    """Work out now how to decode these records, for a process whose forks would each do it again."""
+    for kind in kinds:
+        _decoder(kind)
+
+
 def _object_of(record: Any) -> Json:
     """json calls this for each record that it meets, and walks all else itself, which is much the faster way."""
     return {key: getattr(record, field.name) for key, field in _fields(record.__class__).items()}

@@ -1,5 +1,6 @@
 """TLS contexts that follow their files, so that renewed certificates take effect without a restart."""
 
+import functools
 import socket
 import ssl
 from pathlib import Path
@@ -50,7 +51,10 @@ class TlsIdentity:
 
 def link_identity(folder: ClusterFolder, *, server: bool) -> TlsIdentity:
     name = "link-server" if server else "link-agent"
-    return TlsIdentity(folder.certificate(name), folder.key(name), folder.certificate("link-ca"), server=server)
+    return _identity(folder.certificate(name), folder.key(name), folder.certificate("link-ca"), server=server)
+
+
+_identity = functools.lru_cache(maxsize=2)(TlsIdentity)  # A forked agent inherits its forker's, already loaded.
 
 
 def keep_alive(connection: socket.socket, *, always_read: bool = False) -> None:

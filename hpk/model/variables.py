@@ -27,6 +27,7 @@ class JobVariables:
     step_ranks: int = 0
     step_nodes: str = ""  # with commas between
     step_node_count: int = 0
+    images: str = ""  # the folder in which the pod's forker keeps images mounted
 
     def environment(self) -> dict[str, str]:
         return {_variable(name): str(value) for name, value in vars(self).items() if value}

@@ -14,6 +14,7 @@ from hpk.base.machine import architecture_name
 from hpk.base.threads import in_thread
 from hpk.model.plan import Container, Image
 from hpk.model.report import IMAGE_MISSING
+from hpk.model.variables import job_variables
 from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
 
@@ -109,11 +110,26 @@ class Roots:
             os.close(scratch)
 
 
-async def mount_image(image: Image, folder: Path, tools: Tools, children: Children) -> None:
+def fuse_options(image: Image) -> str:
     # Only one user is mapped, and a file of any other could not be copied up.
-    options = f"offset={image.offset},allow_other,uid=0,gid=0"
+    return f"offset={image.offset},allow_other,uid=0,gid=0"
+
+
+def mount_name(image: Image) -> str:
+    """The name of a forker's mount of the image. A file that has been replaced gets another."""
+    with open(image.path, "rb", buffering=0) as file:  # On NFS, stat alone may answer from a cache.
+        found = os.fstat(file.fileno())
+    return f"{found.st_dev}-{found.st_ino}-{found.st_mtime_ns}-{image.offset}"
+
+
+async def mount_image(image: Image, folder: Path, tools: Tools, children: Children) -> None:
+    if shared := job_variables().images:
+        with contextlib.suppress(OSError):
+            if os.path.ismount(mounted := Path(shared, mount_name(image))):
+                linux.mount(mounted, folder, flags=linux.MS_BIND)  # The forker's own mount point goes when it ends.
+                return
     try:
-        await children.run([tools.program("squashfuse_ll"), "-o", options, image.path, folder])
+        await children.run([tools.program("squashfuse_ll"), "-o", fuse_options(image), image.path, folder])
     except HelperError:
         await unpack(image, folder, tools, children)
 

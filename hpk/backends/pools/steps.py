@@ -69,6 +69,7 @@ class Steps:
                     record = replace(entry.record, pool=pool.key, bookings=bookings)
                     self._ledger.begin(entry, record)
                     self._source.used(pool)
+                    self._line.note_room(lane)
                     tasks.create_task(self._launch(entry, entry.request, pool))
                     break
             else:

@@ -28,7 +28,7 @@ def in_root(root: Path, path: str) -> Path:
             del done[-1:]
         elif part not in ("", "."):
             try:
-                target = os.readlink(root.joinpath(*done, part))
+                target = os.readlink("/".join((str(root), *done, part)))
             except OSError:
                 done.append(part)
                 continue
