@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness.cluster import BUSYBOX, Cluster, pod_manifest
 from tests.harness.factory import Factory
+from tests.harness.pools import kill_on_nodes, processes_naming
 from tests.harness.waiting import eventually
 
 POOL, FLAGS = "slurm-job.hpk.io/pool", "slurm-job.hpk.io/flags"
@@ -30,9 +31,12 @@ def ready(pod) -> dict:
 def orphan(site: Cluster, pod: str) -> None:
     """Kill the pod's srun together with its helper, which leaves the step running."""
     script = f"{site.pod(pod)['metadata']['uid']}/job.sh"
-    processes = (line.split() for line in site.run("ps", "-xww", "-o", "pgid=,args=").stdout.splitlines())
-    (group,) = {words[0] for words in processes if words[-1].endswith(script)}
-    site.run("bash", "-c", f"kill -KILL -- -{group}")
+    for node in ("n1", "n2"):
+        if pids := processes_naming(site, node, "srun", script):
+            group = site.run("ps", "-o", "pgid=", pids[0], node=node).stdout.strip()
+            site.run("bash", "-c", f"kill -KILL -- -{group}", node=node)
+            return
+    raise AssertionError(f"{pod} has no srun")
 
 
 def test_a_purged_image_is_pulled_again_for_a_queued_pod(site):
@@ -78,6 +82,7 @@ def test_suspended_pods_are_not_ready_and_orphaned_steps_end_only_when_they_are_
 
     for name in ("kept", "killed"):
         orphan(site, name)
+    kill_on_nodes(site, "hpk.agent.runner.main")
     site.run("scancel", site.job_id("killed"))
     site.wait_phase("killed", "Failed")
     eventually(lambda: site.exec("kept", "echo here") == "here")
@@ -120,5 +125,5 @@ def test_while_the_kubelet_is_away_an_idle_pool_ends_and_a_busy_one_does_not(mak
     site.down("--keep-running")
     assert len(site.lab.jobs()) == 2
     eventually(lambda: "hpk-pool-idle" not in str(site.lab.jobs()), timeout=300)
-    site.run("sleep", "115")  # The busy pool's script has looked at its nodes by then.
+    site.run("sleep", "115")  # The busy pool's runners have been idle long enough by then, if they ever are.
     assert [job[1:3] for job in site.lab.jobs()] == [["hpk-pool-busy", "RUNNING"]]

@@ -6,28 +6,7 @@ import pytest
 
 from tests.harness.factory import Factory
 from tests.harness.parity import each_case, running_cases
-
-# What depends on how the pod is started and stopped. The rest is the same code as in a job of its own.
-QUICK = (
-    "core/awkward-",
-    "core/delete-",
-    "core/env-exact",
-    "core/exit-",
-    "core/hostname",
-    "core/job-indexed",
-    "core/private-rootfs",
-    "lifecycle/active-deadline",
-    "lifecycle/oom-killed",
-    "lifecycle/process-namespace",
-    "lifecycle/run-as-user",
-    "network/api-access",
-    "network/cluster-ip",
-    "network/same-port",
-    "streams/exec-context",
-    "streams/port-forward",
-    "volumes/host-path",
-    "volumes/live-update",
-)
+from tests.harness.pools import GROUPS, QUICK_STEPS
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +17,6 @@ def parity(request: pytest.FixtureRequest, module_make: Factory) -> Iterator[Cal
         yield check
 
 
-@each_case("core/", "lifecycle/", "network/", "streams/", "volumes/", quick=QUICK)
+@each_case(*GROUPS, quick=QUICK_STEPS)
 def test_case(parity: Callable[[str], None], case: str) -> None:
     parity(case)

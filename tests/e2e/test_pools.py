@@ -7,6 +7,7 @@ import pytest
 
 from tests.harness.cluster import Cluster, pod_manifest
 from tests.harness.factory import Factory
+from tests.harness.pools import processes_naming
 from tests.harness.waiting import eventually
 
 POOL = "slurm-job.hpk.io/pool"
@@ -33,7 +34,7 @@ def sized(name: str, script: str = "sleep 3600", annotations=None, **limits):
 
 def steps(site: Cluster) -> dict[str, str]:
     listing = site.lab.out("squeue", "--steps", "--noheader", "--format=%j %i").splitlines()
-    return {name: step for name, step in map(str.split, listing) if name != "batch"}
+    return {name: step for name, step in map(str.split, listing) if name not in ("batch", "hpk-runner")}
 
 
 def pools(site: Cluster) -> dict[str, list[str]]:
@@ -86,6 +87,7 @@ def test_at_the_time_limit_pods_are_warned_and_fail(site):
 def test_steps_outlive_the_kubelet_and_the_login_node(site):
     eventually(lambda: set(steps(site)) == {"s0", "s1", "s2"})
     before = steps(site)
+    assert not processes_naming(site, "login", "srun")
     site.lab.crash("login")
     site.lab.boot("login")
     site.up({"pools.idle": 8, "pools.auto": True, "pools.auto_max": 2, "pools.auto_flags": "-c1 --mem=1G"})

@@ -42,7 +42,7 @@ class SharedImages:
         target.mkdir(exist_ok=True)
         # It stays in the foreground, and so in the job's process tree.
         command = tools.program("squashfuse_ll"), "-f", "-o", fuse_options(image), image.path, target
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={})
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env={})
         deadline = time.monotonic() + _PATIENCE
         while not os.path.ismount(target):
             if server.poll() is not None or time.monotonic() > deadline:

@@ -1,10 +1,15 @@
 """Pods as steps, on the fake Slurm."""
 
+import signal
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpk.model.runner import Orders
 from hpk.slurm.allocation import Booking, Need, left_of, place, read_allocation
+from hpk.state.files import read_record
+from hpk.state.layout import RunnerFolder
 from tests.unit.backends.bench import simulated, start_pool
 
 
@@ -151,3 +156,69 @@ def test_placement_gives_what_is_needed_and_no_more_than_there_is(needs):
     assert all(node.millicores >= 0 and node.memory >= 0 for node in left_of(nodes, booked))
     gpus = [(share.node, gpu) for share in booked for gpu in share.gpus]
     assert len(gpus) == len(set(gpus))
+
+
+@pytest.mark.parametrize(
+    "output", ["bash: fork: retry: Resource temporarily unavailable", "srun: error: Unable to create step for job 100"]
+)
+@simulated
+async def test_a_pod_that_never_began_waits_and_tries_again(bench, sruns, output):
+    await bench.start()
+    await start_pool(bench)
+    bench.ensure("a", annotations={"pool": "pool1"})
+    for _ in range(6):
+        await bench.wait(22)
+        bench.folder.pod("a").output.write_text(output)
+        sruns.pop("a").exit(1)
+        await bench.wait(1)
+        assert bench.seen("a") == ("held", "SlurmRefused")
+    await bench.wait(22)
+    assert "a" in sruns and len(bench.slurm.jobs) == 1
+
+
+@simulated
+async def test_forked_pods_cost_no_call_to_slurm_and_are_stopped_by_their_runner(bench, sruns):
+    await bench.start(pools={"launch": " Fork"})
+    job = await start_pool(bench)
+    await bench.wait(300)
+    before = len(bench.slurm.calls)
+    for number in range(100):
+        bench.ensure(f"p{number}")
+        await bench.wait(0.5)
+        launch = sruns[f"p{number}"]
+        assert "srun" not in launch.argv and launch.env["HPK_JOB_ID"].startswith(f"{job.id}.p")
+        bench.backend.cancel(f"p{number}")
+        await bench.wait(0.1)
+        assert launch.signal == signal.SIGTERM
+        launch.exit(0)
+    await bench.wait(1)
+    assert bench.seen("p99") == ("ended", "") and len(bench.slurm.calls) - before <= 4
+
+
+@simulated
+async def test_pods_steer_clear_of_a_node_whose_runner_does_not_answer(bench, sruns):
+    await bench.start()
+    job = await start_pool(bench)
+    bench.runners.dead.add("n1")
+    bench.ensure("a")
+    await bench.wait(80)
+    orders = read_record(RunnerFolder(bench.folder, job.uid, "n1").orders, Orders)
+    assert [order.key for order in orders.orders] == ["a"] and not sruns
+    await bench.wait(20)
+    assert bench.slurm.of("a") and not read_record(RunnerFolder(bench.folder, job.uid, "n1").orders, Orders).orders
+
+
+@simulated
+async def test_pods_in_a_brisk_line_are_not_told_that_they_wait(bench, sruns):
+    await bench.start()
+    await start_pool(bench)
+    for number in range(5):
+        bench.ensure(f"p{number}", pool_millicores=1000)
+    await bench.wait(0.2)
+    sruns["p0"].exit(0)
+    await bench.wait(0.2)
+    bench.ensure("late", pool_millicores=1000)
+    await bench.wait(0.2)
+    assert bench.seen("late") == ("held", "")
+    await bench.wait(2)
+    assert bench.seen("late") == ("held", "PoolFull")
