@@ -21,7 +21,7 @@ from hpk.base.frozen import frozen
 from hpk.base.shortage import SHORTAGE, is_shortage, short_of_tasks
 from hpk.core.lifecycle.actions import Observed, needs_restart, next_backoff
 from hpk.model.cause import Cause
-from hpk.model.plan import HOST_IP, POD_IP, Container, Handler, Plan, Probe, Resources
+from hpk.model.plan import HOST_IP, JOB_END, POD_IP, Container, Handler, Plan, Probe, Resources
 from hpk.model.report import ContainerReport, Run
 from hpk.podnet.interface import PodNetwork
 from hpk.state.layout import PodFolder
@@ -29,6 +29,7 @@ from hpk.state.layout import PodFolder
 LEAST_GRACE = 2  # the seconds between SIGTERM and SIGKILL, even if the preStop hook used up the grace period
 NOT_READY_RETRY = 3
 MESSAGE_LENGTH = 4096
+END_VARIABLE = "HPK_JOB_END_TIME"
 
 
 @frozen
@@ -79,7 +80,7 @@ class ContainerRunner:
         self.idle.clear()
         self._stop_asked.clear()
         self._kill_at, self._after = float("inf"), ()
-        self._pod.spawn(self._run_once(plan, _with_addresses(plan.container(self.name), self._pod.network)))
+        self._pod.spawn(self._run_once(plan, _with_job_facts(plan.container(self.name), self._pod)))
 
     def stop(self, grace: float, message: str, after: Sequence["ContainerRunner"] = ()) -> None:
         """Run the preStop hook, wait for `after`, signal, and kill after `grace`. A later call can only shorten it."""
@@ -244,14 +245,19 @@ class ContainerRunner:
             self._grace_timer = None
 
 
-def _with_addresses(spec: Container, network: PodNetwork) -> Container:
+def _with_job_facts(spec: Container, pod: PodDependencies) -> Container:
+    """Fill in what was not known when the plan was made: the addresses, and the end of the job."""
+    network, ends_at = pod.network, pod.reporter.ends_at
+    end = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(ends_at)) if ends_at else ""
+    ours = {END_VARIABLE: str(ends_at)} if ends_at else {}
+
     def fill(text: str) -> str:
-        return text.replace(POD_IP, network.pod_ip).replace(HOST_IP, network.host_ip)
+        return text.replace(POD_IP, network.pod_ip).replace(HOST_IP, network.host_ip).replace(JOB_END, end)
 
     return dataclasses.replace(
         spec,
         argv=tuple(map(fill, spec.argv)),
-        env={name: network.env.get(name) or fill(value) for name, value in spec.env.items()},
+        env=ours | {name: network.env.get(name) or fill(value) for name, value in spec.env.items()},
         mounts=tuple(dataclasses.replace(mount, sub_path=fill(mount.sub_path)) for mount in spec.mounts),
     )
 

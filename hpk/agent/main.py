@@ -1,26 +1,29 @@
 """The agent's start and end: take the pod's lock, run it, and leave the last report."""
 
 import asyncio
+import contextlib
 import os
 import resource
 import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from hpk.agent.pod import Pod
 from hpk.agent.runtime.node.scratch import BatchScript
+from hpk.agent.standby import stand_by
 from hpk.agent.uplink import Reporter, Uplink
 from hpk.base.errors import HpkError
 from hpk.base.shortage import RETRY_SECONDS, short_of_tasks
 from hpk.core.lifecycle.result import job_status
 from hpk.model.cause import Cause
 from hpk.model.plan import Plan
-from hpk.model.report import TERMINATED, TIME_LIMIT
+from hpk.model.report import CONTINUING, TERMINATED, TIME_LIMIT, Report
 from hpk.model.variables import JobVariables, job_variables
-from hpk.state.files import read_record
+from hpk.state.files import read_record, write_record
 from hpk.state.layout import PodFolder
 
 TWIN = 75  # the exit status when another job has the pod
@@ -80,10 +83,47 @@ def _take_lock(folder: PodFolder, job_id: str) -> bool:
     return True
 
 
+async def _stand_by(folder: PodFolder, plan: Plan, script: BatchScript) -> Plan:
+    interrupted, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def signalled(number: signal.Signals) -> None:
+        if number not in (signal.SIGUSR1, signal.SIGCONT):
+            interrupted.set()
+
+    _handle_signals(loop, script, signalled)
+    return await stand_by(folder, plan, interrupted)
+
+
+def _handle_signals(
+    loop: asyncio.AbstractEventLoop, script: BatchScript, signalled: Callable[[signal.Signals], None]
+) -> None:
+    for number in SIGNALS:
+        loop.add_signal_handler(number, signalled, number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    script.relay_signals(loop, signalled)
+
+
+def _end_of_job(plan: Plan, job: JobVariables, began: float) -> int:
+    """In seconds since the epoch, or 0 if there is no limit. Slurm has had its own variable since 23.02."""
+    if plan.ends_at or "." in job.job_id or not plan.time_limit:
+        return int(plan.ends_at)
+    given = os.environ.get("SLURM_JOB_END_TIME", "")
+    return int(given) if given.isdecimal() else int(began + plan.time_limit)
+
+
 async def _run(folder: PodFolder, scratch: Path, plan: Plan, job: JobVariables, script: BatchScript) -> int:
     """Return the status for the job."""
+    began = time.time()
+    if plan.standby_until and (plan := await _stand_by(folder, plan, script)).standby_until and not plan.stop:
+        # The kubelet may have just made this term the current one. It must then see that nothing has run.
+        failure = Cause(CONTINUING, f"Job {job.job_id} ended before it could take the pod up.")
+        with contextlib.suppress(OSError):
+            write_record(
+                folder.report, Report(1, job.job_id, job.node, began, term=plan.term, failure=failure, finished=True)
+            )
+        return 0
     uplink = Uplink(folder, plan)
-    reporter = Reporter(folder, uplink.link, job.job_id, job.node)
+    reporter = Reporter(folder, uplink.link, job.job_id, job.node, plan.term, _end_of_job(plan, job, began))
     pod = Pod(folder, scratch, uplink, reporter)
 
     def signalled(number: signal.Signals) -> None:
@@ -100,10 +140,7 @@ async def _run(folder: PodFolder, scratch: Path, plan: Plan, job: JobVariables, 
             pod.stop(Cause(TERMINATED, f"Slurm signalled job {job.job_id} to end{means}."))
 
     loop = asyncio.get_running_loop()
-    for number in SIGNALS:
-        loop.add_signal_handler(number, signalled, number)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    script.relay_signals(loop, signalled)
+    _handle_signals(loop, script, signalled)
     if job.warning_at:  # Slurm cannot send its warning to just the agent of a step.
         loop.call_later(job.warning_at - time.time(), signalled, signal.SIGUSR2)
 

@@ -22,10 +22,11 @@ from hpk.base.errors import HpkError
 from hpk.base.shortage import RETRY_SECONDS, SHORTAGE, short_of_tasks
 from hpk.base.tasks import Alarm, TaskSet
 from hpk.core.lifecycle.actions import Actions, must_end_first, next_actions, restarts_regardless
+from hpk.core.lifecycle.release import is_busy, last_work
 from hpk.model.cause import Cause
 from hpk.model.messages import Connected
 from hpk.model.plan import Plan
-from hpk.model.report import DEADLINE, SCRATCH_PURGED
+from hpk.model.report import DEADLINE, RELEASED, SCRATCH_PURGED
 from hpk.podnet.modes.open import open_network
 from hpk.state.layout import PodFolder
 
@@ -43,6 +44,9 @@ class Pod:
         self._mounted = False
         self._stopping = False
         self._failure: Cause | None = None
+        self._mount_problem: Cause | None = None
+        self._stuck: Cause | None = None
+        self._worked_at = reporter.started_at
         self._doubt_until = 0.0
         self._kills_before = memory_kills()
         self._tasks = TaskSet()
@@ -133,20 +137,42 @@ class Pod:
         if plan is not self._prepared:
             await self._adopt(plan, deps)
         now = time.time()
-        deadline = None if plan.active_deadline is None else self._reporter.started_at + plan.active_deadline
+        began = self._reporter.started_at - plan.active_before
+        deadline = None if plan.active_deadline is None else began + plan.active_deadline
         if self._stopping:
             return math.inf
-        self._actions = next_actions(plan, {name: runner.observed for name, runner in self._runners.items()}, now)
+        observed = {name: runner.observed for name, runner in self._runners.items()}
+        self._actions = next_actions(plan, observed, now)
+        self._worked_at = max(self._worked_at, last_work(plan, observed, self._actions.due))
+        release_at = self._worked_at + plan.release_after if plan.release_after else math.inf
         self._reporter.changed()
         if self._actions.complete:
             self.stop(None)
         elif deadline is not None and now >= deadline:
             self.stop(DEADLINE)
+        elif now >= release_at and not is_busy(plan, observed) and (stuck := self._why_stuck()):
+            self._stuck = stuck
+            idle = f"Nothing useful has run for {now - self._worked_at:.0f} s, so the pod gives its allocation back"
+            self.stop(Cause(RELEASED, f"{idle}: {stuck.message or stuck.reason}"))
         elif self._mounted:
             self._carry_out(plan)
         is_settled = plan is self._prepared and not any(runner.resize_error for runner in self._runners.values())
         retry = None if is_settled else now + NOT_READY_RETRY
-        return min(filter(None, (self._actions.wake_at, deadline, retry)), default=math.inf)
+        release = release_at if release_at > now else None
+        return min(filter(None, (self._actions.wake_at, deadline, retry, release)), default=math.inf)
+
+    def _why_stuck(self) -> Cause | None:
+        """None if the pod only waits for something that takes its time, such as a sidecar's startup probe."""
+        if not self._mounted:
+            return self._mount_problem
+        for name in self._actions.due:
+            cause, run = self._waiting(name), self._runners[name].observed.run
+            if cause and cause.reason == "CrashLoopBackOff" and run:
+                ending = f"container {name} keeps ending, last with exit code {run.exit_code}"
+                return Cause(cause.reason, f"{ending}: {run.message[-300:]}" if run.message else ending)
+            if cause and cause.reason != "ContainerCreating":
+                return cause
+        return None
 
     async def _adopt(self, plan: Plan, deps: PodDependencies) -> None:
         for container in plan.containers:
@@ -161,6 +187,7 @@ class Pod:
         try:
             await deps.runtime.prepare(plan)
         except NotReadyError as error:
+            self._mount_problem = error.cause
             self._reporter.event(error.cause.reason, error.cause.message, warning=True)
         else:
             self._prepared, self._mounted = plan, True
@@ -218,6 +245,7 @@ class Pod:
             network = self._deps.network
             fields |= {"host_ip": network.host_ip, "pod_ip": network.pod_ip, "network": network.contact}
         if self._stopping:
+            fields["stuck"] = self._stuck
             fields["doubtful"] = (
                 time.monotonic() < self._doubt_until
                 or any(runner.killed_from_outside for runner in self._runners.values())

@@ -81,7 +81,7 @@ class Uplink:
             listener(message)
 
     def _offer(self, plan: Plan) -> None:
-        if plan.revision > self.plan.revision:
+        if plan.revision > self.plan.revision and plan.term == self.plan.term:
             self.plan = plan
             self.on_plan()
 
@@ -101,20 +101,22 @@ class Uplink:
 
 
 class Reporter:
-    def __init__(self, folder: PodFolder, link: LinkClient, job_id: str, node: str) -> None:
+    def __init__(
+        self, folder: PodFolder, link: LinkClient, job_id: str, node: str, term: int = 0, ends_at: int = 0
+    ) -> None:
         self.describe: Callable[[], dict[str, Any]] = dict  # the fields that the pod fills in
         self._folder, self._link = folder, link
         self._path = folder.report
         self._held: int | None = None
         with contextlib.suppress(OSError):
             self._held = os.open(folder.root, os.O_PATH)
-        self._report = Report(0, job_id, node, time.time())
+        self._report = Report(0, job_id, node, time.time(), term=term, ends_at=ends_at)
         self._events: collections.deque[Event] = collections.deque(maxlen=EVENTS_KEPT)
         self._emitted: dict[tuple[str, str], tuple[str, float]] = {}
         self._changed = asyncio.Event()
         self._writing: asyncio.Future[None] | None = None
         self._deadline = float("inf")
-        self.started_at = self._report.started_at
+        self.started_at, self.ends_at = self._report.started_at, ends_at
 
     def changed(self) -> None:
         self._changed.set()

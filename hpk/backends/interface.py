@@ -15,6 +15,7 @@ class Backend(Protocol):
 
     Every call may be repeated, also after a crash: the back end keeps its record in the pod's folder. No plain
     method waits for Slurm or the disk, or raises because of them. The back end sees to pacing, retries and polling.
+    A pod's later jobs come under keys of their own (hpk.core.terms), and to the back end each is just another `uid`.
     """
 
     @property
@@ -52,6 +53,9 @@ class Backend(Protocol):
 
     def rebook(self, uid: str, request: JobRequest) -> None:
         """Make the booking of a pod that is not parallel suit the request. Raises RefusedError if it cannot grow."""
+
+    def ends_at(self, uid: str) -> float | None:
+        """When the allocation that the pod runs in reaches its time limit, if that is known."""
 
     def note_start(self, start: Start) -> None:
         """Failures make the owner's pods back off and steer others clear of the node. A success undoes both."""

@@ -36,6 +36,7 @@ class Entry:
     needs_all_nodes: bool = False  # Slurm could not run it without the nodes that hpk would avoid.
     delay: float = 0
     waiting_since: float = 0
+    ends_at: float | None = None  # the time limit of a job that runs, in seconds since the epoch
     interrupt: bool = False
     forgotten: bool = False
 
@@ -94,6 +95,12 @@ class Ledger:
     def update(self, entry: Entry, record: JobRecord) -> None:
         if record != entry.record:
             self._apply(entry, record)
+
+    def set_end(self, entry: Entry, ends_at: float | None) -> None:
+        """Each poll gives a slightly different time, so only a limit that someone has changed counts as news."""
+        if abs((ends_at or 0) - (entry.ends_at or 0)) > 10:
+            entry.ends_at = ends_at
+            self._on_change(entry.key)
 
     def make_job(self, entry: Entry) -> None:
         """Give a pod that waits for a pool a job of its own instead."""

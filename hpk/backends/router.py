@@ -172,6 +172,12 @@ class Router:
             raise RefusedError(DEFERRED, "The pod's pool has yet to say what it holds")
         rebook(self._ledger, entry, request, pool.allocation)
 
+    def ends_at(self, uid: str) -> float | None:
+        if not (entry := self._ledger.entries.get(uid)):
+            return None
+        pool = self._source.pools.get(entry.record.pool)
+        return pool.allocation.ends_at if pool and pool.allocation else entry.ends_at
+
     def note_start(self, start: Start) -> None:
         self._gate.note(start)
 

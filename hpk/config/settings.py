@@ -385,6 +385,11 @@ class PodSettings(Section):
     """How many log files each run of a container keeps."""
     keep_finished: Duration = 7 * 86400
     """How long a finished pod's logs are kept, if the pod is not deleted before."""
+    release_after: Duration = 300
+    """How long a pod may hold an allocation while a mount, a configuration error or a crash loop keeps it from
+    doing any work. Then it [gives the allocation back](time-limits.md#letting-go). 0 means never."""
+    successor_lead: Duration = 600
+    """How long before its time limit the next job of a pod that [continues](time-limits.md) is queued, at least."""
     shutdown_grace: Duration = 10
     """The longest grace period that `hpk down` gives a pod."""
     file_lag: Duration = 60

@@ -23,6 +23,7 @@ from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.state.files import read_record
 from hpk.state.layout import ClusterFolder, LeaseFolder
+from hpk.state.lifetime import lease_numbers
 
 BEAT = 2.0
 PAUSE_AFTER = 8.0  # an owner that has not written its heartbeat for this long freezes its components
@@ -146,7 +147,7 @@ class Lease:
 
 
 def newest_lease(folder: ClusterFolder) -> Lease | None:
-    numbers = _numbers(folder)
+    numbers = lease_numbers(folder)
     return Lease(folder, max(numbers)) if numbers else None
 
 
@@ -172,7 +173,7 @@ def take(folder: ClusterFolder, request: StopRequest, job: str = "") -> Lease:
         won = not draft.root.exists()
     finally:
         shutil.rmtree(draft.root, ignore_errors=True)
-    numbers = _numbers(folder)
+    numbers = lease_numbers(folder)
     if not won or max(numbers) != lease.number:  # a slow start can win a number that was used and removed
         raise OwnedError(f"another control plane has just taken {folder.root}")
     for number in set(numbers) - {lease.number}:
@@ -186,13 +187,6 @@ def this_process() -> Owner:
 
 def is_local(owner: Owner) -> bool:
     return owner.host == socket.gethostname() and owner.machine == _machine()
-
-
-def _numbers(folder: ClusterFolder) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(folder.leases) if name.isdigit()]
-    except FileNotFoundError:
-        return []
 
 
 def _machine() -> str:

@@ -9,13 +9,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hpk.base.filesystems import SHARED_FILESYSTEMS, filesystem_type
 from hpk.base.frozen import frozen
 from hpk.podnet.fastpath.start import is_default
 from hpk.state.files import read_record, write_record
 from hpk.tools.paths import Tools
 
 REQUEST_FILE, RESULT_FILE = "question.json", "answer.json"
-SHARED_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs")
 # Where sites keep scratch space, as runtime.scratch would name it.
 _SCRATCH_FOLDERS = (
     *("$SLURM_TMPDIR", "$TMPDIR", "$LOCAL_SCRATCH", "/tmp", "/local", "/local/scratch", "/localscratch", "/lscratch"),
@@ -82,12 +82,6 @@ class ProbeResult:
     site_apptainer: bool
     scratch: Scratch  # the one in use
     writable: tuple[Scratch, ...]  # the usual places for it that can be written
-
-
-def filesystem_type(path: Path) -> str:
-    mounts = [line.split() for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines()]
-    above = [mount for mount in mounts if path.resolve().is_relative_to(mount[1].replace("\\040", " "))]
-    return max(reversed(above), key=lambda mount: len(mount[1]))[2] if above else ""
 
 
 def _run(argv: Sequence[str | Path], cwd: Path | None = None) -> tuple[bool, str]:

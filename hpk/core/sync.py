@@ -13,31 +13,50 @@ from typing import Literal
 
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
-from hpk.base.times import seconds_of
+from hpk.base.times import seconds_of, timestamp
 from hpk.config.settings import PodSettings
+from hpk.core.lifecycle.result import job_status
 from hpk.core.request.admission import REJECTIONS
-from hpk.core.request.job import JobRequest
+from hpk.core.request.job import JobRequest, Predecessor
+from hpk.core.request.time_limits import controller_of
 from hpk.core.status.outcome import Evidence, Outcome, outcome_of
 from hpk.core.status.pod import FINAL_PHASES, StatusFacts, has_run, pod_status
+from hpk.core.terms import (
+    CONTINUABLE,
+    Handover,
+    History,
+    OtherTerm,
+    Schedule,
+    carried,
+    may_continue,
+    moves_on,
+    released,
+    schedule,
+    stuck_cause,
+)
 from hpk.model.cause import Cause
 from hpk.model.hostlist import expand_hosts
 from hpk.model.job import Job, Start
-from hpk.model.plan import Plan, Stop
-from hpk.model.report import DEADLINE, IMAGE_MISSING, SHUTDOWN, TERMINATED, Report
+from hpk.model.plan import ENDS_AT, Plan, Stop
+from hpk.model.report import CONTINUING, DEADLINE, IMAGE_MISSING, RELEASED, SHUTDOWN, TERMINATED, Report
 
 # Seconds between readings of a pod's folder, which is the only source of news while the link is down.
 POLL_LINKED, POLL_UNLINKED, POLL_QUEUED, POLL_ENDED = 60, 2, 15, 1
 # A status that is about to be outdated is held back this long, which spares a short pod most of its writes.
 QUIET_STARTING, QUIET_RUNNING = 1, 0.3
+POLL_TURN = 0.5
+DRAINED, LONGEST_DRAIN = 1, 15  # seconds for agents to hear that a pod has left its Services, and for it to leave them
+END_TOLERANCE = 15  # The agent and Slurm differ a little about the end of a job, which is not worth a write.
 KILL_MARGIN = 20  # from the end of the grace period until the job is cancelled
 LINGER = 60  # how long a job may outlast its pod, since a job that ends by itself has a clean record in Slurm
 LAST_READERS = 3  # a deleted pod's logs stay at least this long for those who follow them
 LOST = Cause("StateLost", "The pod has run, but its files in the state folder are gone, so hpk will not run it again.")
 _NO_IMAGE = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 # These failures say nothing of a node.
-_FROM_OUTSIDE = ("Cancelled", "Preempted", "TimeLimit", "BudgetExhausted", TERMINATED, DEADLINE.reason)
+_FROM_OUTSIDE: tuple[str, ...] = ("Cancelled", "Preempted", "TimeLimit", "BudgetExhausted", TERMINATED, DEADLINE.reason)
+_FROM_OUTSIDE += (CONTINUING, RELEASED)
 
-Milestone = Literal["queued", "starting", "reported", "finished", "ended", "over", "gone"]
+Milestone = Literal["queued", "starting", "reported", "finished", "ended", "over", "gone", "turn", "unrouted"]
 
 
 class Do(Enum):
@@ -51,7 +70,11 @@ class Do(Enum):
     DELETE_POD = auto()
     TIDY = auto()  # remove all but the logs and the report
     REMOVE_FOLDER = auto()
-    RESUME = auto()  # remove the folder and start over, toward another job
+    QUEUE_SUCCESSOR = auto()
+    READ_SUCCESSOR = auto()  # see whether its agent stands by
+    DROP_SUCCESSOR = auto()
+    ASK_FOR_TURN = auto()  # to stop, and continue in the next job
+    RESUME = auto()  # begin the next term
     FORGET = auto()  # remove the folder, and end the worker
 
 
@@ -62,11 +85,18 @@ class BeginStop:
 
 
 @frozen
+class Retire:
+    """Cancel the job of a term that is not the current one, or clear the term away once its job has ended."""
+
+    term: int
+
+
+@frozen
 class Sleep:
     until: float
 
 
-Action = Do | BeginStop | Outcome | Sleep  # an Outcome is to be recorded: the pod is over
+Action = Do | BeginStop | Retire | Outcome | Sleep  # an Outcome is to be recorded: the pod is over
 
 
 @frozen
@@ -83,6 +113,7 @@ class Planned:
     resize: Cause | None = None  # why the plan keeps other resources than the spec has
     warnings: tuple[Cause, ...] = ()
     retry_at: float = math.inf
+    inputs: str = ""  # a digest of what the plan is made from
 
 
 @frozen
@@ -96,7 +127,7 @@ class FolderSnapshot:
     unreachable: bool = False  # the filesystem failed, so a file that was not found may still exist
 
 
-_NOT_PLANNED, _NOT_READ = Planned(), FolderSnapshot()
+_NOT_PLANNED, _NOT_READ, _NO_HISTORY = Planned(), FolderSnapshot(), History()
 
 
 @dataclass(slots=True)
@@ -125,6 +156,10 @@ class PodFacts:
     stop: Stop | None = None
     cancel_at: float = math.inf
     outcome: Outcome | None = None
+
+    history: History = _NO_HISTORY
+    handover: Handover = field(default_factory=Handover)
+    ends_at: float = 0  # the time limit of its allocation, if that is known
 
     # What has been done already.
     ensured: bool = False  # with the newest result of planning
@@ -159,7 +194,23 @@ class PodFacts:
     @property
     def settled(self) -> bool:
         """No job of the pod is left, so a cluster that is being stopped need not wait for it."""
-        return not self.has_job and (self.outcome is not None or self.job is None)
+        others = any(each.has_job for each in self.handover.others())
+        return not (self.has_job or others) and (self.outcome is not None or self.job is None)
+
+    @property
+    def allocation(self) -> str:
+        """Slurm's id of the job that the pod runs in, which may be a pool's."""
+        return (self.report.job_id if self.report else self.job.id if self.job else "").partition(".")[0]
+
+    @property
+    def leaving(self) -> bool:
+        """It has had its turn to move to another job."""
+        return self.handover.turn or bool(self.stop and self.stop.cause and self.stop.cause.reason == CONTINUING)
+
+    @property
+    def next_term(self) -> int:
+        handover = self.handover
+        return handover.successor.number if handover.successor else max((self.history.term, *handover.retired)) + 1
 
 
 def milestones(facts: PodFacts) -> Iterator[Milestone]:
@@ -173,6 +224,8 @@ def milestones(facts: PodFacts) -> Iterator[Milestone]:
         "ended": phase == "ended",
         "over": facts.outcome,
         "gone": facts.gone,
+        "turn": facts.handover.turn,
+        "unrouted": facts.handover.turn and not facts.handover.routed,
     }
     return (name for name, holds in reached.items() if holds)
 
@@ -286,7 +339,7 @@ def start_of(facts: PodFacts) -> Start | None:
     if not facts.pod or facts.final:
         return None
     about, job, report = facts.pod["metadata"], facts.job, facts.report
-    owner = _controller(facts.pod)
+    owner = controller_of(facts.pod)
     uid, name = (owner["uid"], f"{owner['kind']} {about['namespace']}/{owner['name']}") if owner else ("", "")
     runs = [each.run for each in report.containers if each.run] if report else []
     if report and any(run.reason != "StartError" for run in runs):
@@ -299,10 +352,6 @@ def start_of(facts: PodFacts) -> Start | None:
         report.node if report else next(iter(expand_hosts(job.node)), "") if job else ""
     )  # The first runs the script.
     return Start(uid, name, "" if failure.reason in _FROM_OUTSIDE else node, failure)
-
-
-def _controller(pod: Json) -> Json | None:
-    return next((each for each in pod["metadata"].get("ownerReferences", ()) if each.get("controller")), None)
 
 
 def _early_failure(facts: PodFacts) -> Cause | None:
@@ -323,7 +372,7 @@ def paused(facts: PodFacts) -> Cause | None:
 
 def _deadline(facts: PodFacts) -> float:
     """activeDeadlineSeconds of a pod that cannot begin. Once there is a job, the agent counts, from its own start."""
-    if facts.job or facts.stop or not facts.pod:
+    if facts.job or facts.stop or not facts.pod or facts.history.after:
         return math.inf
     seconds, start = facts.pod["spec"].get("activeDeadlineSeconds"), facts.pod.get("status", {}).get("startTime")
     return seconds_of(start) + seconds if start and seconds else math.inf
@@ -333,14 +382,15 @@ def _plan(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
     if not facts.pod or facts.stop or facts.finished or facts.shutdown_grace is not None:
         return
     planned = facts.planned
-    if facts.job is None and (has_run(facts.pod) or (facts.folder.locked and not facts.folder.unreachable)):
+    has_begun = has_run(facts.pod) and not facts.history.term  # Its status may still show the runs of earlier terms.
+    if facts.job is None and (has_begun or (facts.folder.locked and not facts.folder.unreachable)):
         yield Outcome(LOST)
     if not facts.ensured and planned.make_plan and (planned.ready or facts.job):
-        yield Do.ENSURE_JOB
+        yield _when(0 if facts.job else facts.history.retry_at, now, Do.ENSURE_JOB)
     yield _when(facts.plan_at, now, Do.PLAN)
     # To fail a pod that a ReplicaSet would replace at once would only make more of them.
     if planned.refusal and facts.job is None:
-        is_rejected = planned.refusal.reason in REJECTIONS and not _controller(facts.pod)
+        is_rejected = planned.refusal.reason in REJECTIONS and not controller_of(facts.pod)
         if is_rejected or not facts.always_restarts:
             yield Outcome(planned.refusal)
 
@@ -383,6 +433,7 @@ def _conclude(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
     folder = facts.folder
     if folder.unreachable and facts.job and facts.job.phase == "ended" and not (facts.finished or facts.stop):
         return  # The missing report may be there, so its absence is no evidence.
+    verdict = facts.job.cause.reason if facts.job and facts.job.cause else ""
     evidence = Evidence(
         facts.job,
         facts.report,
@@ -394,11 +445,125 @@ def _conclude(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
         since_finished=now - facts.since.get("finished", now),
         since_ended=now - facts.since.get("ended", now),
         file_lag=settings.file_lag,
+        continues=may_continue(facts.plan, facts.history) and verdict in CONTINUABLE,
     )
     if outcome := outcome_of(evidence):
-        yield outcome
+        yield outcome if outcome.failure else Outcome(_unfinished(facts))
     elif facts.finished:  # It waits for Slurm's verdict, but not for ever.
         yield now + POLL_ENDED
+
+
+def _unfinished(facts: PodFacts) -> Cause | None:
+    """Set if the containers' exit codes are not the pod's result, since they come from a move to another job."""
+    plan, report = facts.plan, facts.report
+    if facts.leaving and plan and report and job_status(plan, report):  # A peer that stopped first has made it fail.
+        return _moving(facts)
+    mains = [each.name for each in plan.containers if each.role == "main"] if plan else []
+    if facts.history.containers and not (report and all(report.container(name).run for name in mains)):
+        return Cause("Unfinished", "The pod ended before its containers had started again in its last job.")
+    return None
+
+
+def _hand_over(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    """Queue a successor, wait for it and for the pod's turn, take the pod out of its Services, and stop it."""
+    handover, successor = facts.handover, facts.handover.successor
+    if facts.stop or facts.finished:
+        return
+    if handover.turn:
+        yield _when(_drained_at(facts), now, _stop_to_continue(facts, now))
+        yield now + POLL_TURN
+    if handover.turn or not (times := _schedule(facts, settings)):
+        return
+    if not (successor and successor.ensured):
+        yield _when(max(times.queue_at, handover.queue_at), now, Do.QUEUE_SUCCESSOR)
+    if successor and successor.job and successor.job.phase != "held":
+        pause = POLL_TURN if successor.job.phase == "running" else min(1 + (now - successor.since) / 20, POLL_QUEUED)
+        yield _when(successor.read_at + pause, now, Do.READ_SUCCESSOR)
+    is_replica = facts.always_restarts and not (facts.plan and facts.plan.gang)
+    from_when = 0 if successor and successor.stands_by else times.last_call if is_replica else math.inf
+    yield _when(max(from_when, handover.asked_at + POLL_TURN), now, Do.ASK_FOR_TURN)
+
+
+def _schedule(facts: PodFacts, settings: PodSettings) -> Schedule | None:
+    """None unless the pod runs, and will need another job."""
+    plan, report, job, request = facts.plan, facts.report, facts.job, facts.planned.request
+    if not (plan and report and job and request and facts.has_job and may_continue(plan, facts.history)):
+        return None
+    if job.move:
+        return Schedule(0, math.inf)
+    deadline = report.started_at - facts.history.active + (request.deadline or math.inf)
+    if not facts.ends_at or deadline < facts.ends_at - plan.grace or job.suspended or report.failure:
+        return None
+    waited = facts.history.waited or report.started_at - facts.since.get("queued", math.inf)
+    lead = max(settings.successor_lead, 1.5 * waited)  # The successor may wait as long as this job has.
+    return schedule(report.started_at, facts.ends_at, plan.grace, lead, service=facts.always_restarts)
+
+
+def _drained_at(facts: PodFacts) -> float:
+    """When no new connection can be on its way to the pod. The members of a gang must stop at the same moment."""
+    if facts.plan and facts.plan.gang:
+        return 0
+    return min(facts.since.get("unrouted", math.inf) + DRAINED, facts.since["turn"] + LONGEST_DRAIN)
+
+
+def _stop_to_continue(facts: PodFacts, now: float) -> BeginStop:
+    grace = facts.plan.grace if facts.plan else 0
+    return BeginStop(Stop(grace, _moving(facts)), now + grace + KILL_MARGIN)
+
+
+def _moving(facts: PodFacts) -> Cause:
+    return Cause(CONTINUING, f"The pod leaves job {facts.allocation}, which is about to end, and continues in another.")
+
+
+def _tend_other_terms(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
+    if facts.handover.successor and (not _wants_successor(facts) or successor_trouble(facts)):
+        yield Do.DROP_SUCCESSOR
+    for term in facts.handover.retired.values():
+        yield _when(term.cancel_at if term.has_job else 0, now, Retire(term.number))
+
+
+def _wants_successor(facts: PodFacts) -> bool:
+    if facts.deleted or facts.final or facts.shutdown_grace is not None:
+        return False
+    if facts.outcome:
+        return moves(facts) and not _is_released(facts)
+    return facts.leaving or may_continue(facts.plan, facts.history)
+
+
+def successor_trouble(facts: PodFacts) -> Cause | None:
+    """Set once the successor cannot take the pod up any more."""
+    successor = facts.handover.successor
+    if not successor or not (successor.exited or (successor.job and not successor.has_job)):
+        return None
+    why = _text(successor.job.cause if successor.job else None) or "it ended while it stood by"
+    return Cause("SuccessorFailed", f"The job in which the pod was to continue is lost, so it gets another: {why}")
+
+
+def successor_notice(facts: PodFacts) -> Cause:
+    when = f"at {timestamp(facts.ends_at)}" if facts.ends_at and not (facts.job and facts.job.move) else "early"
+    return Cause("SuccessorQueued", f"Job {facts.allocation} ends {when}, so the pod's next job is being queued.")
+
+
+def idle_successor(facts: PodFacts, now: float) -> Cause | None:
+    successor = facts.handover.successor
+    if not (successor and successor.job and successor.stands_by and now > successor.locked_at + LINGER):
+        return None
+    message = f"Job {successor.job.id} is ready to take the pod up, and holds its allocation until the pod's turn"
+    return Cause("WaitingForTurn", f"{message}: other replicas are not ready, or a disruption budget spares no more.")
+
+
+def predecessor(facts: PodFacts) -> Predecessor:
+    """An allocation that is given back early may be followed by any other."""
+    return Predecessor(facts.allocation, 0 if facts.job and facts.job.move else facts.ends_at)
+
+
+def end_annotation(facts: PodFacts) -> dict[str, str]:
+    """The annotation that tells when the pod's job ends, if the one that the pod has is off."""
+    if not (facts.pod and facts.report and facts.ends_at) or facts.outcome:
+        return {}
+    shown = facts.pod["metadata"].get("annotations", {}).get(ENDS_AT, "")
+    near = (timestamp(facts.ends_at - END_TOLERANCE), timestamp(facts.ends_at + END_TOLERANCE))
+    return {} if near[0] <= shown <= near[1] else {ENDS_AT: timestamp(facts.ends_at)}
 
 
 def _end_job(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
@@ -432,10 +597,12 @@ def _starting(facts: PodFacts) -> bool:
 
 
 def _clear_up(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
-    """Free the files of a pod whose job has ended and whose status is written."""
-    if facts.has_job:
+    """Once the status is written, free the files of a pod whose job has ended, or go on to its next term."""
+    if moves(facts) and (not facts.has_job or _has_stopped(facts.report)):
+        yield now + POLL_TURN if facts.handover.gang_runs and not _is_released(facts) else Do.RESUME
+    elif facts.has_job or facts.handover.others():
         return
-    if facts.gone:
+    elif facts.gone:
         # The last lines of a log can take as long as any other file to show on this host.
         kept = max(LAST_READERS, settings.file_lag if facts.log_readers else 0)
         has_logs = facts.report and facts.shutdown_grace is None
@@ -450,8 +617,69 @@ def _clear_up(facts: PodFacts, settings: PodSettings, now: float) -> _Results:
         yield _when(ended_at + settings.keep_finished, now, Do.REMOVE_FOLDER)
 
 
-_UNTIL_OVER = (_begin_stop, _plan, _use_folder, _deliver_stop, _conclude, _publish)
-_WHEN_OVER = (_end_job, _publish, _clear_up)
+def _has_stopped(report: Report | None) -> bool:
+    """This, or the end of the job, is the evidence on which another job may run the pod."""
+    runs = [each.run for each in report.containers if each.run] if report else []
+    return report is not None and report.finished and all(run.finished_at is not None for run in runs)
+
+
+_UNTIL_OVER = (_begin_stop, _plan, _use_folder, _deliver_stop, _conclude, _publish, _tend_other_terms, _hand_over)
+_WHEN_OVER = (_end_job, _publish, _tend_other_terms, _clear_up)
+
+
+def moves(facts: PodFacts) -> bool:
+    """Whether the pod's term is over, and it continues or has been released."""
+    if not (facts.outcome and facts.pod) or facts.deleted or facts.final:
+        return False
+    return moves_on(facts.outcome.failure, facts.plan, facts.history)
+
+
+def _is_released(facts: PodFacts) -> bool:
+    return bool(facts.outcome and facts.outcome.failure and facts.outcome.failure.reason == RELEASED)
+
+
+def next_history(facts: PodFacts, settings: PodSettings, now: float) -> History:
+    """For a pod that `resumes`. Its term is 0 if there is nothing to remember."""
+    assert facts.pod
+    old, report, successor = facts.history, facts.report, facts.handover.successor
+    history = carried(old, facts.next_term, facts.pod, report, now)
+    if not moves(facts):
+        return history if old.term or history.containers else History()
+    if network := facts.plan.network if facts.plan and facts.plan.network.ip else None:
+        history = replace(history, addresses=network.member_ips or (network.ip,))
+    if _is_released(facts) and report:
+        return released(history, old.releases, report, settings.release_after, facts.planned.inputs, now)
+    return replace(
+        history,
+        cause=_leaving(facts),
+        after=predecessor(facts),
+        continued=old.continued + _has_runs(report),  # A job in which nothing began does not count toward the cap.
+        waited=(successor.locked_at or now) - successor.since if successor else 0,
+    )
+
+
+def resumed(facts: PodFacts, history: History, now: float) -> PodFacts:
+    """The facts with which the next term begins. The last job gets a while to end by itself."""
+    left = OtherTerm(facts.history.term, facts.job, cancel_at=now + KILL_MARGIN)
+    retired = facts.handover.retired | ({left.number: left} if history.term else {})
+    known = facts.pod, facts.seen_at, facts.gone, facts.shutdown_grace, facts.log_readers
+    return PodFacts(*known, history=history, handover=Handover(retired=retired))
+
+
+def _leaving(facts: PodFacts) -> Cause | None:
+    """Set from when the containers' ends may be part of a move. The API server would hold the pod to them."""
+    report, failure = facts.report, facts.outcome.failure if facts.outcome else None
+    if facts.deleted or (facts.outcome and not moves(facts)):
+        return None
+    if report and report.failure and report.failure.reason == RELEASED:
+        return stuck_cause(report)
+    if failure:
+        again = (
+            "" if failure.reason == CONTINUING else f"{failure.message.rstrip('.')}. The pod continues in another job."
+        )
+        return Cause(CONTINUING, again or failure.message)
+    in_doubt = report is not None and (report.failure is not None or report.doubtful)
+    return _moving(facts) if facts.leaving or (in_doubt and may_continue(facts.plan, facts.history)) else None
 
 
 def resumes(facts: PodFacts) -> bool:
@@ -463,9 +691,11 @@ def resumes(facts: PodFacts) -> bool:
     failure, report, job = facts.outcome and facts.outcome.failure, facts.report, facts.job
     if not (failure and facts.pod) or facts.deleted or facts.final:
         return False
+    if moves(facts):
+        return True
     if failure.reason not in (SHUTDOWN, IMAGE_MISSING):
         died_early = _early_failure(facts) and failure.reason not in _FROM_OUTSIDE
-        return bool(died_early and facts.always_restarts and _controller(facts.pod))
+        return bool(died_early and facts.always_restarts and controller_of(facts.pod))
     if facts.always_restarts:
         return True
     if report:
@@ -479,7 +709,8 @@ def waiting_cause(facts: PodFacts) -> Cause | None:
         return None
     planned = facts.planned
     problem = planned.problem and Cause("", planned.problem.message)
-    return facts.store_error or planned.refusal or problem or (facts.job.cause if facts.job else None)
+    between = None if planned.blocked and not facts.history.retry_at else facts.history.cause
+    return facts.store_error or planned.refusal or problem or (facts.job.cause if facts.job else between)
 
 
 def status_of(facts: PodFacts, host_ip: str, now: float) -> Json:
@@ -489,7 +720,10 @@ def status_of(facts: PodFacts, host_ip: str, now: float) -> Json:
     queued = not facts.report and facts.job is not None and facts.job.phase in ("held", "queued")
     blocked, waiting = facts.planned.blocked, waiting_cause(facts)
     known = StatusFacts(host_ip, facts.report, blocked, waiting, outcome, again, facts.seen_at, paused(facts), queued)
-    return pod_status(facts.pod, replace(known, resize=facts.planned.resize), now)
+    # A Job counts the restarts of such a pod as failures.
+    uncounted = facts.history.continued if facts.pod["spec"].get("restartPolicy") == "OnFailure" else 0
+    known = replace(known, resize=facts.planned.resize, leaving=_leaving(facts), uncounted=uncounted)
+    return pod_status(facts.pod, known, now)
 
 
 def _text(cause: Cause | None) -> str:

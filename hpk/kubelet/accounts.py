@@ -90,7 +90,7 @@ class Accounts:
         """None for a job that never ran."""
         about, spec, report, job = known.pod["metadata"], known.pod["spec"], known.report, known.job
         cpu_request, present = resources.millicores(spec) / 1000, time.time()
-        holding = self._deps.backend.holding(known.folder.uid)
+        holding = self._deps.backend.holding(known.key)
         if not (report or (holding and holding.elapsed)):
             return None
         if not holding and running:

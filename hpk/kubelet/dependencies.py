@@ -14,7 +14,7 @@ from hpk.kubelet.events import Events
 from hpk.link.server import LinkServer
 from hpk.model.job import Job
 from hpk.model.plan import Plan
-from hpk.model.report import Report
+from hpk.model.report import ContainerReport, Report
 from hpk.state.layout import ClusterFolder, PodFolder
 
 KUBELET_VERSION = "v1.34.3"
@@ -27,7 +27,12 @@ class KnownPod(Protocol):
     def pod(self) -> Json: ...
 
     @property
-    def folder(self) -> PodFolder: ...
+    def folder(self) -> PodFolder:
+        """That of its first term, which has the logs of all."""
+
+    @property
+    def key(self) -> str:
+        """The back end's name for its current job."""
 
     @property
     def plan(self) -> Plan | None: ...
@@ -39,11 +44,18 @@ class KnownPod(Protocol):
     def job(self) -> Job | None: ...
 
     @property
+    def successor(self) -> Job | None:
+        """The job in which it is about to continue."""
+
+    @property
     def over(self) -> bool:
         """No container of it runs, or ever will."""
 
     @property
     def has_ranks(self) -> bool: ...
+
+    def container(self, name: str) -> ContainerReport:
+        """As in the report, but with the runs in earlier jobs."""
 
     def see_log_readers(self, change: int) -> None:
         """A request for its logs has begun (1) or ended (-1). A deleted pod's folder waits a while for those."""

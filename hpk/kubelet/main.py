@@ -124,8 +124,8 @@ async def _run(folder: ClusterFolder, work: Callable[[_Kubelet], Awaitable[None]
 
 async def _serve(kubelet: _Kubelet) -> None:
     deps, workers = kubelet.deps, kubelet.workers
-    for uid, plan in workers.plans().items():
-        kubelet.network.adopt(uid, plan.network)
+    for uid, network in workers.networks().items():
+        kubelet.network.adopt(uid, network)
     unread = set(deps.unread)
     await kubelet.planner.start()
     await deps.pods.synced.wait()

@@ -25,6 +25,7 @@ class Job:
     # TimeLimit, Cancelled, Preempted, NodeFailure, OutOfMemory or BudgetExhausted.
     cause: Cause | None = None
     expected_start: float | None = None  # Slurm's estimate while it is queued; the cause's message has it too
+    move: bool = False  # The back end wants the allocation back, so a pod that continues should do that now.
 
     @property
     def suspended(self) -> bool:

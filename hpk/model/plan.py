@@ -11,6 +11,8 @@ from hpk.model.network import NetworkPlan
 # No value from a user can hold one, since a NUL cannot pass through exec.
 POD_IP = "\0pod-ip\0"
 HOST_IP = "\0host-ip\0"
+JOB_END = "\0job-end\0"  # likewise, for the value of the next
+ENDS_AT = "slurm-job.hpk.io/ends-at"  # the annotation that says when the pod's job ends
 
 Restart = Literal["Always", "OnFailure", "Never"]
 Role = Literal["init", "sidecar", "main", "ephemeral"]
@@ -156,7 +158,7 @@ class Container:
     post_start: Handler | None = None
     pre_stop: Handler | None = None
     target: str = ""  # the container whose processes an ephemeral one sees
-    first_attempt: int = 0  # above 0 if it ran in an earlier job, before `hpk down`
+    first_attempt: int = 0  # above 0 if it ran in an earlier job
 
 
 @frozen
@@ -195,6 +197,14 @@ class Plan:
     sysctls: dict[str, str] = field(default_factory=dict)
     grace: int = 30
     active_deadline: int | None = None  # seconds from the start of the agent: waiting in the queue does not count
+    active_before: int = 0  # the seconds of that deadline that earlier jobs have used
+    term: int = 0  # tells the pod's jobs apart, and grows from one to the next
+    most_jobs: int = 1  # above 1 if the pod continues after a time limit or a preemption
+    gang: str = ""  # the same for all pods that must stop and start together
+    standby_until: float = 0  # if set, another job may still run the pod: wait until then for a plan without this
+    ends_at: float = 0  # the end of the allocation, if it was known before the pod started there
+    time_limit: int = 0  # the seconds that a job of its own asks for, or 0 for no limit
+    release_after: int = 0  # the seconds without useful work after which the pod gives up its allocation, or 0
     log_size: int = 10 << 20
     log_files: int = 5
     tools: str = ""  # the tools folder

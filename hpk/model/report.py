@@ -59,6 +59,9 @@ class Report:
     failure: Cause | None = None  # fails the pod whatever its exit codes: DeadlineExceeded, Evicted, TimeLimit...
     doubtful: bool = False  # Slurm or the kernel may have had a hand in how it ended, so ask for the verdict
     finished: bool = False  # nothing runs, and nothing will
+    term: int = 0  # as in the plan
+    ends_at: int = 0  # the job's time limit, as the agent reckons it
+    stuck: Cause | None = None  # why nothing ran, if the failure is RELEASED
 
     def container(self, name: str) -> ContainerReport:
         return next((entry for entry in self.containers if entry.name == name), ContainerReport(name))
@@ -68,6 +71,10 @@ class Report:
 TIME_LIMIT = "TimeLimit"  # the early warning of the job's time limit, which is SIGUSR2
 TERMINATED = "Terminated"  # SIGTERM from Slurm, whose verdict then says why
 SHUTDOWN = "Shutdown"  # `hpk down`
+
+# Reasons for which a job ends, and the pod goes on in another.
+CONTINUING = "Continuing"  # hpk moves it ahead of the time limit
+RELEASED = "Released"  # Nothing useful ran, so the agent gave the allocation back.
 
 IMAGE_MISSING = "ImageMissing"  # why a container waits whose image's file has gone; the kubelet pulls it again
 SCRATCH_PURGED = "ScratchPurged"  # the failure of a pod whose files on the node were removed under it

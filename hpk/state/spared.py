@@ -9,9 +9,10 @@ import contextlib
 import errno
 import os
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from hpk.state import notices
-from hpk.state.layout import ClusterFolder
+from hpk.state.layout import ClusterFolder, pod_of
 
 _TOPIC = "spared-jobs"
 _LISTED = 20
@@ -21,7 +22,7 @@ _RECORD_SIZE = 4 << 20  # two such files hold the last 110,000 to 220,000 pods
 def spare_all(folder: ClusterFolder) -> None:
     folder.spared.mkdir(mode=0o700, exist_ok=True)
     for path in folder.pods.glob("*"):
-        (folder.spared / path.name).touch(0o600)
+        (folder.spared / pod_of(path.name)).touch(0o600)
 
 
 def uids(folder: ClusterFolder) -> set[str]:
@@ -39,9 +40,9 @@ def release(folder: ClusterFolder, known: Iterable[str]) -> None:
 
 def announce(folder: ClusterFolder, jobs: list[str], ended: Iterable[str]) -> None:
     """`jobs` are the ids of those that are alive. The pods that have `ended` lose their plans, which hold Secrets."""
-    for uid in ended:
+    for plan in (plan for uid in ended for plan in _plans(folder, uid)):
         with contextlib.suppress(OSError):
-            folder.pod(uid).plan.unlink()
+            plan.unlink()
     if not jobs:
         notices.withdraw(folder, _TOPIC)
         return
@@ -53,9 +54,15 @@ def announce(folder: ClusterFolder, jobs: list[str], ended: Iterable[str]) -> No
 def require_unused(folder: ClusterFolder, volume: str) -> None:
     """Raise OSError while a spared pod mounts the volume. Kubernetes cannot protect it, as it knows no such pod."""
     for uid in uids(folder):
-        with contextlib.suppress(FileNotFoundError):
-            if volume.encode() in folder.pod(uid).plan.read_bytes():
-                raise OSError(errno.EBUSY, f"pod {uid}, which `hpk restore` left alone, still uses the volume")
+        for plan in _plans(folder, uid):
+            with contextlib.suppress(FileNotFoundError):
+                if volume.encode() in plan.read_bytes():
+                    raise OSError(errno.EBUSY, f"pod {uid}, which `hpk restore` left alone, still uses the volume")
+
+
+def _plans(folder: ClusterFolder, uid: str) -> list[Path]:
+    """Those of all the pod's terms."""
+    return [folder.pod(key).plan for key in (uid, *(path.name for path in folder.pods.glob(f"{uid}.*")))]
 
 
 def record_removal(folder: ClusterFolder, uid: str) -> None:

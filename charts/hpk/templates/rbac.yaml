@@ -22,6 +22,9 @@ rules:
   - {apiGroups: [""], resources: [pods, services, namespaces], verbs: [get, list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+  # How long a Job's pods may run, and how many replicas may move to their next Slurm jobs at once.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   # Who calls the kubelet's port.
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

@@ -169,6 +169,8 @@ class Watcher:
         if len({(each.job.phase, each.job.state, each.ending, each.replacing) for each in (old, record)}) > 1:
             self._polling.hurry(now() + 1)
         self._ledger.update(entry, record)
+        if row := next((row for row in rows if row.id == record.job.id and row.state == "RUNNING"), None):
+            self._ledger.set_end(entry, None if row.left is None else time.time() - (now() - began) + row.left)
         return doomed
 
 

@@ -7,10 +7,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from hpk.base.filesystems import filesystem_type
 from hpk.base.units import format_duration, format_size
 from hpk.commands.doctor.finding import Finding
 from hpk.commands.home import Home
-from hpk.controlplane.survey import filesystem_type
 
 GIB = 1 << 30
 # The least that the control plane is known to start with.

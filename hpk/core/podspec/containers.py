@@ -15,6 +15,9 @@ from hpk.core.podspec.volumes import FILE_KINDS, kind_of
 from hpk.model.cause import Cause
 from hpk.model.plan import Container, Handler, Image, Mount, Probe, Restart, Role, Security
 
+# How the messages of `_check_not_root` begin, in a kubelet's words.
+RUNS_AS_ROOT = ("container's runAsUser breaks", "container has runAsNonRoot")
+
 
 def plan_container(pod: Json, role: Role, spec: Json, sources: Sources) -> Container:
     limits, hooks = spec.get("resources", {}).get("limits", {}), spec.get("lifecycle", {})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from hpk.base.records import Json
 from hpk.core.podspec.downward import field_value, resource_value
 from hpk.core.podspec.sources import BlockedError, Sources
-from hpk.model.plan import HOST_IP, POD_IP
+from hpk.model.plan import ENDS_AT, HOST_IP, JOB_END, POD_IP
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
@@ -35,13 +35,15 @@ def pod_variables(pod: Json, container: Json, sources: Sources) -> dict[str, str
         if entry.get("value") or not entry.get("valueFrom"):
             variables[name] = expand(without_nul(entry.get("value", ""), f"variable {name}"), variables)
         elif (value := _referenced(pod, container, entry["valueFrom"], sources)) is not None:
-            variables[name] = value if value in (POD_IP, HOST_IP) else without_nul(value, f"variable {name}")
+            variables[name] = value if value in (POD_IP, HOST_IP, JOB_END) else without_nul(value, f"variable {name}")
     return variables
 
 
 def _referenced(pod: Json, container: Json, source: Json, sources: Sources) -> str | None:
     if "fieldRef" in source:
-        return field_value(pod, source["fieldRef"]["fieldPath"])
+        path = source["fieldRef"]["fieldPath"]
+        # A variable is fixed when its container starts, and that is before hpk has written this annotation.
+        return JOB_END if path == f"metadata.annotations['{ENDS_AT}']" else field_value(pod, path)
     if "resourceFieldRef" in source:
         return resource_value(pod, source["resourceFieldRef"], container["name"], sources.allocation)
     for key, resource, kind in (("configMapKeyRef", "configmaps", "ConfigMap"), ("secretKeyRef", "secrets", "Secret")):

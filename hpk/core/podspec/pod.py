@@ -3,10 +3,11 @@
 import dataclasses
 
 from hpk.base.records import Json
-from hpk.core.podspec.containers import plan_container
+from hpk.core.podspec.containers import RUNS_AS_ROOT, plan_container
 from hpk.core.podspec.resources import GPU_RESOURCES
 from hpk.core.podspec.sources import BlockedError, Sources, containers_of, mounted_volumes
 from hpk.core.podspec.volumes import plan_volume
+from hpk.model.cause import Cause
 from hpk.model.plan import Container, Plan, Volume
 
 
@@ -39,6 +40,16 @@ def can_begin(plan: Plan) -> bool:
     if first.role != "main":
         return first.blocked is None
     return any(container.role == "main" and container.blocked is None for container in plan.containers)
+
+
+def barred_as_root(plan: Plan) -> Cause | None:
+    """Set if runAsNonRoot will stop the pod after its first init container. No container can mend that for the next."""
+    barred = [each for each in plan.containers if each.blocked and each.blocked.message.startswith(RUNS_AS_ROOT)]
+    mains = [each for each in plan.containers if each.role == "main"]
+    for each in barred:
+        if each.blocked and (each.role in ("init", "sidecar") or all(main in barred for main in mains)):
+            return Cause(each.blocked.reason, f"{each.name}: {each.blocked.message}")
+    return None
 
 
 def with_gpus(plan: Plan, name: str, count: int) -> Plan:

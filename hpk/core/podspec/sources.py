@@ -1,6 +1,8 @@
 """The things outside a pod that its plan is made from."""
 
 import base64
+import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import field
 
@@ -28,6 +30,7 @@ class Sources:
     allocation: Mapping[str, int] = field(default_factory=dict)  # stands in for limits that a container does not set
     extra_env: Mapping[str, str] = field(default_factory=dict)
     many_users: bool = False
+    home: str = ""  # the user's, for a hostPath that begins with ~
 
     def data(self, resource: str, name: str, *, optional: bool, binary: bool = True) -> dict[str, bytes]:
         """The keys of a ConfigMap or a Secret."""
@@ -40,6 +43,13 @@ class Sources:
             return _decoded(source.get("data"))
         text = {key: value.encode() for key, value in (source.get("data") or {}).items()}
         return text | _decoded(source.get("binaryData")) if binary else text
+
+
+def digest(pod: Json, sources: Sources) -> str:
+    """It changes with whatever a user might change to mend the pod. Tokens and Services change by themselves."""
+    objects = [(*key, item["metadata"].get("resourceVersion")) for key, item in sorted(sources.objects.items())]
+    images = {name: image.id for name, image in sources.images.items() if isinstance(image, Image)}
+    return hashlib.sha256(json.dumps([pod["spec"], objects, images], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _decoded(data: Mapping[str, str | None] | None) -> dict[str, bytes]:

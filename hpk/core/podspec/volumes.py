@@ -30,7 +30,7 @@ def plan_volume(pod: Json, volume: Json, sources: Sources) -> Volume:
         limit = min(filter(None, (limit, _memory_limit(pod))), default=None)
         return Volume(name, "empty", memory=True, size_limit=limit, group=group)
     if kind == "hostPath":
-        return Volume(name, "host", path=spec["path"], path_type=spec.get("type", ""))
+        return Volume(name, "host", path=_from_home(spec["path"], sources), path_type=spec.get("type", ""))
     if kind == "image":
         image = sources.images[volume_key(name)]
         return Volume(name, "image", image=image if isinstance(image, Image) else None)
@@ -50,6 +50,10 @@ def _files(pod: Json, source: Json, default_mode: int, sources: Sources) -> Iter
         if "secret" in source and not sources.many_users:
             mode = ownership.one_user_mode(data, mode)
         yield File(path, base64.b64encode(data).decode(), mode, owner or 0)
+
+
+def _from_home(path: str, sources: Sources) -> str:
+    return sources.home + path[1:] if sources.home and path.partition("/")[0] == "~" else path
 
 
 def _memory_limit(pod: Json) -> int | None:
@@ -107,7 +111,7 @@ def _claimed(pod: Json, volume: Json, name: str, sources: Sources) -> Volume:
     if spec.get("volumeMode") == "Block":
         raise BlockedError(f'persistentvolumeclaim "{name}" has volumeMode Block, which hpk does not support')
     if "hostPath" in spec:
-        path, path_type = spec["hostPath"]["path"], spec["hostPath"].get("type", "")
+        path, path_type = _from_home(spec["hostPath"]["path"], sources), spec["hostPath"].get("type", "")
         provisioned = "pv.kubernetes.io/provisioned-by" in bound["metadata"].get("annotations", {})
         return Volume(volume["name"], "host", path=path, path_type=path_type, provisioned=provisioned)
     if "local" in spec:

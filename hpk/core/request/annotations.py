@@ -22,7 +22,9 @@ _NAMES = (
     "users",
     "pool",
     "flavor",
+    "continue",
     "id",
+    "ends-at",
 )
 # Other bridges' spellings, with the lowest precedence first.
 # Their mpi-flags are options for the host's mpiexec, where ours are for srun.

@@ -71,11 +71,20 @@ def ended(status: Json, reason: str, now: float, *, reached: bool, stopped: bool
     return status | {"state": {"terminated": terminated}, "ready": False, "started": False}
 
 
-def suspended(status: Json, now: float) -> Json:
+def suspended(status: Json, cause: Cause | None, now: float) -> Json:
     """The entry of a container that will run again in another job."""
     has_run = "waiting" not in status["state"]
     last = ended(status, "", now, reached=True)["state"] if has_run else status["lastState"]
-    return status | {"state": _waiting(Cause("ContainerCreating")), "lastState": last, "ready": False, "started": False}
+    state = _waiting(cause or Cause("ContainerCreating"))
+    return status | {"state": state, "lastState": last, "ready": False, "started": False}
+
+
+def has_ended_for_good(status: Json, role: Role, policy: str) -> bool:
+    """If the API server has seen such an entry, it refuses any later one in which the container is not terminated."""
+    run = status.get("state", {}).get("terminated")
+    if not run or role == "sidecar":
+        return False
+    return role == "ephemeral" or policy == "Never" or (policy == "OnFailure" and run["exitCode"] == 0)
 
 
 def _mount(mount: Json) -> Json:

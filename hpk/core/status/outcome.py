@@ -23,6 +23,7 @@ class Evidence:
     since_finished: float = 0  # seconds since the finished report was first seen
     since_ended: float = 0  # and since the job was first seen to have ended
     file_lag: float = 60
+    continues: bool = False  # Its next job will number its runs on from those in the report.
 
 
 @frozen
@@ -64,6 +65,8 @@ def _without_report(evidence: Evidence, job: Job) -> Outcome | None:
     begun = bool(evidence.report or evidence.locked or job.node)
     if evidence.exit_status == 0 or not (evidence.stop or job.cause or evidence.exit_status):
         patience = evidence.file_lag  # The agent may have finished well, with its report still on the way.
+    elif evidence.continues and begun and not (evidence.report and evidence.report.containers):
+        patience = evidence.file_lag
     else:
         patience = min(LAST_REPORT_WAIT, evidence.file_lag) if begun and evidence.exit_status is None else 0
     if evidence.since_ended < patience:

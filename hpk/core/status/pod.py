@@ -9,7 +9,7 @@ from hpk.base.records import Json
 from hpk.base.times import timestamp
 from hpk.core.podspec.resources import container_resources
 from hpk.core.podspec.sources import containers_of
-from hpk.core.status.containers import container_status, ended, suspended
+from hpk.core.status.containers import container_status, ended, has_ended_for_good, suspended
 from hpk.core.status.outcome import AGENT_LOST, Outcome
 from hpk.model.cause import Cause
 from hpk.model.plan import Role
@@ -54,13 +54,15 @@ class StatusFacts:
     paused: Cause | None = None  # Slurm has stopped its processes, so they answer neither probes nor clients
     queued: bool = False  # It has a job that has not begun.
     resize: Cause | None = None  # why the pod has not been granted the resources of its spec: Infeasible or Deferred
+    leaving: Cause | None = None  # Its containers are being stopped, or have been, to run again in another job.
+    uncounted: int = 0  # restarts that the restart counts leave out
 
 
 def pod_status(pod: Json, facts: StatusFacts, now: float) -> Json:
     """The whole status. What others own, such as the QoS class and their conditions, is kept."""
     before, report = pod.get("status", {}), facts.report
     entries = _entries(pod, facts, now)
-    phase = _phase(entries, facts)
+    phase = _phase(entries, facts, before.get("phase", ""))
     status = {key: value for key, value in before.items() if key not in _DERIVED}
     start = min(now, facts.seen_at, report.started_at if report else now)
     status |= {"phase": phase, "startTime": before.get("startTime") or timestamp(start)}
@@ -76,7 +78,7 @@ def pod_status(pod: Json, facts: StatusFacts, now: float) -> Json:
 
     host_ip = (report and report.host_ip) or facts.host_ip
     status |= {"hostIP": host_ip, "hostIPs": [{"ip": host_ip}]}
-    if facts.resumes:
+    if facts.resumes and not facts.leaving:
         status = {key: value for key, value in status.items() if key not in ("podIP", "podIPs")}
     elif report and report.pod_ip:
         status |= {"podIP": report.pod_ip, "podIPs": [{"ip": report.pod_ip}]}
@@ -124,17 +126,31 @@ def _entries(pod: Json, facts: StatusFacts, now: float) -> list[tuple[Role, Json
         entry = container_status(pod["metadata"]["uid"], role, spec, known, idle, before.get(name, {}))
         if known.run is None and "waiting" not in before.get(name, {}).get("state", {"waiting": None}):
             entry = before[name]  # The report is lost or late, and the status that was made from it still holds.
-        if facts.paused and role != "init":
+        if (facts.paused or facts.leaving) and role != "init":
             entry = entry | {"ready": False}
-        if facts.resumes:
-            entry = suspended(entry, now)
-        elif facts.outcome:
+        if facts.uncounted and known.run:
+            counted = max(known.run.attempt - facts.uncounted, before.get(name, {}).get("restartCount", 0))
+            entry = entry | {"restartCount": counted}
+        if has_ended_for_good(before.get(name, {}), role, pod["spec"].get("restartPolicy", "Always")):
+            entry = entry if "terminated" in entry["state"] else before[name]  # An init container runs in each job.
+        elif _waits_for_next_job(entry, role, facts):
+            entry = suspended(entry, facts.leaving, now)
+        if facts.outcome:
             reached = bool(entry["lastState"]) or (
                 role == "main" and (not has_init or bool(report and report.initialized))
             )
             entry = ended(entry, shown, now, reached=reached, stopped=bool(known.run and known.run.stopped))
         entries.append((role, entry))
     return entries
+
+
+def _waits_for_next_job(entry: Json, role: Role, facts: StatusFacts) -> bool:
+    run = entry["state"].get("terminated")
+    if not facts.leaving:
+        return facts.resumes
+    if run and (role == "ephemeral" or (role == "init" and run["exitCode"] == 0)):
+        return False
+    return facts.resumes or run is not None
 
 
 def _known(name: str, facts: StatusFacts, *, has_turn: bool) -> ContainerReport:
@@ -146,14 +162,14 @@ def _known(name: str, facts: StatusFacts, *, has_turn: bool) -> ContainerReport:
     return ContainerReport(name) if known.in_hook and not (known.previous or facts.outcome) else known
 
 
-def _phase(entries: list[tuple[Role, Json]], facts: StatusFacts) -> str:
+def _phase(entries: list[tuple[Role, Json]], facts: StatusFacts, before: str) -> str:
     main = [entry for role, entry in entries if role == "main"]
-    if facts.resumes:
+    if facts.resumes and not facts.leaving:
         return "Pending"
     if facts.outcome:
         clean = all(entry["state"].get("terminated", {}).get("exitCode") == 0 for entry in main)
         return "Succeeded" if clean and not facts.outcome.failure else "Failed"
-    return "Running" if all("containerID" in entry for entry in main) else "Pending"
+    return "Running" if before == "Running" or all("containerID" in entry for entry in main) else "Pending"
 
 
 def _conditions(pod: Json, entries: list[tuple[Role, Json]], phase: str, facts: StatusFacts) -> list[Json]:
@@ -174,7 +190,7 @@ def _conditions(pod: Json, entries: list[tuple[Role, Json]], phase: str, facts: 
     else:
         initialized = _condition("Initialized", True)
 
-    unready = facts.paused or _unready(entries, phase)
+    unready = facts.paused or facts.leaving or _unready(entries, phase)
     gated = unready or _closed_gates(pod)
     conditions = [
         sandbox,

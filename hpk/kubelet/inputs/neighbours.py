@@ -71,6 +71,8 @@ class Neighbours:
             if uid == own or not known or known.over or not (request or known.job):
                 continue
             job, report = known.job, known.report
+            if known.successor:
+                yield Neighbour(known.pod, host_set(known.successor.node))
             hosts = host_set(job.node) if job else frozenset()
             # The report comes before the next poll of Slurm, but names only the first node.
             if not hosts and report and not (request and is_parallel(request)):

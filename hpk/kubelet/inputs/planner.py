@@ -5,12 +5,21 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from hpk.base.backoff import Backoff
 from hpk.base.records import Json
 from hpk.core.podspec.ownership import wants_many_users
-from hpk.core.podspec.pod import can_begin, plan_pod, with_gpus
-from hpk.core.podspec.sources import BlockedError, Sources, claim_name, main_container, mounted_volumes, references
+from hpk.core.podspec.pod import barred_as_root, can_begin, plan_pod, with_gpus
+from hpk.core.podspec.sources import (
+    BlockedError,
+    Sources,
+    claim_name,
+    digest,
+    main_container,
+    mounted_volumes,
+    references,
+)
 from hpk.core.podspec.support import check_supported, support_warnings
 from hpk.core.request import resize
 from hpk.core.request.admission import admit
@@ -19,12 +28,17 @@ from hpk.core.request.gangs import INCOMPLETE
 from hpk.core.request.job import JobRequest, NodeFacts, job_request
 from hpk.core.request.parallel import parallel_for
 from hpk.core.request.selectors import compute_nodes, node_terms, posted_compute_nodes, select
+from hpk.core.request.time_limits import CONTINUE, most_jobs
 from hpk.core.sync import Planned
+from hpk.core.terms import time_limit
 from hpk.images.store import ImageStore
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.inputs import triggers
+from hpk.kubelet.inputs.deadlines import JobDeadlines
 from hpk.kubelet.inputs.groups import Groups, NoPodGroupError
+from hpk.kubelet.inputs.host_paths import check_host_paths
+from hpk.kubelet.inputs.lifetime import Lifetime
 from hpk.kubelet.inputs.neighbours import Neighbours
 from hpk.kubelet.inputs.objects import Objects
 from hpk.kubelet.inputs.pulls import PULLING, Pulls
@@ -50,6 +64,7 @@ class _Gathered:
     tokens: Tokens
     claims: dict[str, tuple[Json, Json | None]] = field(default_factory=dict)
     request: JobRequest | None = None
+    make_request: _MakeRequest | None = None
     unchecked: bool = False  # no scheduler has bound the pod, and the kubelet has yet to admit it
     missing_secrets: list[str] = field(default_factory=list)  # pull secrets, as an Event has named them
     routed: str = ""  # what an Event has said of its partition
@@ -61,6 +76,8 @@ class Planner:
         self._deps, self._images, self._network = deps, images, network
         self._objects, self._groups = Objects(deps), Groups(deps)
         self._neighbours = Neighbours(deps, self._groups.mates)
+        self._deadlines, self._lifetime = JobDeadlines(deps.api), Lifetime(deps)
+        self._home = Path.home()
         self._gathered: dict[str, _Gathered] = {}
         self._services: dict[str, dict[str, Json]] = {}  # by namespace and name
         self._purges = PurgeWatch(deps, lambda: {uid: each.pulls for uid, each in self._gathered.items()})
@@ -71,6 +88,7 @@ class Planner:
         self._neighbours.start()
         self._groups.start()
         self._deps.spawn(self._purges.run())
+        await self._lifetime.start()
         await self._network.start()
         for watched in triggers.WATCHED:
             await self._deps.informer(watched.resource).synced.wait()
@@ -97,6 +115,17 @@ class Planner:
         self._network.observe(uid, report)
         self._purges.observe(report)
 
+    def successor_request(self, pod: Json, present: JobRequest) -> JobRequest:
+        """A request as for a new pod, to be submitted before anything is awaited. Raises NoNodeError."""
+        make_request = self._gathered_for(pod["metadata"]["uid"]).make_request
+        request = self._among_neighbours(pod, None, make_request) if make_request else present
+        return replace(request, group=present.group, gang=present.gang)
+
+    def vacate(self, uid: str) -> None:
+        """The pod's job is over, but it will have another."""
+        self._neighbours.release(uid)
+        self._network.vacate(uid)
+
     def release(self, uid: str) -> None:
         """The pod is over. It may have an address from an earlier kubelet, without having been planned by this one."""
         if gathered := self._gathered.pop(uid, None):
@@ -115,9 +144,9 @@ class Planner:
         try:
             if previous.parallel:
                 raise RefusedError(resize.INFEASIBLE, "The ranks of a parallel pod cannot be resized")
-            if deps.backend.is_booked(uid):
+            if deps.backend.is_booked(key := deps.known[uid].key):
                 request = job_request(pod, defaults, deps.info.settings, deps.backend.site)
-                deps.backend.rebook(uid, request)
+                deps.backend.rebook(key, request)
                 self._gathered_for(uid).request, previous = request, replace(previous, share=resize.share_of(request))
             else:
                 resize.check_fits(pod, granted, previous.share)
@@ -148,15 +177,17 @@ class Planner:
             await self._admit(pod)
         gathered.unchecked = False
         labels = None if submitted else await self._node_labels(pod)
+        sized = await self._deadlines.applied_to(pod)
 
         def make_request(hosts: Hosts) -> JobRequest:
-            return job_request(pod, defaults, info.settings, self._deps.backend.site, NodeFacts(labels, hosts))
+            return job_request(sized, defaults, info.settings, self._deps.backend.site, NodeFacts(labels, hosts))
 
         def for_template(future: Json) -> JobRequest:
             return job_request(future, defaults, info.settings, self._deps.backend.site)
 
         if not (submitted and gathered.request):
             gathered.request = self._job_request(pod, make_request, submitted)
+        gathered.make_request = make_request
         try:
             request = await self._groups.with_gang(pod, gathered.request, for_template, submitted=submitted)
         except NoPodGroupError as error:
@@ -177,21 +208,28 @@ class Planner:
             plan, logs = plan_pod(pod, sources, previous), info.settings.pods
             plan = replace(plan, network=network, parallel=parallel, share=share, tools=str(info.tools))
             plan = replace(plan, log_size=logs.log_size, log_files=logs.log_files)
+            plan = self._with_time_limits(plan, pod, defaults, request, settled)
             gpus = 0 if request.resources.gpu_limits else request.resources.gpus
             return with_gpus(plan, main_container(pod), gpus) if gpus else plan
 
         try:
             sources = await self._sources(pod, gathered, previous, request, network)
-            sources = replace(sources, many_users=many_users)
+            sources = replace(sources, many_users=many_users, home=str(self._home))
             plan = make_plan()
+            if not submitted:
+                await check_host_paths(plan.volumes, (self._home, self._deps.folder.root.parent, info.volumes))
         except (BlockedError, ApiError) as error:
             retry_at = time.time() + gathered.backoff.next()
             return Planned(problem=Cause("FailedMount", str(error)), warnings=warnings, retry_at=retry_at)
         gathered.backoff.reset()
         blocked = {container.name: container.blocked for container in plan.containers if container.blocked}
         ready = can_begin(plan) and PULLING not in blocked.values()
+        if ready and not submitted and (root := barred_as_root(plan)):
+            ready, blocked = False, blocked | {plan.containers[0].name: root}
+        if ready and not submitted:
+            warnings += self._lifetime.warning(request.time if request.continues else plan.time_limit or request.time)
         retry_at = min(gathered.pulls.retry_at or math.inf, gathered.tokens.renew_at or math.inf)
-        if not submitted and (ready or self._deps.backend.job(pod["metadata"]["uid"])):
+        if not submitted and (ready or self._deps.known[pod["metadata"]["uid"]].job):
             try:
                 gathered.request = self._among_neighbours(pod, gathered.request, make_request)
                 request = replace(gathered.request, group=request.group, gang=request.gang)
@@ -211,6 +249,26 @@ class Planner:
             blocked=blocked,
             warnings=warnings,
             retry_at=retry_at,
+            inputs=digest(pod, sources),
+        )
+
+    def _with_time_limits(
+        self, plan: Plan, pod: Json, defaults: dict[str, str], request: JobRequest, settled: Plan | None
+    ) -> Plan:
+        """The annotation is read anew each time, so that it can be given to a pod that runs."""
+        info = self._deps.info
+        try:
+            jobs = most_jobs(pod, (defaults | pod["metadata"].get("annotations", {})).get(CONTINUE, ""))
+        except RefusedError:
+            jobs = settled.most_jobs if settled else 1
+        has_jobs = info.backend == "slurm"  # A cluster inside a job ends with that job.
+        limit = settled.time_limit if settled else time_limit(request, self._deps.backend.site) if has_jobs else 0
+        return replace(
+            plan,
+            most_jobs=jobs if has_jobs else 1,
+            gang=request.group if request.group.startswith("gang.") else "",
+            time_limit=limit,
+            release_after=0 if info.backend == "local" else info.settings.pods.release_after,
         )
 
     def _gathered_for(self, uid: str) -> _Gathered:

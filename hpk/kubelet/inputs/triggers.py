@@ -15,14 +15,16 @@ from hpk.core.request.annotations import JOB_ID
 from hpk.core.request.gangs import SPLIT
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.model.job import Job
+from hpk.model.plan import ENDS_AT
 
 
 def pod_changed(old: Json, new: Json) -> bool:
-    """Its spec, labels or annotations. The job's id, which hpk itself adds, counts only if the pod can read it."""
+    """Its spec, labels or annotations. Those that hpk itself adds count only if the pod can read them."""
     if old["spec"] != new["spec"] or old["metadata"].get("labels") != new["metadata"].get("labels"):
         return True
     before, after = (pod["metadata"].get("annotations", {}) for pod in (old, new))
-    return before != after and (before | {JOB_ID: ""} != after | {JOB_ID: ""} or reads_own_annotations(new))
+    ours = {JOB_ID: "", ENDS_AT: ""}
+    return before != after and (before | ours != after | ours or reads_own_annotations(new))
 
 
 def job_changed(old: Job | None, new: Job | None) -> bool:

@@ -124,6 +124,13 @@ class ClusterNetwork:
         if contact.port or contact.no_overlay:
             self._keep_finding(Finding(report.node, contact.no_overlay))
 
+    def vacate(self, uid: str) -> None:
+        """The pod is between two jobs. It keeps the addresses that hpk gave it, and loses those that a node did."""
+        if self._common.mode == "overlay" and uid not in self._pod_names:
+            self._members.vacate(uid)
+        else:
+            self.release(uid)
+
     def release(self, uid: str) -> None:
         """Free a pod's addresses and withdraw its entries, also those that the last kubelet published."""
         freed = set(self._members.release(uid))

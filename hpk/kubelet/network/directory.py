@@ -162,6 +162,13 @@ class Members:
             member.contacts[index] = contact
             self._publish(member)
 
+    def vacate(self, owner: str) -> None:
+        """The owner keeps its addresses, but nothing answers at them until it is located again."""
+        if member := self._members.get(owner):
+            member.contacts.clear()
+            for ip in member.ips:
+                self._publisher.publish(ip, NOTHING)
+
     def release(self, owner: str) -> tuple[str, ...]:
         """Returns the addresses that it frees. A site's CNI may have given one to another pod already."""
         freed = tuple(ip for ip in self._members.pop(owner, _Holding(())).ips if self.owners.get(ip) == owner)

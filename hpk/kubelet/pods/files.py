@@ -1,10 +1,12 @@
 """The kubelet's reading and writing of one pod's folder. Every function here blocks, so it is called in a thread."""
 
 import logging
+import os
 import time
 
 from hpk.base.records import BadRecordError
 from hpk.core.sync import FolderSnapshot
+from hpk.core.terms import History
 from hpk.model.plan import Plan
 from hpk.model.report import Report
 from hpk.state.files import is_passing, read_record, remove_tree, write_record
@@ -59,10 +61,40 @@ def read_news(folder: PodFolder, *, job_ended: bool) -> tuple[Report | None, Fol
     return report, FolderSnapshot(locked, status, output, damage, any(map(is_passing, errors)))
 
 
+def store_history(first: PodFolder, history: History) -> None:
+    first.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_record(first.history, history)
+
+
+def read_signs(folder: PodFolder) -> tuple[bool, bool]:
+    """Whether a successor's agent has begun, and whether it has given up. A folder that fails shows neither."""
+    try:
+        names = os.listdir(folder.root)  # An NFS client would go on denying a name that it has once looked up in vain.
+    except OSError:
+        return False, False
+    return folder.lock.name in names, folder.report.name in names or folder.exit.name in names
+
+
+def retire(folder: PodFolder) -> None:
+    """Remove the files of a term that the pod has left. The first term's folder keeps what belongs to all."""
+    if folder.root != folder.first:
+        remove(folder)
+    elif folder.root.is_dir():
+        for path in set(folder.root.iterdir()) - {folder.logs, folder.history}:
+            remove_tree(path)
+
+
 def tidy(folder: PodFolder) -> None:
     """Keep only what a finished pod needs. The plan holds Secrets."""
     for path in (folder.plan, folder.script, folder.shared):
         remove_tree(path)
+
+
+def remove_all(folder: PodFolder) -> None:
+    """Remove the current term's folder, and then the first's, which says which term is current."""
+    remove(folder)
+    if folder.root != folder.first:
+        remove(PodFolder(folder.first))
 
 
 def remove(folder: PodFolder) -> None:

@@ -5,32 +5,36 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from hpk.base.backoff import Backoff
 from hpk.base.records import Json
 from hpk.base.threads import in_thread
-from hpk.core import sync
+from hpk.core import sync, terms
+from hpk.core.request.affinity import NoNodeError
 from hpk.core.request.annotations import JOB_ID
 from hpk.core.status.outcome import Outcome
 from hpk.core.status.pod import ORDINARY_WAITS, has_run
-from hpk.core.sync import Action, BeginStop, Do, Planned, PodFacts, Sleep
+from hpk.core.sync import Action, BeginStop, Do, Planned, PodFacts, Retire, Sleep
+from hpk.core.terms import OtherTerm
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.events import PodEvents
 from hpk.kubelet.inputs import triggers
 from hpk.kubelet.inputs.planner import Planner
 from hpk.kubelet.pods import files
+from hpk.kubelet.pods.turns import Turns
 from hpk.model.cause import Cause
 from hpk.model.job import Job
 from hpk.model.messages import PlanMessage
 from hpk.model.plan import Plan
-from hpk.model.report import Report
-from hpk.state.layout import PodFolder
+from hpk.model.report import CONTINUING, ContainerReport, Report
+from hpk.state.layout import PodFolder, key_of
+from hpk.state.terms import read_history
 
 log = logging.getLogger(__name__)
 
-STORE_RETRY = 2
+STORE_RETRY = AFFINITY_RETRY = 2
 ADOPT_WAIT = 3  # seconds for which the kubelet's start waits for a pod's folder
 _CALL_THE_API = (Do.PLAN, Do.PUBLISH, Do.DELETE_POD)
 
@@ -38,9 +42,12 @@ _CALL_THE_API = (Do.PLAN, Do.PUBLISH, Do.DELETE_POD)
 class Worker:
     """Methods that bring news only note it. `sync` acts on it, and is never called twice at once."""
 
-    def __init__(self, deps: Dependencies, planner: Planner, folder: PodFolder, wake: Callable[[str], None]) -> None:
-        self.folder, self.facts = folder, PodFacts()
-        self._deps, self._planner, self._uid, self._wake = deps, planner, folder.uid, wake
+    def __init__(
+        self, deps: Dependencies, planner: Planner, turns: Turns, uid: str, wake: Callable[[str], None]
+    ) -> None:
+        self.folder, self.facts = deps.folder.pod(uid), PodFacts()
+        self._deps, self._planner, self._turns, self._uid, self._wake = deps, planner, turns, uid, wake
+        self._current = self.folder  # the folder of the current term
         self._events = PodEvents(deps.events)
         self._make_plan: Callable[[], Plan] | None = None  # from the newest planning that succeeded
         self._writing = asyncio.Lock()  # keeps changes to the folder in order
@@ -58,19 +65,31 @@ class Worker:
         return self.facts.plan
 
     @property
+    def key(self) -> str:
+        return self._current.uid
+
+    @property
     def report(self) -> Report | None:
         return self.facts.report
 
     @property
     def job(self) -> Job | None:
-        job, request = self._deps.backend.job(self._uid), self.facts.planned.request
+        job, request = self._deps.backend.job(self.key), self.facts.planned.request
         if job and job.cause and job.cause.reason == "SlurmRefused" and request and request.misfit:
             return dataclasses.replace(job, cause=Cause(job.cause.reason, f"{job.cause.message}; {request.misfit}"))
         return job
 
     @property
     def over(self) -> bool:
-        return self.facts.outcome is not None
+        return self.facts.outcome is not None and not sync.moves(self.facts)
+
+    @property
+    def successor(self) -> Job | None:
+        successor = self.facts.handover.successor
+        return self._deps.backend.job(self._folder_of(successor).uid) if successor else None
+
+    def container(self, name: str) -> ContainerReport:
+        return self.facts.history.container(self.facts.report, name)
 
     @property
     def has_ranks(self) -> bool:
@@ -78,22 +97,30 @@ class Worker:
 
     # News.
 
-    async def adopt(self) -> None:
-        """Read what an earlier kubelet left in the folder. If that takes long, this pod alone waits for it."""
+    async def adopt(self, numbers: Collection[int]) -> None:
+        """Read what an earlier kubelet left of these terms. If that takes long, this pod alone waits for it."""
         self._deps.unread.add(self._uid)
-        await asyncio.wait([self._deps.spawn(self._read_what_is_left())], timeout=ADOPT_WAIT)
+        await asyncio.wait([self._deps.spawn(self._read_what_is_left(numbers))], timeout=ADOPT_WAIT)
 
-    async def _read_what_is_left(self) -> None:
+    async def _read_what_is_left(self, numbers: Collection[int]) -> None:
         facts, backoff = self.facts, Backoff(0.1, 10)
         while True:
             try:
-                plan = await in_thread(files.read_plan, self.folder)
+                history = await in_thread(read_history, self._deps.folder, self._uid)
+                self._current = self._deps.folder.pod(key_of(self._uid, history.term))
+                plan = await in_thread(files.read_plan, self._current)
                 break
             except OSError as error:  # To plan the pod afresh could give it a second address.
                 log.warning("pod %s: %s", self._uid, error)
-                self._emit("adopt", Cause("StateFolderError", f"Cannot read {self.folder.plan}: {error.strerror}"))
+                self._emit(
+                    "adopt",
+                    Cause("StateFolderError", f"Cannot read {error.filename or self._current.plan}: {error.strerror}"),
+                )
                 await asyncio.sleep(backoff.next())
-        report, facts.folder = await in_thread(files.read_news, self.folder, job_ended=False)
+        facts.history, facts.handover = history, terms.found_again(history, numbers, time.time())
+        if facts.report and facts.report.term != history.term:
+            facts.report = None
+        report, facts.folder = await in_thread(files.read_news, self._current, job_ended=False)
         facts.plan, facts.stop = plan, plan.stop if plan else None
         if report and not (facts.report and facts.report.sequence >= report.sequence):  # The link may have been faster.
             facts.report = report
@@ -128,21 +155,23 @@ class Worker:
 
     def see_report(self, report: Report | None) -> None:
         facts, known = self.facts, self.facts.report
-        if report is None or self.over or (known and report.sequence <= known.sequence):
+        if report is None or facts.outcome or (known and report.sequence <= known.sequence):
+            return
+        if report.term != facts.history.term:  # The last job's agent may still be taking its leave.
             return
         facts.report = report
         if facts.pod:
             self._events.relay(facts.pod, report)
             self._planner.observe(self._uid, report)
         if report.finished or not known:
-            self._deps.backend.poll_soon(self._uid)
+            self._deps.backend.poll_soon(self.key)
 
     def see_link(self, *, up: bool) -> None:
         if up:
             self._send_plan()
         else:
             self.facts.read_at = 0
-            self._deps.backend.poll_soon(self._uid)
+            self._deps.backend.poll_soon(self.key)
 
     def see_log_readers(self, change: int) -> None:
         self.facts.log_readers += change
@@ -184,6 +213,7 @@ class Worker:
                 facts.read_at = 0
         was_paused = sync.paused(facts)
         facts.job, facts.linked = job, self._deps.links.connected(self._uid)
+        self._see_handover()
         if cause := sync.paused(facts):
             self._emit("pause", cause)
         elif was_paused and job and job.state == "RUNNING":
@@ -198,6 +228,14 @@ class Worker:
         if facts.pod:
             self._deps.on_progress(self)
         return sync.next_action(facts, self._deps.info.settings.pods, now)
+
+    def _see_handover(self) -> None:
+        facts, handover, backend = self.facts, self.facts.handover, self._deps.backend
+        facts.ends_at = backend.ends_at(self.key) or facts.ends_at or (facts.report.ends_at if facts.report else 0)
+        for other in handover.others():
+            other.job = backend.job(self._folder_of(other).uid)
+        handover.routed = handover.turn and not facts.stop and self._turns.is_routed(self._uid)
+        handover.gang_runs = sync.moves(facts) and self._turns.gang_runs(facts)
 
     async def _carry_out(self, action: Action) -> None:
         facts, backend = self.facts, self._deps.backend
@@ -216,16 +254,30 @@ class Worker:
                     self._revise(facts.plan)
             case Do.INTERRUPT:
                 facts.interrupted = facts.plan.revision if facts.plan else 0
-                backend.interrupt(self._uid)
+                backend.interrupt(self.key)
             case Do.CANCEL_JOB:
                 facts.cancelled = True
-                backend.cancel(self._uid)
+                backend.cancel(self.key)
             case Outcome(failure):
                 facts.outcome, facts.published = action, False
-                facts.planned, self._make_plan = Planned(blocked=facts.planned.blocked), None
-                self._planner.release(self._uid)
+                facts.planned = Planned(blocked=facts.planned.blocked, inputs=facts.planned.inputs)
+                self._make_plan = None
+                self._planner.vacate(self._uid) if sync.moves(facts) else self._planner.release(self._uid)
                 if not facts.final:
-                    self._emit("plan", failure)
+                    self._emit("plan", failure, warning=not (failure and failure.reason == CONTINUING))
+            case Do.QUEUE_SUCCESSOR:
+                self._queue_successor()
+            case Do.READ_SUCCESSOR:
+                await self._read_successor()
+            case Do.DROP_SUCCESSOR:
+                self._emit("successor", sync.successor_trouble(facts))
+                facts.handover.drop_successor(time.time())
+            case Do.ASK_FOR_TURN:
+                self._ask_for_turn()
+            case Retire(number):
+                await self._retire(facts.handover.retired[number])
+            case Do.RESUME:
+                await self._resume()
             case Do.PUBLISH:
                 await self._publish()
             case Do.DELETE_POD:
@@ -233,14 +285,92 @@ class Worker:
             case Do.TIDY:
                 await self._clear(files.tidy)
                 facts.tidied = True
-            case Do.REMOVE_FOLDER | Do.RESUME | Do.FORGET:
-                await self._clear(files.remove)
-                backend.forget(self._uid)
+            case Do.REMOVE_FOLDER | Do.FORGET:
+                if facts.outcome and terms.moves_on(facts.outcome.failure, facts.plan, facts.history):
+                    self._planner.release(self._uid)  # It was deleted on its way to another job.
+                await self._clear(files.remove_all)
+                backend.forget(self.key)
                 facts.removed = True
                 self._log_transition("removed", "")
-                if action is Do.RESUME:
-                    self.facts = PodFacts(facts.pod, facts.seen_at, facts.gone, facts.shutdown_grace, facts.log_readers)
-                    self._events = PodEvents(self._deps.events)
+
+    def _queue_successor(self) -> None:
+        facts, handover, now = self.facts, self.facts.handover, time.time()
+        assert facts.planned.request
+        try:
+            request = self._planner.successor_request(self.pod, facts.planned.request)
+        except NoNodeError as error:
+            self._emit("successor", Cause("FailedScheduling", f"The pod's next job cannot be queued yet: {error}"))
+            handover.queue_at = now + AFFINITY_RETRY
+            return
+        successor = handover.successor = handover.successor or OtherTerm(facts.next_term, since=now)
+        successor.ensured, request = True, dataclasses.replace(request, after=sync.predecessor(facts))
+        folder, until = (
+            self._folder_of(successor),
+            (facts.ends_at or now + terms.LONGEST_STANDBY) + terms.STANDBY_MARGIN,
+        )
+
+        async def store_plan() -> None:
+            async with self._writing:  # If the term has become the current one, that has seen to its plan.
+                if (plan := self.facts.plan) and self.facts.handover.successor is successor:
+                    plan = dataclasses.replace(plan, term=successor.number, standby_until=until, stop=None)
+                    await in_thread(files.store_plan, folder, plan)
+
+        async def prepare() -> None:
+            await asyncio.shield(store_plan())
+            if self.key == folder.uid:
+                await self._prepare()
+
+        self._deps.backend.ensure(folder.uid, request, persist=facts.always_restarts, prepare=prepare)
+        self._emit("successor", sync.successor_notice(facts), warning=False)
+
+    async def _read_successor(self) -> None:
+        successor = self.facts.handover.successor
+        assert successor
+        locked, successor.exited = await in_thread(files.read_signs, self._folder_of(successor))
+        successor.read_at = time.time()
+        if locked and not successor.locked_at:
+            successor.locked_at = successor.read_at
+            self._deps.backend.poll_soon(self._folder_of(successor).uid)
+
+    def _ask_for_turn(self) -> None:
+        self.facts.handover.asked_at = time.time()
+        granted = self._turns.ask(self.facts)
+        for facts in granted:  # The members of a gang get theirs in one step, so that none takes another's stop amiss.
+            facts.handover.turn, facts.published = True, False
+            self._wake(facts.pod["metadata"]["uid"] if facts.pod else "")
+        if not granted:
+            self._emit("turn", sync.idle_successor(self.facts, time.time()))
+
+    async def _retire(self, term: OtherTerm) -> None:
+        folder = self._folder_of(term)
+        if term.has_job:
+            term.cancel_at = math.inf
+            self._deps.backend.cancel(folder.uid)
+            return
+        async with self._writing:
+            await in_thread(files.retire, folder)
+        self._deps.backend.forget(folder.uid)
+        del self.facts.handover.retired[term.number]
+
+    async def _resume(self) -> None:
+        """Make the next term the current one. A pod that leaves nothing to remember starts over as a new one does."""
+        facts, now = self.facts, time.time()
+        history = sync.next_history(facts, self._deps.info.settings.pods, now)
+        async with self._writing:
+            if history.term:
+                await in_thread(files.store_history, self.folder, history)
+            else:
+                await in_thread(files.remove, self.folder)
+                self._deps.backend.forget(self.key)
+            self._deps.backend.poll_soon(self.key)
+            self._log_transition("between jobs", history.cause.message if history.cause else "")
+            self.facts, self._events = sync.resumed(facts, history, now), PodEvents(self._deps.events)
+            self._current = self._deps.folder.pod(key_of(self._uid, history.term))
+        if facts.handover.successor and facts.plan:  # Planning waits for the API server, and the successor need not.
+            self._revise(facts.plan, ends_at=self._deps.backend.ends_at(self.key) or 0)
+
+    def _folder_of(self, term: OtherTerm) -> PodFolder:
+        return self._deps.folder.pod(key_of(self._uid, term.number))
 
     async def _plan(self) -> None:
         facts = self.facts
@@ -251,6 +381,7 @@ class Worker:
         finally:
             facts.plan_at = min(facts.plan_at, retry_at)
         facts.planned, facts.ensured, facts.published = planned, False, False
+        facts.history = terms.after_planning(facts.history, planned.inputs if planned.ready else "")
         for warning in planned.warnings:
             self._emit(warning.message, warning)
         self._emit("plan", planned.refusal or planned.problem)
@@ -264,21 +395,26 @@ class Worker:
         facts.ensured, self._make_plan = True, planned.make_plan
         if facts.plan or triggers.is_settled(facts.job):
             self._revise(planned.make_plan())
-        self._deps.backend.ensure(self._uid, planned.request, persist=facts.always_restarts, prepare=self._prepare)
+        request = dataclasses.replace(planned.request, after=facts.history.after)
+        self._deps.backend.ensure(self.key, request, persist=facts.always_restarts, prepare=self._prepare)
 
     async def _prepare(self) -> None:
         """The back end calls this just before it starts the job. Until then the pod has no folder. Raises OSError."""
-        if self._make_plan and not self.facts.plan:
-            self._revise(self._make_plan())
+        if plan := self.facts.plan or (self._make_plan() if self._make_plan else None):
+            self._revise(plan, ends_at=self._deps.backend.ends_at(self.key) or 0)
         # A write that the back end gives up on must still end before the next one begins.
         if error := await asyncio.shield(self._store_plan()):
             raise error
 
-    def _revise(self, plan: Plan) -> None:
+    def _revise(self, plan: Plan, *, ends_at: float | None = None) -> None:
         """Take the plan as the newest, with any request to stop, unless nothing has changed."""
         facts = self.facts
         revision = facts.plan.revision if facts.plan else 0
-        plan = dataclasses.replace(plan, stop=facts.stop, revision=revision)
+        if ends_at is None:
+            ends_at = facts.plan.ends_at if facts.plan and not facts.plan.standby_until else 0
+        plan = dataclasses.replace(
+            terms.in_term(plan, facts.history), stop=facts.stop, revision=revision, ends_at=ends_at
+        )
         if plan != facts.plan:
             # Counting from the clock keeps revisions growing even if the stored plan was lost.
             facts.plan = dataclasses.replace(plan, revision=max(revision + 1, time.time_ns() // 1000))
@@ -295,10 +431,10 @@ class Worker:
             if facts.stored or not plan:
                 return None
             try:
-                await in_thread(files.store_plan, self.folder, plan)
+                await in_thread(files.store_plan, self._current, plan)
             except OSError as error:
                 facts.store_at = time.time() + STORE_RETRY
-                facts.store_error = Cause("StateFolderError", f"Cannot write {self.folder.plan}: {error.strerror}")
+                facts.store_error = Cause("StateFolderError", f"Cannot write {self._current.plan}: {error.strerror}")
                 self._emit("store", facts.store_error)
                 return error
             facts.stored, facts.store_error = facts.plan is plan, None
@@ -309,19 +445,19 @@ class Worker:
         ended = facts.job is not None and facts.job.phase == "ended"
         facts.read_at = math.inf  # News that comes during the reading sets it back to 0.
         try:
-            report, facts.folder = await in_thread(files.read_news, self.folder, job_ended=ended)
+            report, facts.folder = await in_thread(files.read_news, self._current, job_ended=ended)
         finally:
             facts.read_at = min(facts.read_at, time.time())
         self.see_report(report)
         if facts.folder.damage:
             self._emit("report", Cause("StateFolderError", facts.folder.damage))
         if facts.has_job and not facts.linked and facts.folder.exit_status is not None:
-            self._deps.backend.poll_soon(self._uid)
+            self._deps.backend.poll_soon(self.key)
 
     async def _clear(self, remove: Callable[[PodFolder], None]) -> None:
         async with self._writing:
             self.facts.plan, self.facts.stored = None, True
-            await in_thread(remove, self.folder)
+            await in_thread(remove, self._current)
 
     async def _publish(self) -> None:
         """Raises ApiError, with status 409 if the pod has changed since it was last seen."""
@@ -334,8 +470,8 @@ class Worker:
         job_id = facts.report.job_id if facts.report else job.id if job else ""
         annotations = about.get("annotations", {})
         is_new_job = bool(job_id) and annotations.get(JOB_ID) != job_id
-        if is_new_job:
-            about = about | {"annotations": annotations | {JOB_ID: job_id}}
+        if news := ({JOB_ID: job_id} if is_new_job else {}) | sync.end_annotation(facts):
+            about = about | {"annotations": annotations | news}
         elif status == self.pod.get("status"):
             return
         try:

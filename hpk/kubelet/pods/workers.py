@@ -1,6 +1,7 @@
 """Keeps a worker for each pod, passes news to it, and has it sync when something happens or its time comes."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 import math
@@ -15,11 +16,14 @@ from hpk.base.threads import in_thread
 from hpk.kube.api import ApiError
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.inputs.planner import Planner
+from hpk.kubelet.pods.turns import Turns
 from hpk.kubelet.pods.worker import Worker
 from hpk.model.messages import Connected, Disconnected, Message, ReportMessage
+from hpk.model.network import NetworkPlan
 from hpk.model.plan import Plan
 from hpk.state import spared
 from hpk.state.files import remove_tree
+from hpk.state.layout import pod_of, term_of
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +52,17 @@ class Workers:
         self._synced = Alarm()
         self._spared: set[str] = set()  # pods that a restored backup does not know, or until `follow` may not know
         self._spared_changed = Alarm()
+        self._turns_to_move = Turns(deps, lambda: (slot.worker.facts for slot in self._slots.values()))
         deps.links.subscribe(self._on_message)
 
     async def adopt(self) -> None:
         """Take over the pods that have folders. Nothing is done about them until `follow` or `shut_down`."""
-        uids = await in_thread(self._list_folders)
+        keys, terms = await in_thread(self._list_folders), collections.defaultdict[str, set[int]](set)
+        for key in keys:
+            terms[pod_of(key)].add(term_of(key))
         self._spared = await in_thread(spared.uids, self._deps.folder)
-        await asyncio.gather(*(self._worker(uid).adopt() for uid in uids))
-        await self._deps.backend.start(uids)
+        await asyncio.gather(*(self._worker(uid).adopt(found) for uid, found in terms.items()))
+        await self._deps.backend.start(keys)
 
     def follow(self) -> None:
         """Call this once the informer has listed the pods, since a folder without a pod then means a deletion.
@@ -88,7 +95,14 @@ class Workers:
     def plans(self) -> dict[str, Plan]:
         return {uid: plan for uid, slot in self._slots.items() if (plan := slot.worker.facts.plan)}
 
-    def wake(self, uid: str) -> None:
+    def networks(self) -> dict[str, NetworkPlan]:
+        """With the addresses that the pods have been given, also those of pods that are between two jobs."""
+        between = {uid: ips for uid, slot in self._slots.items() if (ips := slot.worker.facts.history.addresses)}
+        kept = {uid: NetworkPlan(ip=ips[0], member_ips=ips) for uid, ips in between.items()}
+        return kept | {uid: plan.network for uid, plan in self.plans().items()}
+
+    def wake(self, key: str) -> None:
+        uid = pod_of(key)
         slot = self._slots.get(uid)
         if slot and self._started:
             slot.again = True
@@ -126,7 +140,7 @@ class Workers:
 
     def _worker(self, uid: str) -> Worker:
         if uid not in self._slots:
-            self._slots[uid] = _Slot(Worker(self._deps, self._planner, self._deps.folder.pod(uid), self.wake))
+            self._slots[uid] = _Slot(Worker(self._deps, self._planner, self._turns_to_move, uid, self.wake))
             if self._shutdown_grace is not None:
                 self._slots[uid].worker.see_shutdown(self._shutdown_grace)
         return self._slots[uid].worker

@@ -17,7 +17,7 @@ from hpk.core.codecs.logs import LogEntry, View, notice
 from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.server.request import find_pod
 from hpk.model.messages import Connected, Disconnected, LogsWanted, LogsWritten, Message, ReportMessage
-from hpk.model.report import ContainerReport, Run
+from hpk.model.report import Run
 from hpk.state.logs import LogFiles, LogReader, find_tail
 
 FIRST_POLL, LAST_POLL = 0.05, 2.0
@@ -161,19 +161,15 @@ class _Source:
             await asyncio.sleep(FIRST_POLL * 5)
 
     def _finished_at(self) -> float | None:
-        report = _report_of(self.known, self._name)
+        report = self.known.container(self._name)
         runs = [run for run in (report.previous, report.run) if run and run.attempt >= self._attempt]
         if not runs:
             return None
         return runs[0].finished_at if runs[0].attempt == self._attempt else runs[0].started_at
 
 
-def _report_of(known: KnownPod, name: str) -> ContainerReport:
-    return known.report.container(name) if known.report else ContainerReport(name)
-
-
 def _choose_run(known: KnownPod, name: str, previous: bool) -> Run:
-    report = _report_of(known, name)
+    report = known.container(name)
     subject = f'container "{name}" in pod "{known.pod["metadata"]["name"]}"'
     if previous:
         if run := report.run if report.waiting and not known.over else report.previous:

@@ -78,6 +78,8 @@ class FakeRuntime:
 class Rig:
     """Stands in for the pod and its reporter."""
 
+    ends_at = 0
+
     def __init__(self, folder):
         self.runtime, self.events, self.tasks, self.spawned = FakeRuntime(), [], TaskSet(), []
         network = types.SimpleNamespace(pod_ip="10.0.0.2", host_ip="10.9.9.9", env={})

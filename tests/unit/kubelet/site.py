@@ -42,6 +42,9 @@ class Network:
     def observe(self, uid, report):
         pass
 
+    def vacate(self, uid):
+        pass
+
     def release(self, uid):
         self.released.append(uid)
 

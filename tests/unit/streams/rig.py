@@ -22,6 +22,7 @@ from hpk.config.settings import Settings
 from hpk.controlplane import pki
 from hpk.controlplane.pki import Certificate
 from hpk.core.codecs import spdy
+from hpk.core.terms import History
 from hpk.kubelet.server import app
 from hpk.link.client import LinkClient
 from hpk.link.server import LinkServer
@@ -132,6 +133,9 @@ class Known:
     plan: Plan | None = None
     report: Report | None = None
     over: bool = False
+
+    def container(self, name):
+        return History().container(self.report, name)
 
     def see_log_readers(self, change):
         pass
