@@ -1,0 +1,3 @@
+resources: [ddp.yaml]
+configMapGenerator:
+- {name: ddp, files: [train.py]}
