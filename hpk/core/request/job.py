@@ -16,6 +16,7 @@ from hpk.core.request.affinity import Hosts
 from hpk.core.request.annotations import PREFIX, Annotations, read_annotations
 from hpk.core.request.forms import site_flags
 from hpk.core.request.packing import Packing, group_of, packing_for
+from hpk.core.request.ranks import RankedPod, with_room_for_helpers
 from hpk.core.request.routes import Traits, rule_flags
 from hpk.core.request.selectors import (
     HOSTNAME,
@@ -155,8 +156,10 @@ def _job_request(
     general = merge_flags(default_flags(slurm), by_rule)
     selection = _selection(spec, merge_flags(general, given.flags), settings, site, facts)
     chosen = merge_flags(placement.yielding(general, selection), given.flags)
-    sized = _sized(spec, chosen, slurm, selection)
+    sized = _sized(pod, chosen, slurm, selection)
     flags, found = placement.place(sized, slurm, site, placement.Wishes(selection, deadline, slurm.time))
+    if sizes.shape(flags)[0] > 1:
+        flags = with_room_for_helpers(flags, chosen, RankedPod.of(pod, slurm.memory), slurm, site)
     if hosts.only and not site.partitions:
         flags = flags | {"nodelist": min(hosts.only)}
     if hosts.avoid:
@@ -171,7 +174,7 @@ def _job_request(
         warnings.append(Cause("TimeLimitCapped", message))
     own = merge_flags(by_rule if flavor else {}, given.flags)
     selected = hosts_of(kind for kinds in selection.kinds.values() for kind in kinds) if selection else hosts.only
-    resources = _resources(spec, flags, own, settings, site)
+    resources = _resources(pod, flags, own, settings, site)
     packing = packing_for(pod, given, flags, resources.pool_millicores, settings, site)
     group = group_of(flags, packing) if packing else ""
     if packing and hosts != Hosts():  # Affinity picks among a group's pools, so that a pod can join one that it seeks.
@@ -272,7 +275,7 @@ def _in_order(hosts: frozenset[str]) -> tuple[str, ...]:
 def _rule_flags(pod: Json, given: Annotations, settings: Settings) -> Flags:
     """The flags of the pod's route. A rule is for many pods, so it gives none of them less than its containers need."""
     spec, slurm, terms = pod["spec"], settings.slurm, node_terms(pod["spec"])
-    flags = _sized(spec, merge_flags(default_flags(slurm), given.flags), slurm, None)
+    flags = _sized(pod, merge_flags(default_flags(slurm), given.flags), slurm, None)
     if not sizes.gpu_count(flags) and wants_gpu(terms):
         flags = merge_flags(flags, {"gres": "gpu:1"})
     if products(terms) and sizes.gpu_count(flags):  # The product displaces slurm.gpu_type.
@@ -289,7 +292,7 @@ def _rule_flags(pod: Json, given: Annotations, settings: Settings) -> Flags:
         del found["gres"]
     if asks_for_gpus(found) and sizes.share_of(found, *sizes.shape(found)).gpus < gpus:
         found = placement.with_gpu_type(found, min(sizes.gpus_by_type(found), default=""), gpus)
-    sized = _sized(spec, found, slurm, None)
+    sized = _sized(pod, found, slurm, None)
     if 0 < sizes.share_of(sized, *sizes.shape(sized)).task_memory < needs.memory(spec, 0):
         found = {name: value for name, value in found.items() if name not in sizes.MEMORY_FLAGS}
     return found
@@ -312,13 +315,18 @@ def _selection(spec: Json, chosen: Flags, settings: Settings, site: Site, facts:
     return select([term + more for term in terms], compute_nodes(site, settings), settings.node.name, facts.labels)
 
 
-def _sized(spec: Json, chosen: Flags, settings: SlurmSettings, selection: Selection | None) -> Flags:
+def _sized(pod: Json, chosen: Flags, settings: SlurmSettings, selection: Selection | None) -> Flags:
     """The flags for what the pod's containers need, below those that settings and annotations have `chosen`."""
+    spec = pod["spec"]
     # A pod that selects a node for its GPU has no use for that node without one.
     gpus = sum(needs.gpus(spec).values()) or int(bool(selection and selection.wants_gpu))
-    tasks, _ = sizes.shape(chosen, gpus)
-    cpus = sizes.count(chosen, "cpus-per-task") or max(math.ceil(needs.millicores(spec) / 1000), 1)
-    megabytes = math.ceil(needs.memory(spec, settings.memory) / (1 << 20))
+    tasks, nodes = sizes.shape(chosen, gpus)
+    millicores, memory = needs.millicores(spec), needs.memory(spec, settings.memory)
+    if tasks > 1:
+        ranked = RankedPod.of(pod, settings.memory)
+        millicores, memory = ranked.millicores.rank, ranked.memory_for_each(chosen, tasks, nodes)
+    cpus = sizes.count(chosen, "cpus-per-task") or max(math.ceil(millicores / 1000), 1)
+    megabytes = math.ceil(memory / (1 << 20))
     derived: Flags = {"ntasks": "1"} if _TASK_FLAGS.isdisjoint(chosen) else {}
     derived["cpus-per-task"] = str(cpus)
     derived |= {"mem-per-cpu": f"{math.ceil(megabytes / cpus)}M"} if tasks > 1 else {"mem": f"{megabytes}M"}
@@ -331,10 +339,14 @@ def _sized(spec: Json, chosen: Flags, settings: SlurmSettings, selection: Select
     return merge_flags(derived, chosen)
 
 
-def _resources(spec: Json, flags: Flags, own: Flags, settings: Settings, site: Site) -> Resources:
+def _resources(pod: Json, flags: Flags, own: Flags, settings: Settings, site: Site) -> Resources:
     """What the job's flags come to. `own` are those that the pod itself chose."""
-    tasks, nodes = sizes.shape(flags)
+    spec, (tasks, nodes) = pod["spec"], sizes.shape(flags)
     share = sizes.share_of(flags, tasks, nodes)
+    millicores, memory = needs.millicores(spec), needs.memory(spec, settings.pools.memory)
+    if tasks > 1:
+        ranked = RankedPod.of(pod, settings.pools.memory)
+        millicores, memory = math.ceil(ranked.millicores.of(tasks) / tasks), ranked.memory_for_each(own, tasks, nodes)
     # Only --mem=0, which asks for all of each node's memory, leaves the amount open.
     whole_node = min((each.node_memory for each in site.chosen(flags.get("partition"))), default=0)
     needed = math.ceil(needs.memory(spec, settings.slurm.memory) / (1 << 20)) << 20
@@ -347,6 +359,6 @@ def _resources(spec: Json, flags: Flags, own: Flags, settings: Settings, site: S
         gpus=sizes.gpu_count(flags),
         gpu_limits=needs.gpus(spec),
         # The settings' flags size jobs, so they do not change what a pod books in a pool.
-        pool_millicores=1000 * share.task_cpus if "cpus-per-task" in own else needs.millicores(spec),
-        pool_memory=sizes.task_memory(own, share.tasks, share.task_cpus) or needs.memory(spec, settings.pools.memory),
+        pool_millicores=1000 * share.task_cpus if "cpus-per-task" in own else millicores,
+        pool_memory=sizes.task_memory(own, share.tasks, share.task_cpus) or memory,
     )

@@ -22,10 +22,11 @@ class Share:
     task_cpus: int
     task_memory: int  # bytes; 0 if the flags do not say, or ask for all
     gpus: int
+    min_cpus: int = 0
 
     @property
     def cpus(self) -> int:
-        return self.tasks * self.task_cpus
+        return max(self.tasks * self.task_cpus, self.min_cpus)
 
     @property
     def memory(self) -> int:
@@ -38,7 +39,7 @@ def share_of(flags: Flags, tasks: int, nodes: int) -> Share:
     task_gpus = Fraction(gpus, 1 if for_each_task else tasks if "gpus" in flags else on_a_node)
     cpus = _task_cpus(flags, task_gpus)
     node_gpus = math.ceil(gpus / nodes) if "gpus" in flags else int(task_gpus * on_a_node)
-    return Share(on_a_node, cpus, task_memory(flags, on_a_node, cpus, task_gpus), node_gpus)
+    return Share(on_a_node, cpus, task_memory(flags, on_a_node, cpus, task_gpus), node_gpus, count(flags, "mincpus"))
 
 
 def shape(flags: Flags, gpus: int = 0) -> tuple[int, int]:
