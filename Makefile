@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses=$(or $(WORKERS),3) --dist=loadfile --n
 SMOKE := tests/e2e/test_smoke.py
 IN_LAB := lab/lab on login alice
 
-.PHONY: help demo test test-quick test-unit test-slow test-vm test-spark test-argo lint format lab lab-down parity-kind bench soak docs
+.PHONY: help demo test test-quick test-unit test-slow test-vm test-spark test-argo test-training lint format lab lab-down parity-kind bench soak docs
 .NOTPARALLEL:
 
 help: ## list the targets
@@ -68,6 +68,10 @@ test-spark: packages-test $(ENV) ## Spark in the lab; downloads 450 MB (needs ro
 test-argo: packages-test $(ENV) ## Argo Workflows in the lab, from ARGO_DIR (needs root)
 	@test -n "$(ARGO_DIR)" || { echo "Set ARGO_DIR, as docs/workloads.md says." >&2; exit 1; }
 	@$(BIN)/pytest -s tests/e2e/test_argo.py
+
+test-training: packages-test $(ENV) ## PyTorch and operators in the lab, from PYTORCH_DIR and OPERATORS_DIR (needs root)
+	@test -n "$(PYTORCH_DIR)$(OPERATORS_DIR)" || { echo "Set PYTORCH_DIR or OPERATORS_DIR, as docs/workloads.md says." >&2; exit 1; }
+	@$(BIN)/pytest -s tests/e2e/test_training.py
 
 docs: $(ENV) ## write the pages that come from the code
 	$(BIN)/python scripts/settings_page.py >docs/settings.md

@@ -59,9 +59,11 @@ class Allocation:
     time_limit: int | None = None
     ends_at: float | None = None  # seconds since the epoch
     memory_is_guessed: bool = False  # Slurm does not allot memory here.
+    grace: int = 0  # Each pod gets at least this long, so that the members of a gang are told to stop together.
 
     def warning_at(self, grace: int) -> float | None:
         """When a pod must be told to stop."""
+        grace = max(grace, self.grace)
         return self.ends_at - warning_lead(grace, self.time_limit) if self.ends_at and self.time_limit else None
 
     def renewed(self, now: float) -> "Allocation":

@@ -6,6 +6,7 @@ further entries, which name the job that they must leave, and so they form the g
 """
 
 import logging
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -226,10 +227,12 @@ class Gangs:
     def _end_unneeded(self) -> None:
         """End the empty jobs that no pod will come to, and tell `hpk status` of the others."""
         pools = [pool for pool in self._manager.pools.values() if pool.spec.seating and pool.open]
-        newest = {pool.spec.group: pool for pool in pools if pool.key in self._ledger.booked}
+        busy = {pool.spec.group: pool.allocation for pool in pools if pool.key in self._ledger.booked}
         wanted = {}
         for pool in (pool for pool in pools if pool.key not in self._ledger.booked):
-            if pool.spec.group in self._disbanded or (pool.allocation and pool.spec.group in newest):
+            own, other = pool.allocation, busy.get(pool.spec.group)
+            has_moved_on = own and other and (own.ends_at or math.inf) < (other.ends_at or math.inf)
+            if pool.spec.group in self._disbanded or has_moved_on:
                 self._manager.close(pool)
             elif pool.allocation and now() > pool.active_at + 5:
                 state = self._states.get(pool.spec.group)

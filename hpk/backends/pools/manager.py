@@ -327,6 +327,8 @@ class PoolManager:
             pool.asked_at = now()
             held = await self._slurm.allocation(pool.job.id, self._site())
             asked = sizes.share_of(pool.spec.flags, *sizes.shape(pool.spec.flags)).memory if pool.spec.group else 0
+            if held and pool.spec.seating:
+                held = replace(held, grace=pool.spec.seating.grace)
             pool.allocation = held and held.as_asked(asked)
             pool.active_at = now()
             self._publish(pool)

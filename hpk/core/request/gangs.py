@@ -58,6 +58,7 @@ class Seat:
 class Seating:
     seats: tuple[Seat, ...]
     slots_are_nodes: bool
+    grace: int = 0  # the longest of the members'
 
     @property
     def slots(self) -> int:
@@ -100,7 +101,7 @@ def gang_flags(members: Sequence[tuple[str, JobRequest]], site: Site) -> tuple[F
     one_node = one_node or len(sizes.named_hosts(shared, "nodelist")) == 1
     by_node = one_node or any(apart) or bool(lead.resources.gpus)
     seatings = [
-        Seating(_packed(seats, apart, slots), by_node)
+        Seating(_packed(seats, apart, slots), by_node, max(request.grace for request in requests))
         for slots in ([1] if one_node else _slot_counts(seats, sum(apart), by_node))
         if slots >= sum(apart)
     ]

@@ -74,7 +74,9 @@ def with_room_for_helpers(flags: Flags, chosen: Flags, pod: RankedPod, forms: Fo
     def on(count: int) -> Flags:
         # srun complains of a number for each node that does not add up to the job's.
         even = tasks % count == 0
-        layout: Flags = {"nodes": str(count)} | ({"ntasks-per-node": str(tasks // count)} if even and count > 1 else {})
+        layout: Flags = {"nodes": str(count)}
+        if even and count > 1:
+            layout["ntasks-per-node"] = str(tasks // count)
         return _on_nodes(flags | layout, chosen, pod, math.ceil(tasks / count), even=even)
 
     if "nodes" in flags or nodes > 1:
