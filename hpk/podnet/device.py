@@ -8,6 +8,7 @@ import struct
 
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
+from hpk.base.user_namespaces import Pair, has_many, mapped_ids
 from hpk.model.network import NetworkPlan
 from hpk.podnet import netlink
 from hpk.podnet.namespace import Namespace, tune
@@ -19,8 +20,6 @@ _TAP, _NO_PACKET_INFO, _VNET_HEADER = 0x2, 0x1000, 0x4000
 _CHECKSUM_AND_TSO = 0x3
 _SOL_PACKET, _PACKET_VNET_HDR, _ETH_P_IP = 263, 15, 0x0800
 _FAR_END = "hpk0"
-# A container that runs as another user than root has no capability in this namespace.
-_POD_SYSCTLS = {"ipv4/ip_unprivileged_port_start": "0", "ipv4/ping_group_range": "0 0"}
 
 
 @frozen
@@ -31,17 +30,25 @@ class Device:
     no_tap: str  # If there is no tap, this says why, and a veth pair with a packet socket stands in for it.
 
 
-def open_pod_device(network: NetworkPlan) -> Device:
-    return open_device(network.ip, network.pod_cidr, _POD_SYSCTLS, route=("0.0.0.0/0", network.gateway_ip))
+def open_pod_device(network: NetworkPlan, owner: Pair | None = None) -> Device:
+    # A container that runs as another user than root has no capability in this namespace.
+    sysctls = {"ipv4/ip_unprivileged_port_start": "0", "ipv4/ping_group_range": f"0 {_last_group()}"}
+    return open_device(network.ip, network.pod_cidr, sysctls, ("0.0.0.0/0", network.gateway_ip), owner)
 
 
-def open_device(ip: str, cidr: str, sysctls: dict[str, str], route: tuple[str, str]) -> Device:
+def _last_group() -> int:
+    return mapped_ids("gid") - 1 if has_many() else 0
+
+
+def open_device(
+    ip: str, cidr: str, sysctls: dict[str, str], route: tuple[str, str], owner: Pair | None = None
+) -> Device:
     """Make a namespace whose eth0 has this address. `route` is a range of addresses and its gateway, if any.
 
     Raises HpkError if the node does not allow it.
     """
     try:
-        namespace = Namespace.create()
+        namespace = Namespace.create_for(owner) if owner else Namespace.create()
     except OSError as error:
         cause = "user.max_net_namespaces is 0 or used up" if error.errno == errno.ENOSPC else error.strerror
         raise HpkError(f"cannot make a network namespace: {cause}") from error

@@ -1,9 +1,8 @@
 """What an agent needs of its pod's network, whichever mode provides it."""
 
 import socket
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING
 
 from hpk.model.messages import Message
 from hpk.model.plan import Plan
@@ -11,7 +10,8 @@ from hpk.podnet import node
 from hpk.podnet.directory import Directory, Send
 from hpk.state.layout import ClusterFolder
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from hpk.traps.spawner import Spawner
 
 
 class PodNetwork:
@@ -24,6 +24,8 @@ class PodNetwork:
         self.namespace: str | None = None  # a path for containers to join, or None to stay in the agent's own
         self.hosts, self.resolv_conf = scratch / "hosts", scratch / "resolv.conf"  # for /etc; rewritten in place
         self.env: dict[str, str] = {}  # new values for those of these variables that a container has
+        self.spawner: Spawner | None = None  # the fast path's, which must then start every container
+        self.owners: dict[tuple[int, int], str] = {}  # the user namespace that owns it, by uid and gid, if not ours
         self._plan = plan
         self._directory = Directory(folder, send)
 
@@ -37,10 +39,6 @@ class PodNetwork:
     async def connect(self, host: str, port: int) -> socket.socket:
         """Open a non-blocking TCP connection from inside the pod, for a probe or a port-forward. Raises OSError."""
         return await node.connect(host, port)
-
-    def spawn(self, start: Callable[[], T]) -> T:
-        """Call `start`, which forks a container's runtime, on a thread that carries the fast path's filter, if any."""
-        return start()
 
     async def close(self) -> None:
         """End what the mode has started."""

@@ -2,39 +2,12 @@
 
 import contextlib
 import os
-import queue
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping
+from typing import Self
 
-from hpk.base import libc
-from hpk.base.shortage import start_thread
-from hpk.base.threads import fulfil
-
-T = TypeVar("T")
-
-
-class Resident:
-    """A thread that makes calls for others, and keeps what they change: its namespace, its filter or its files."""
-
-    def __init__(self) -> None:
-        """Raises BlockingIOError if the user has no task to spare."""
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread = start_thread(self._serve)
-
-    def run(self, work: Callable[[], T]) -> T:
-        outcome: Future[T] = Future()
-        self._calls.put((outcome, work))
-        return outcome.result()
-
-    def close(self) -> None:
-        self._calls.put(None)
-        self._thread.join()
-
-    def _serve(self) -> None:
-        while call := self._calls.get():
-            fulfil(*call)
-            del call  # Its result may be a socket, which must not be kept open.
+from hpk.base import libc, user_namespaces
+from hpk.base.resident import Resident
+from hpk.base.user_namespaces import Pair
 
 
 class Namespace:
@@ -47,6 +20,7 @@ class Namespace:
         self.fd, self._resident = fd, resident
         self.path = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
         self.run = resident.run
+        self.owners: dict[Pair, str] = {}  # the path of its user namespace, if that was made for it
 
     @classmethod
     def create(cls) -> Self:
@@ -60,6 +34,16 @@ class Namespace:
         except OSError:
             resident.close()
             raise
+
+    @classmethod
+    def create_for(cls, owner: Pair) -> Self:
+        """Make one that containers with that uid and gid can administer, from a user namespace of their own."""
+        with user_namespaces.made_for(owner, libc.CLONE_NEWNET) as folder:
+            users, fd = user_namespaces.keep(f"{folder}/user"), os.open(f"{folder}/net", os.O_RDONLY)
+        namespace = cls(fd, Resident())
+        namespace.owners[owner] = users
+        namespace.run(namespace.enter)
+        return namespace
 
     def enter(self) -> None:
         libc.setns(self.fd, libc.CLONE_NEWNET)

@@ -157,15 +157,14 @@ def test_redis_and_postgres_become_their_users(pods, pod):
     assert pods.exec(pod, "psql -U postgres -Atc 'select 6 * 7'", "-c", "postgres") == "42"
 
 
-def test_the_stand_in_for_gosu_takes_its_arguments(pods):
+def test_gosu_works_beside_a_first_process_that_has_left_root(pods):
     pods.wait_ready("root", 300)
     show = "sh -c 'echo $(id -u) $(id -g) $HOME $0' 'a  b'"
-    script = (
-        f"gosu postgres {show}; gosu 7:postgres {show}; gosu nobody-here true 2>&1 || gosu 7 sh -c 'exit 3' || echo $?"
-    )
+    script = f"gosu postgres {show}; gosu 7:postgres {show}; "
+    script += "gosu nobody-here true 2>/dev/null || gosu 7 sh -c 'exit 3' || echo $?"
+    assert pods.exec("root", "id -u", "-c", "postgres") == "0"
     assert pods.exec("root", script, "-c", "postgres").splitlines() == [
         "999 999 /var/lib/postgresql a b",
         "7 999 / a b",
-        "gosu: no entry for 'nobody-here' in /etc/passwd",
         "3",
     ]

@@ -1,21 +1,24 @@
-"""Finds who a container runs as, and lets stock images switch users although only one user is mapped."""
+"""Finds who a container runs as: its user, groups and capabilities."""
 
-import functools
-import os
-import re
-from collections.abc import Mapping
 from pathlib import Path
 
 from hpk.agent.runtime.interface import NotReadyError
-from hpk.agent.runtime.node.paths import Bind, in_root
+from hpk.agent.runtime.node.paths import in_root
 from hpk.base.frozen import frozen
 from hpk.base.machine import DEFAULT_PATH
 from hpk.model.plan import Container, Security
 
 TERMINAL = {"TERM": "xterm"}
 _MAX_TABLE = 10 << 20
-_SWITCHERS = ("gosu", "su-exec", "setpriv")
-_HOST = "/dev/.hpk"  # where switch_user.sh finds the node's own unshare
+_DEFAULT_CAPABILITIES = """
+    AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP SETUID
+    SYS_CHROOT
+"""
+_OTHER_CAPABILITIES = """
+    AUDIT_CONTROL AUDIT_READ BLOCK_SUSPEND BPF CHECKPOINT_RESTORE DAC_READ_SEARCH IPC_LOCK IPC_OWNER LEASE
+    LINUX_IMMUTABLE MAC_ADMIN MAC_OVERRIDE NET_ADMIN NET_BROADCAST PERFMON SYSLOG SYS_ADMIN SYS_BOOT SYS_MODULE SYS_NICE
+    SYS_PACCT SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM
+"""
 
 
 @frozen
@@ -32,11 +35,31 @@ def find_user(root: Path, security: Security, image_user: str) -> User:
     if security.gid is not None:
         gid = security.gid
     elif group:
-        found = _entry(root, "group", group, columns=3)
-        gid = int(found[2]) if found else _number(group, "group")
+        gid = _number(group, "group") if (found := group_number(root, group)) is None else found
     else:
         gid = int(entry[3]) if entry and entry[3].isdecimal() else 0
     return User(uid, gid, entry[5] if entry and entry[5] else "/")
+
+
+def groups_of(root: Path, user: User, security: Security) -> list[int]:
+    """Return all its groups, the primary one first."""
+    entry = _entry(root, "passwd", str(user.uid), columns=3) if security.image_groups else None
+    listed = (int(row[2]) for row in _rows(root, "group", columns=4) if entry and entry[0] in row[3].split(","))
+    return list(dict.fromkeys((user.gid, *listed, *security.groups)))
+
+
+def group_number(root: Path, name: str) -> int | None:
+    entry = _entry(root, "group", name, columns=3)
+    return int(entry[2]) if entry else None
+
+
+def capabilities(security: Security) -> set[str]:
+    """Follow containerd's order: ALL is added, ALL is dropped, names are added, and then names are dropped."""
+    known = set((_DEFAULT_CAPABILITIES + _OTHER_CAPABILITIES).split())
+    held = known if "ALL" in security.add_capabilities else set(_DEFAULT_CAPABILITIES.split())
+    if "ALL" in security.drop_capabilities:
+        held = set()
+    return (held | known.intersection(security.add_capabilities)).difference(security.drop_capabilities)
 
 
 def environment(container: Container, user: User, hostname: str, *, tty: bool) -> dict[str, str]:
@@ -45,54 +68,23 @@ def environment(container: Container, user: User, hostname: str, *, tty: bool) -
 
 
 def _entry(root: Path, table: str, key: str, *, columns: int) -> list[str] | None:
+    column = 2 if key.isdecimal() else 0
+    return next((row for row in _rows(root, table, columns=columns) if row[column] == key), None)
+
+
+def _rows(root: Path, table: str, *, columns: int) -> list[list[str]]:
     try:
         path = in_root(root, f"/etc/{table}")
         if not path.is_file():
-            return None
+            return []
         with path.open(errors="replace") as file:
             rows = [line.strip().split(":") for line in file.read(_MAX_TABLE).splitlines()]
     except OSError:
-        return None
-    column = 2 if key.isdecimal() else 0
-    return next((row for row in rows if len(row) >= columns and row[2].isdecimal() and row[column] == key), None)
+        return []
+    return [row for row in rows if len(row) >= columns and row[2].isdecimal()]
 
 
 def _number(text: str, kind: str) -> int:
     if not text.isdecimal():
         raise NotReadyError("CreateContainerError", f'the image has no {kind} called "{text}"')
     return int(text)
-
-
-def adapt_to_one_user(root: Path, env: Mapping[str, str]) -> list[Bind]:
-    """Change the root filesystem of a container that starts as root. Returns the mounts that the changes need."""
-    # apt would try to become its download user, and then check that it really has.
-    if (apt := in_root(root, "/etc/apt/apt.conf.d")).is_dir():
-        in_root(root, f"/{apt.relative_to(root)}/00hpk").write_text('APT::Sandbox::User "root";\n')
-    folders = {in_root(root, folder) for folder in f"{DEFAULT_PATH}:{env['PATH']}".split(":")}
-    named = (folder / name for folder in folders for name in _SWITCHERS)
-    found = [path for path in named if os.path.lexists(path)]
-    # A link to a program such as busybox is left alone: under another name it would not know what to do.
-    found = [path for path in found if in_root(root, f"/{path.relative_to(root)}").name.startswith(_SWITCHERS)]
-    if not (found and in_root(root, "/bin/sh").is_file() and _unshare()):
-        return []
-    script = Path(__file__).with_name("switch_user.sh").read_bytes()
-    for path in found:
-        path.rename(path.with_name(f"{path.name}.hpk-original"))
-        path.write_bytes(script)
-        path.chmod(0o755)
-    return _unshare()
-
-
-@functools.cache
-def _unshare() -> list[Bind]:
-    """Bind the node's unshare, with this process's loader and C library, since the image may have none."""
-    import shutil
-
-    mapped = set(re.findall(r"/.*", Path("/proc/self/maps").read_text(errors="replace")))
-    sources = {
-        "unshare": shutil.which("unshare", path=os.defpath),
-        "loader": next((path for path in mapped if re.search(r"/ld(-|64)[^/]*\.so[^/]*$", path)), None),
-        "libc.so.6": next((path for path in mapped if re.search(r"/libc(-[\d.]+)?\.so[^/]*$", path)), None),
-    }
-    binds = [Bind(source, f"{_HOST}/{name}", read_only=True) for name, source in sources.items() if source]
-    return binds if len(binds) == len(sources) else []

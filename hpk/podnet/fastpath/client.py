@@ -8,11 +8,12 @@ import time
 
 from hpk.podnet import handshake
 from hpk.podnet.fastpath import sockets
-from hpk.podnet.fastpath.calls import Descriptor, TrappedCall
+from hpk.podnet.fastpath.descriptor import Descriptor
 from hpk.podnet.fastpath.loop import Task, events_of, receive
 from hpk.podnet.fastpath.sockets import MAPPED, SocketNames
 from hpk.podnet.fastpath.state import STEP_TIMEOUT, CoolDown, FastPathState
 from hpk.podnet.handshake import Address, FastPathChallenge
+from hpk.traps.calls import TrappedCall
 
 _LONGEST_ADDRESS = 128
 _IN_A_ROW = 0.02  # Connections that are fewer seconds apart than this count as a series.

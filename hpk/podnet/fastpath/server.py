@@ -16,11 +16,12 @@ from dataclasses import dataclass
 from hpk.base.shortage import start_thread
 from hpk.podnet import handshake
 from hpk.podnet.fastpath import kernel, sockets
-from hpk.podnet.fastpath.calls import TrappedCall
 from hpk.podnet.fastpath.loop import READ, WRITE, Task, events_of, receive
 from hpk.podnet.fastpath.sockets import SocketNames
 from hpk.podnet.fastpath.state import STEP_TIMEOUT, FastPathState
 from hpk.podnet.handshake import Address, FastPathChallenge
+from hpk.traps.calls import TrappedCall
+from hpk.traps.numbers import ERESTARTSYS
 
 # Each waiting connection holds descriptors of the agent's. Those beyond these limits take the overlay.
 _MOST_UNPROVEN, _MOST_QUEUED = 64, 256
@@ -268,7 +269,7 @@ def _wait(call: TrappedCall, listener: socket.socket, began: float) -> Task[None
                 return
             call.check_waiting()
             if call.has_signal():
-                raise OSError(kernel.ERESTARTSYS if limit is None else errno.EINTR, "interrupted")
+                raise OSError(ERESTARTSYS if limit is None else errno.EINTR, "interrupted")
 
 
 def _has_committed(sock: socket.socket) -> Task[bool]:

@@ -8,9 +8,10 @@ import struct
 from dataclasses import dataclass
 from socket import IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET
 
-from hpk.podnet.fastpath.kernel import SO_BINDTOIFINDEX, SO_BUF_LOCK, TCP_CLOSE
+from hpk.podnet.fastpath.kernel import SO_BINDTOIFINDEX, SO_BUF_LOCK
 from hpk.podnet.fastpath.loop import READ, events_of
 from hpk.podnet.handshake import Address
+from hpk.traps.numbers import TCP_CLOSE
 
 MAPPED = "::ffff:"
 _MAPPED_BYTES = bytes(10) + b"\xff\xff"

@@ -3,21 +3,17 @@
 import asyncio
 import contextlib
 import os
-import select
 import signal
 import socket
-from collections.abc import Callable
-from typing import TypeVar
 
 from hpk.base.errors import HpkError
 from hpk.base.shortage import start_thread
 from hpk.podnet.fastpath import kernel
-from hpk.podnet.namespace import Namespace, Resident
+from hpk.podnet.namespace import Namespace
 from hpk.podnet.node import interface_address
 from hpk.podnet.router import Router
-
-T = TypeVar("T")
-_BEST_FLAGS = kernel.NEW_LISTENER | kernel.WAIT_KILLABLE_RECV
+from hpk.traps import filters, threads
+from hpk.traps.spawner import Spawner, check_tracing
 
 
 def open_fast_path(
@@ -35,8 +31,8 @@ def open_fast_path(
 
 
 def is_default() -> bool:
-    """The fast path is on where signals cannot break trapped calls. That takes Linux 5.19, and x86-64 for tracer.py."""
-    return os.uname().machine == "x86_64" and kernel.knows_filter_flags(_BEST_FLAGS)
+    """The fast path is on where signals cannot break trapped calls. That takes Linux 5.19 on x86-64."""
+    return os.uname().machine == "x86_64" and filters.knows(filters.NEW_LISTENER | filters.WAIT_KILLABLE_RECV)
 
 
 class FastPath:
@@ -49,60 +45,43 @@ class FastPath:
         self.port: int = self._listener.getsockname()[1]
         with contextlib.ExitStack() as undo:
             undo.callback(self._listener.close)
-            # One thread starts all containers, so that they inherit one filter. As their parent, it must outlive them.
-            self._spawner = Resident()
-            undo.callback(self._spawner.close)
-            self._notifier = self.spawn(_install_filter)
-            self._stop = os.eventfd(0)
+            self.spawner = Spawner(sockets=True)
+            undo.callback(self.spawner.close)
+            self._stop, self._closing = os.eventfd(0), False
             self._dispatching = start_thread(self._dispatch)
             undo.pop_all()
 
-    def spawn(self, start: Callable[[], T]) -> T:
-        """Call `start` on the thread that has the filter, so that the processes that it starts have it too."""
-        return self._spawner.run(start)
-
     def close(self) -> None:
+        self._closing = True
         os.eventfd_write(self._stop, 1)
         self._dispatching.join()
-        self._spawner.close()
+        self.spawner.close()
         self._listener.close()
         os.close(self._stop)
 
     def _dispatch(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # A signal would cut a hand-over short.
         try:
-            poll = select.poll()
-            for fd in (self._notifier, self._listener.fileno(), self._stop):
-                poll.register(fd, select.POLLIN)
-            if self._stop not in dict(poll.poll()):
+            first = self.spawner.wait_for_socket_call(self._listener.fileno(), self._stop)
+            if not self._closing:
                 from hpk.podnet.fastpath.dispatch import Dispatcher
                 from hpk.podnet.fastpath.state import FastPathState
 
                 state = FastPathState(self._router, self._namespace, self._key, self._loop)
                 address = self._host_ip, self.port
-                Dispatcher(state, self._notifier, self._listener, address, self._interface).run(self._stop)
+                Dispatcher(state, self.spawner, self._listener, address, self._interface).run(self._stop, first)
         finally:
-            os.close(self._notifier)  # Trapped calls then fail, and do not hang.
+            os.close(self.spawner.notifier)  # Trapped calls then fail, and do not hang.
 
 
 def _check_kernel() -> None:
-    if os.uname().machine not in kernel.MACHINES:
-        raise OSError(f"it has no table of system calls for {os.uname().machine}")
     with socket.socket() as sock:
         try:
             sock.getsockopt(socket.SOL_SOCKET, kernel.SO_BUF_LOCK)  # This is the newest feature that it needs.
         except OSError as error:
             raise OSError(f"it needs Linux 5.15, and this is {os.uname().release}") from error
-        kernel.copy_socket(os.getpid(), sock.fileno()).close()
-    scope = ""
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as file:
-        scope = file.read().strip()
-    if scope == "3":
-        raise OSError("kernel.yama.ptrace_scope is 3, which forbids access to other processes")
-
-
-def _install_filter() -> int:
-    return kernel.install_filter(_BEST_FLAGS if kernel.knows_filter_flags(_BEST_FLAGS) else kernel.NEW_LISTENER)
+        threads.copy_socket(os.getpid(), sock.fileno()).close()
+    check_tracing()
 
 
 def _interface_of(ip: str) -> int:

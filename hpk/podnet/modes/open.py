@@ -5,7 +5,7 @@ from pathlib import Path
 from hpk.base import records
 from hpk.base.errors import HpkError
 from hpk.model.network import API_NAME, AgentContact
-from hpk.model.plan import Plan
+from hpk.model.plan import Container, Plan
 from hpk.podnet.directory import Send
 from hpk.podnet.interface import PodNetwork
 from hpk.podnet.node import interface_address, node_address, read_contact
@@ -32,7 +32,7 @@ async def _open_overlay(plan: Plan, folder: PodFolder, scratch: Path, send: Send
     from hpk.podnet.modes.overlay import OverlayNetwork
 
     try:
-        device = open_pod_device(plan.network)
+        device = open_pod_device(plan.network, _administrator(plan))
     except HpkError as error:
         if not plan.network.may_fall_back:
             raise HpkError(f"network.mode is overlay, but this node does not allow it: {error}") from error
@@ -47,6 +47,22 @@ async def _open_overlay(plan: Plan, folder: PodFolder, scratch: Path, send: Send
         network.env["KUBERNETES_SERVICE_PORT_HTTPS"] = str(contact.api_port)
         return network
     return OverlayNetwork(plan, folder.cluster, scratch, send, device, host_ip)
+
+
+def _administrator(plan: Plan) -> tuple[int, int] | None:
+    """Root with another group is in a user namespace of its own, whose capabilities count only for what it owns."""
+    roots = [
+        (not {"NET_ADMIN", "ALL"}.isdisjoint(security.add_capabilities), security.gid)
+        for container in plan.containers
+        if (security := container.security).gid and _runs_as_root(container)
+    ]
+    return (0, max(roots)[1]) if roots and not plan.many_users else None
+
+
+def _runs_as_root(container: Container) -> bool:
+    if container.security.uid is None and container.image:
+        return container.image.user.partition(":")[0] in ("", "0", "root")
+    return container.security.uid == 0
 
 
 async def _open_host(plan: Plan, folder: PodFolder, scratch: Path, send: Send, host_ip: str) -> PodNetwork:

@@ -3,7 +3,6 @@
 import asyncio
 import select
 import socket
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from hpk.model.plan import Plan
 from hpk.podnet import node
 from hpk.podnet.device import Device
 from hpk.podnet.directory import Send
-from hpk.podnet.interface import PodNetwork, T
+from hpk.podnet.interface import PodNetwork
 from hpk.podnet.modes import names
 from hpk.podnet.router import Router
 from hpk.state.layout import ClusterFolder
@@ -71,6 +70,7 @@ class OverlayNetwork(ForwardedNetwork):
     ) -> None:
         super().__init__(plan, folder, scratch, send, device.fd, device.mac, host_ip)
         self.namespace, self._inside = device.namespace.path, device.namespace
+        self.owners = device.namespace.owners
         if device.no_tap:
             self.warnings += (f"this pod reaches the cluster but not the site or the internet ({device.no_tap})",)
         self._key = folder.key("network").read_bytes()
@@ -78,6 +78,7 @@ class OverlayNetwork(ForwardedNetwork):
         self._listener.setblocking(False)
         self._wake_on(self._listener.fileno())
         self._fast_path = None if plan.network.fast_path is False else self._open_fast_path()
+        self.spawner = self._fast_path.spawner if self._fast_path else None
         contact = AgentContact(host_ip, self._listener.getsockname()[1], self._fast_path.port if self._fast_path else 0)
         self.contact = records.dumps(contact).decode()
 
@@ -89,9 +90,6 @@ class OverlayNetwork(ForwardedNetwork):
 
     async def connect(self, host: str, port: int) -> socket.socket:
         return await node.connect(host, port, lambda family: self._inside.run(lambda: socket.socket(family)))
-
-    def spawn(self, start: Callable[[], T]) -> T:
-        return self._fast_path.spawn(start) if self._fast_path else start()
 
     async def close(self) -> None:
         if self._fast_path:

@@ -78,7 +78,7 @@ class Pod:
             return subprocess.Popen(argv, env=env, pass_fds=[partner.fileno()], stdout=output, stderr=output)
 
         with partner:
-            return self.fast_path.spawn(popen) if run["switched"] else popen()
+            return self.fast_path.spawner.spawn(popen) if run["switched"] else popen()
 
 
 def carry_out(run, server, client):

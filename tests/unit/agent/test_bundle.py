@@ -18,7 +18,7 @@ import sys
 
 def main():
     import hpk.agent.main, hpk.agent.runtime.crun.runtime, hpk.podnet.modes.overlay, hpk.podnet.modes.wiring
-    import hpk.podnet.fastpath.dispatch, hpk.podnet.fastpath.tracer, hpk.agent.runtime.mpi.rank
+    import hpk.podnet.fastpath.dispatch, hpk.traps.tracer, hpk.agent.runtime.mpi.rank
     import hpk.agent.probes.requests
     from hpk.agent.runtime import users
     from hpk.base.python import python_command
@@ -27,7 +27,7 @@ def main():
     print(repr({
         "from files": {name for name, kind in loaders.items() if kind == "SourceFileLoader"},
         "file": users.__file__,
-        "helper": python_command("hpk.podnet.fastpath.tracer"),
+        "helper": python_command("hpk.traps.tracer"),
         "arguments": sys.argv[1:],
     }))
 """
@@ -65,7 +65,7 @@ def test_every_module_comes_from_the_bundle_and_helpers_use_it_too(bundle, start
     found = start(bundle)
     assert found["from files"] == set()
     assert found["file"] == str(PACKAGE / "agent/runtime/users.py")
-    assert found["helper"] == python_command("hpk.podnet.fastpath.tracer", bundle)
+    assert found["helper"] == python_command("hpk.traps.tracer", bundle)
 
 
 def test_another_build_of_python_keeps_its_own_library(bundle, start, tmp_path):

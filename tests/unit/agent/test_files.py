@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from hpk.agent.runtime import users
 from hpk.agent.runtime.interface import NotReadyError
 from hpk.agent.runtime.node import scratch
 from hpk.agent.runtime.node.paths import Bind, disk_usage, in_mount_order, in_root, make_mount_points
@@ -132,19 +131,6 @@ def test_users(tmp_path, security, image_user, expected):
 def test_an_unknown_user_is_named(tmp_path):
     with pytest.raises(NotReadyError, match='no user called "app"'):
         find_user(tmp_path, Security(), "app")
-
-
-def test_only_programs_that_switch_users_are_replaced(tmp_path):
-    (tmp_path / "bin").mkdir()
-    for name in ("busybox", "su-exec"):
-        (tmp_path / "bin" / name).write_text(name)
-    for name, target in (("sh", "busybox"), ("setpriv", "/bin/busybox"), ("gosu", "su-exec")):
-        (tmp_path / "bin" / name).symlink_to(target)
-    assert users.adapt_to_one_user(tmp_path, {"PATH": "/bin"})
-    replaced = {
-        path.name for path in (tmp_path / "bin").iterdir() if not path.is_symlink() and "#!" in path.read_text()
-    }
-    assert replaced == {"gosu", "su-exec"}
 
 
 def test_a_sweep_takes_only_old_folders_that_nobody_holds(tmp_path):

@@ -18,11 +18,11 @@ from hpk.agent.runtime.node.scratch import FIFO, BatchScript, ScratchWatch, end_
 from hpk.agent.runtime.rootfs import runnable_image
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base import shortage
+from hpk.base.resident import Resident
 from hpk.base.threads import on_own_thread
 from hpk.core.lifecycle.result import job_status
 from hpk.model.plan import Container, File, Plan, Volume
 from hpk.model.report import DEADLINE, ContainerReport, Report, Run
-from hpk.podnet.namespace import Resident
 from tests.unit.pods import IMAGE
 
 ROLES = "init", "sidecar", "main", "main", "ephemeral"

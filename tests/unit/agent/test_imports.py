@@ -8,7 +8,7 @@ import pytest
 
 from hpk.base.python import PACKAGE
 
-ON_COMPUTE_NODES = ("hpk.agent", "hpk.controlplane.survey", "hpk.podnet.trial", "hpk.podnet.fastpath.tracer")
+ON_COMPUTE_NODES = ("hpk.agent", "hpk.controlplane.survey", "hpk.podnet.trial", "hpk.traps.tracer")
 
 
 def foreign_imports(package, roots):

@@ -10,9 +10,9 @@ import threading
 
 import pytest
 
-from hpk.agent.runtime.crun.command import capabilities
 from hpk.agent.runtime.node.memory import Meter, Watchdog
 from hpk.agent.runtime.processes import Child, Children, HelperError, Stdio, signaller, spawn
+from hpk.agent.runtime.users import capabilities
 from hpk.model.plan import Security
 
 MIB = 1 << 20

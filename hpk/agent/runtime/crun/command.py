@@ -9,75 +9,64 @@ import json
 import os
 import signal
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from hpk.agent.runtime.crun.users import Spawn
 from hpk.agent.runtime.interface import StartError
 from hpk.agent.runtime.node import linux
 from hpk.agent.runtime.node.memory import oom_score_adjustment
 from hpk.agent.runtime.node.paths import Bind, in_mount_order
 from hpk.agent.runtime.processes import Child, Children, Stdio, signaller, spawn
-from hpk.agent.runtime.users import User
+from hpk.agent.runtime.users import User, capabilities
 from hpk.base.records import Json
-from hpk.model.plan import Container, Security
+from hpk.model.plan import Container
 from hpk.state.files import write_atomically
-
-_DEFAULT_CAPABILITIES = """
-    AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP SETUID
-    SYS_CHROOT
-"""
-_OTHER_CAPABILITIES = """
-    AUDIT_CONTROL AUDIT_READ BLOCK_SUSPEND BPF CHECKPOINT_RESTORE DAC_READ_SEARCH IPC_LOCK IPC_OWNER LEASE
-    LINUX_IMMUTABLE MAC_ADMIN MAC_OVERRIDE NET_ADMIN NET_BROADCAST PERFMON SYSLOG SYS_ADMIN SYS_BOOT SYS_MODULE SYS_NICE
-    SYS_PACCT SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM
-"""
-# With one mapped user these calls can only fail. They are answered with success where real root would succeed.
-_PRETENDED = {
-    "CHOWN": ("chown", "fchown", "fchownat", "lchown"),
-    "SETUID": ("setuid", "setreuid", "setresuid"),
-    "SETGID": ("setgid", "setregid", "setresgid", "setgroups"),
-}
 
 
 class Crun:
-    """`folder` is in memory, since configurations hold Secrets. `launch` is the pod network's `spawn`."""
+    """`folder` is in memory, since configurations hold Secrets."""
 
-    def __init__(
-        self, program: Path, folder: Path, children: Children, launch: Callable[[Callable[[], int]], int]
-    ) -> None:
+    def __init__(self, program: Path, folder: Path, children: Children) -> None:
         linux.make_read_only(program)  # Otherwise crun copies itself to memory, and then finds no libraries.
         self.state = folder / "crun"
         self._command = [str(program), "--cgroup-manager=disabled", f"--root={self.state}"]
         self._folder = folder
         self._short = f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}"  # A socket's path must be short.
         self._children = children
-        self._launch = launch
         self._calls = itertools.count(1)
 
-    async def run(self, name: str, bundle: Path, configuration: Json, *, stdin: bool) -> tuple[int, Child]:
+    async def run(
+        self, name: str, bundle: Path, configuration: Json, launch: Spawn, *, stdin: bool
+    ) -> tuple[int, Child]:
         _write_private(bundle / "config.json", configuration)
         # A keyring for each container would soon pass the user's quota of 200 keys.
         words = ["run", "--no-new-keyring", f"--bundle={bundle}"]
-        return await self._detach(words, name, stdin=stdin, tty=configuration["process"]["terminal"])
+        return await self._detach(words, name, launch, stdin=stdin, tty=configuration["process"]["terminal"])
 
-    async def exec(self, name: str, process: Json, *, stdin: bool) -> Child:
+    async def exec(self, name: str, process: Json, launch: Spawn, *, stdin: bool) -> Child:
         path = self._folder / f"{next(self._calls)}.json"
         _write_private(path, process)
         try:
-            return (await self._detach(["exec", f"--process={path}"], name, stdin=stdin, tty=process["terminal"]))[1]
+            words = ["exec", f"--process={path}"]
+            return (await self._detach(words, name, launch, stdin=stdin, tty=process["terminal"]))[1]
         finally:
             path.unlink(missing_ok=True)
 
-    async def _detach(self, words: Sequence[str], name: str, *, stdin: bool, tty: bool) -> tuple[int, Child]:
+    async def _detach(
+        self, words: Sequence[str], name: str, launch: Spawn, *, stdin: bool, tty: bool
+    ) -> tuple[int, Child]:
         # crun cannot be stopped half way, so a caller that gives up (a probe's time-out) leaves it to finish.
-        task = asyncio.create_task(self._start(words, name, stdin=stdin, tty=tty))
+        task = asyncio.create_task(self._start(words, name, launch, stdin=stdin, tty=tty))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             task.add_done_callback(_abandon)
             raise
 
-    async def _start(self, words: Sequence[str], name: str, *, stdin: bool, tty: bool) -> tuple[int, Child]:
+    async def _start(
+        self, words: Sequence[str], name: str, launch: Spawn, *, stdin: bool, tty: bool
+    ) -> tuple[int, Child]:
         call = next(self._calls)
         pid_file, console_path = self._folder / f"{call}.pid", Path(self._short, f"{call}.console")
         argv = [*self._command, *words, "--detach", f"--pid-file={pid_file}"]
@@ -88,7 +77,7 @@ class Crun:
                     console.bind(str(console_path))
                     console.listen()
                     argv.append(f"--console-socket={console_path}")
-                crun = self._launch(lambda: spawn([*argv, name], stdio.theirs, {}))
+                crun = launch(lambda: spawn([*argv, name], stdio.theirs, {}))
                 stdio.handed_over()
                 if code := (await self._children.watch(crun)).code:
                     raise StartError(stdio.error_output() or f"crun exited with {code}")
@@ -125,15 +114,6 @@ def _receive_terminal(console: socket.socket) -> int:
     return descriptors[0]
 
 
-def capabilities(security: Security) -> set[str]:
-    """Follow containerd's order: ALL is added, ALL is dropped, names are added, and then names are dropped."""
-    known = set((_DEFAULT_CAPABILITIES + _OTHER_CAPABILITIES).split())
-    held = known if "ALL" in security.add_capabilities else set(_DEFAULT_CAPABILITIES.split())
-    if "ALL" in security.drop_capabilities:
-        held = set()
-    return (held | known.intersection(security.add_capabilities)).difference(security.drop_capabilities)
-
-
 def oci_process(container: Container, user: User, argv: Sequence[str], env: Mapping[str, str], *, tty: bool) -> Json:
     bounding = sorted(f"CAP_{name}" for name in capabilities(container.security))
     held = bounding if user.uid == 0 else []
@@ -159,21 +139,10 @@ def oci_configuration(
     hostname: str,
     namespaces: Mapping[str, str],
 ) -> Json:
-    """`namespaces` maps each kind to the path of one to join, or to "" for a new one."""
+    """`namespaces` maps each kind to the path of one to join, or to "" for a new one. users.py completes this."""
     linux: Json = {
         "namespaces": [{"type": kind} | ({"path": path} if path else {}) for kind, path in namespaces.items()]
     }
-    if (user.uid, user.gid) != (0, 0):
-        linux["namespaces"].append({"type": "user"})
-        linux["uidMappings"] = [{"containerID": user.uid, "hostID": 0, "size": 1}]
-        linux["gidMappings"] = [{"containerID": user.gid, "hostID": 0, "size": 1}]
-    held = capabilities(container.security) if user.uid == 0 else set()
-    if calls := [call for name, group in _PRETENDED.items() if name in held for call in group]:
-        linux["seccomp"] = {
-            "defaultAction": "SCMP_ACT_ALLOW",
-            "flags": ["SECCOMP_FILTER_FLAG_SPEC_ALLOW"],  # Without this, older kernels slow the program down.
-            "syscalls": [{"names": calls, "action": "SCMP_ACT_ERRNO", "errnoRet": 0}],
-        }
     return {
         "ociVersion": "1.0.2",
         "root": {"path": str(root), "readonly": container.security.read_only_root},
@@ -181,7 +150,6 @@ def oci_configuration(
         "process": oci_process(container, user, container.argv, env, tty=container.tty),
         "mounts": _mounts(in_mount_order(binds)),
         "linux": linux,
-        "annotations": {"run.oci.keep_original_groups": "1"},  # Project storage may be open to a group only.
     }
 
 

@@ -12,13 +12,14 @@ from pathlib import Path
 
 from hpk.agent.runtime.crun.command import Crun, oci_configuration, oci_process
 from hpk.agent.runtime.crun.system import SystemFolders
+from hpk.agent.runtime.crun.users import PodUsers
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux, procfs
 from hpk.agent.runtime.node.paths import Bind, make_folder
 from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.rootfs import Root, Roots
 from hpk.agent.runtime.running import Parts, Runs, StartedContainer
-from hpk.agent.runtime.users import TERMINAL, adapt_to_one_user, environment, find_user
+from hpk.agent.runtime.users import TERMINAL, environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes, declared_volumes
 from hpk.base import libc
 from hpk.base.tasks import TaskSet
@@ -74,7 +75,8 @@ class CrunRuntime:
         self._sandbox = Sandbox(plan, self._memory, network)
         self._system = SystemFolders(self._memory, network.namespace)
         self._roots = Roots(scratch, tools, children)
-        self._crun = Crun(tools.program("crun"), self._memory, children, network.spawn)
+        self._crun = Crun(tools.program("crun"), self._memory, children)
+        self._users = PodUsers(plan, network)
         self._runs = Runs(plan, volumes, self._memory / "shm")
         self.eviction, self.disks = self._runs.eviction, self._runs.disks
         self._starts = itertools.count(1)
@@ -134,18 +136,21 @@ class CrunRuntime:
 
             access = gpu_access(self._plan, container, root)
             binds, env = binds + list(access.binds), access.environment(env)
-        if user.uid == 0:
-            binds += adapt_to_one_user(root, env)
         configuration = oci_configuration(
             container, user, env, root=root, binds=binds, hostname=hostname, namespaces=namespaces
         )
+        launch = self._users.spawn_for(user)
+        self._users.add_to(configuration, container, user, root)
         await self._system.mount()
         cgroup = self._system.add_to(configuration, container, self._runs.plan, bundle.folder)
-        pid, child = await self._crun.run(bundle.folder.name, bundle.folder, configuration, stdin=container.stdin)
+        pid, child = await self._crun.run(
+            bundle.folder.name, bundle.folder, configuration, launch, stdin=container.stdin
+        )
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
             process = oci_process(container, user, argv, TERMINAL | env if tty else env, tty=tty)
-            return await self._crun.exec(bundle.folder.name, process, stdin=stdin)
+            process["user"] = configuration["process"]["user"]
+            return await self._crun.exec(bundle.folder.name, process, launch, stdin=stdin)
 
         async def remove() -> None:
             # This is put off so that a pod that has just finished reports first, and leaves it to the batch script.

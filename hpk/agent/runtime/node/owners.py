@@ -1,20 +1,11 @@
 """Gives the files of volumes their owners. In a pod with one user, everything is that user's already."""
 
 import errno
-import functools
 import os
 import stat
 from pathlib import Path
 
-
-@functools.cache
-def mapped_ids(kind: str) -> int:
-    """How many ids, counted from 0, the agent's user namespace has. `kind` is uid or gid."""
-    return sum(int(line.split()[2]) for line in Path(f"/proc/self/{kind}_map").read_text().splitlines())
-
-
-def has_many() -> bool:
-    return os.getuid() == 0 and mapped_ids("uid") > 1
+from hpk.base.user_namespaces import has_many, mapped_ids
 
 
 def check_mapped(kind: str, number: int) -> None:
