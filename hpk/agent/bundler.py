@@ -11,7 +11,6 @@ from types import CodeType
 import hpk.base.bundle
 from hpk.base.python import PACKAGE
 
-_PACKAGES = ("agent", "runner")  # Every module of these goes in, with all that it imports.
 # The standard library imports these only when it first needs them.
 _LATE = ("concurrent.futures.thread", "encodings.ascii", "encodings.idna", "shutil")
 
@@ -31,7 +30,7 @@ def main() -> None:
 
 
 def _node_modules() -> Iterator[str]:
-    for path in (path for package in _PACKAGES for path in (PACKAGE / package).rglob("[!_.]*.py")):
+    for path in (PACKAGE / "agent").rglob("[!_.]*.py"):
         yield str(path.relative_to(PACKAGE.parent).with_suffix("")).replace(os.sep, ".")
 
 

@@ -9,6 +9,7 @@ import errno
 import fcntl
 import os
 import signal
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -47,6 +48,11 @@ def scratch_folder(base: Path, label: str) -> Iterator[Path]:
     folder = base / _prefix(f"{label}.{os.urandom(6).hex()}")
     folder.mkdir(0o700)
     try:
+        if (found := folder.stat()).st_gid != os.getegid() or found.st_mode & stat.S_ISGID:
+            # A project's group is not mapped in a user namespace, and an overlay cannot use files of that group.
+            with contextlib.suppress(OSError):
+                os.chown(folder, -1, os.getegid())
+                folder.chmod(0o700)
         os.mkfifo(folder / FIFO, 0o600)
         with open(folder / FIFO, "r+b", buffering=0):
             yield folder
