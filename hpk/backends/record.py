@@ -9,7 +9,7 @@ from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError, stored_as
 from hpk.model.job import Job
 from hpk.slurm.allocation import Booking
-from hpk.state.files import read_record, read_tail, write_record
+from hpk.state.files import fresh, read_record, read_tail, write_record
 from hpk.state.layout import PodFolder
 
 log = logging.getLogger(__name__)
@@ -88,5 +88,5 @@ def read_traces(folder: PodFolder, *, ended: bool = False) -> Traces:
 def modified_at(path: Path) -> float | None:
     """None only if the file certainly does not exist. Raises OSError."""
     with contextlib.suppress(FileNotFoundError):
-        return path.stat().st_mtime
+        return fresh(path).stat().st_mtime
     return None

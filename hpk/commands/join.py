@@ -39,6 +39,7 @@ from hpk.controlplane.supervisor import Component
 from hpk.join.invitation import GREETING, TUNNEL_SOCKET, Invitation, Joined, invite, remove_node
 from hpk.kube.api import Api
 from hpk.slurm.open import require
+from hpk.state.files import remove_tree_when_closed
 from hpk.state.installation import this_version
 from hpk.state.layout import ClusterFolder
 from hpk.state.origin import is_copy
@@ -221,5 +222,5 @@ def leave_cluster(folder: ClusterFolder, node: str) -> bool:
             f"the jobs have ended, but the Node is left ({error}); run `kubectl delete node {node}`"
         ) from error
     finally:
-        shutil.rmtree(folder.root.parent)
+        remove_tree_when_closed(folder.root.parent)
     return True

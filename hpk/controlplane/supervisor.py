@@ -243,6 +243,7 @@ class Supervisor:
         for child in reversed(self._children):
             child.stop()
         shutil.rmtree(self._config.sockets, ignore_errors=True)
+        _close_log()
         self._owner, self._recorded = dataclasses.replace(self._owner, ended=how, reason=reason), False
         self._publish()
         if self._orphaned():
@@ -346,6 +347,13 @@ def run_to_end(child: Supervised) -> bool:
         log.error("%s", error)
         child.signal(signal.SIGKILL)
         return False
+
+
+def _close_log() -> None:
+    """Once the lease has ended the state folder may be removed, which NFS does not allow while a file in it is open."""
+    with open(os.devnull, "wb") as null:
+        for descriptor in (1, 2):
+            os.dup2(null.fileno(), descriptor)
 
 
 def main() -> None:

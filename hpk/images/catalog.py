@@ -130,7 +130,7 @@ class Catalog:
                 shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.asynccontextmanager
-    async def workshop(self, key: str) -> AsyncIterator[Path]:
+    async def workshop(self, key: str, *, resumable: bool = True) -> AsyncIterator[Path]:
         """A locked folder. It is removed on success; after a failure the next attempt finds what was downloaded.
 
         Files with a suffix are drafts, and those of a process that was killed are discarded.
@@ -143,14 +143,13 @@ class Catalog:
             await in_thread(_discard_drafts, folder)
             yield folder
         except BaseException as error:
-            keep = not space.is_full(error)  # On a full disk, running pods need the room.
+            keep = resumable and not space.is_full(error)  # On a full disk, running pods need the room.
             raise
         finally:
-            try:
-                if not keep:
-                    await in_thread(shutil.rmtree, folder, ignore_errors=True)
-            finally:
+            if keep:
                 await in_thread(os.close, lock)
+            else:
+                await in_thread(_unlock_and_remove, folder, lock)
 
     def _entry_path(self, name: str) -> Path:
         return self._root / "names" / f"{hashlib.sha256(name.encode()).hexdigest()}.json"
@@ -181,6 +180,18 @@ def _modified(path: Path) -> float:
 def _discard_drafts(folder: Path) -> None:
     for draft in folder.glob("*.*"):
         draft.unlink(missing_ok=True)
+
+
+def _unlock_and_remove(folder: Path, lock: int) -> None:
+    """NFS cannot remove the lock file while it is open, so the folder first gets a name that nobody else uses."""
+    try:
+        folder = folder.rename(folder.with_name(f"done-{os.urandom(8).hex()}"))
+    except OSError:  # A full disk may have no room for the name.
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    finally:
+        os.close(lock)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _lock(folder: Path) -> int | None:

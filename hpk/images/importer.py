@@ -3,7 +3,6 @@
 import hashlib
 import os
 import posixpath
-import shutil
 import tarfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -56,7 +55,7 @@ class Importer:
 
     async def run(self, source: Path, name: Reference | None) -> list[StoredImage]:
         self._catalog.prepare()
-        async with self._catalog.workshop(f"import-{os.urandom(8).hex()}") as workshop:
+        async with self._catalog.workshop(f"import-{os.urandom(8).hex()}", resumable=False) as workshop:
             try:
                 if source.is_dir():
                     return await self._import_images(FolderFiles(source), name)
@@ -66,8 +65,6 @@ class Importer:
                 return await self._import_images(TarFiles(path), name)
             except unpack.DAMAGE as error:
                 raise PullError(f"it is damaged, or is not an image archive or a SIF file: {error}") from None
-            finally:
-                shutil.rmtree(workshop, ignore_errors=True)
 
     def _stage(self, source: Path, copy: Path) -> tuple[Path, str]:
         """A plain archive is read in place. The rest is copied into the store, where a job can see it too."""

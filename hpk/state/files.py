@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from hpk.base import records
 
 T = TypeVar("T")
+CLOSE_SECONDS = 10
 
 
 def is_passing(error: Exception) -> bool:
@@ -37,10 +39,22 @@ def write_record(path: Path, record: Any, *, durable: bool = False) -> None:
     write_atomically(path, records.dumps(record), durable=durable)
 
 
+def fresh(path: Path) -> Path:
+    """The same path, once this host no longer goes by an earlier lookup that failed.
+
+    An NFS client remembers for up to a minute that a name does not exist, unless it notices that the folder has
+    changed. Opening the folder makes it ask the server. Use this for each file that another host may have made.
+    """
+    if not os.path.lexists(path) and path != path.parent:
+        with contextlib.suppress(OSError):
+            os.close(os.open(fresh(path.parent), os.O_RDONLY | os.O_DIRECTORY))
+    return path
+
+
 def read_record(path: Path, kind: type[T]) -> T | None:
     """None if there is no such file. Raises BadRecordError, which names the file, if it is damaged."""
     try:
-        return records.loads(kind, path.read_bytes())
+        return records.loads(kind, fresh(path).read_bytes())
     except FileNotFoundError:
         return None
     except records.BadRecordError as error:
@@ -49,7 +63,7 @@ def read_record(path: Path, kind: type[T]) -> T | None:
 
 def read_tail(path: Path) -> str | None:
     """The end of a text file, or None if there is no such file."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), fresh(path).open("rb") as file:
         file.seek(max(os.fstat(file.fileno()).st_size - 16384, 0))
         return file.read().decode(errors="replace")
     return None
@@ -69,6 +83,25 @@ def remove_tree(path: Path) -> None:
         path.rmdir()
     if errors and os.path.lexists(path):
         raise errors[0]
+
+
+def remove_tree_when_closed(path: Path) -> None:
+    """As `remove_tree`, for a folder in which a process that is ending may still have a file open.
+
+    NFS renames such a file to .nfsXXXX, and removes it only when it is closed.
+    """
+    deadline = time.monotonic() + CLOSE_SECONDS
+    while True:
+        try:
+            return remove_tree(path)
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.ENOTEMPTY):
+                raise
+            if time.monotonic() > deadline:
+                if held := next(path.rglob(".nfs*"), None):
+                    raise OSError(errno.EBUSY, "a program still has a file open; end it", str(held)) from error
+                raise
+        time.sleep(0.1)
 
 
 def _empty_tree(path: Path, errors: list[OSError]) -> None:

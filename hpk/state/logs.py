@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hpk.core.codecs import logs
 from hpk.core.codecs.logs import LogEntry
+from hpk.state.files import fresh
 from hpk.state.layout import PodFolder
 
 _BLOCK = 256 << 10  # more than the largest entry
@@ -30,7 +31,7 @@ class LogFiles:
     def numbers(self) -> list[int]:
         """Of the files that are there, oldest first."""
         try:
-            names = [name for name in os.listdir(self.folder) if name.startswith(self._prefix)]
+            names = [name for name in os.listdir(fresh(self.folder)) if name.startswith(self._prefix)]
         except FileNotFoundError:
             return []
         middles = [name.removeprefix(self._prefix).removesuffix(".log") for name in names]
@@ -154,9 +155,9 @@ class LogReader:
 
     def _read_block(self) -> bytes:
         with contextlib.suppress(FileNotFoundError):  # A removed file can still be read while it is open.
-            fresh = io.FileIO(self._files.path(self.number))
+            again = io.FileIO(fresh(self._files.path(self.number)))
             self.close()
-            self._file = fresh
+            self._file = again
         try:
             return os.pread(self._file.fileno(), _BLOCK, self._offset) if self._file else b""
         except OSError:  # another node has removed it

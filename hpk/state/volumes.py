@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from hpk.state.files import remove_tree
+from hpk.state.files import remove_tree, remove_tree_when_closed
 from hpk.state.layout import ClusterFolder
 from hpk.state.origin import displacement, is_same_file, rehomed
 from hpk.state.spared import require_unused
@@ -93,6 +93,6 @@ def remove_cluster(folder: ClusterFolder) -> None:
         if (folder.provisioned / path.name).is_symlink():
             remove_tree(path)
             _stamp(path).unlink(missing_ok=True)
-    remove_tree(folder.root.resolve())
+    remove_tree_when_closed(folder.root.resolve())
     if folder.root.is_symlink():  # The user has moved it elsewhere, and the next cluster belongs there too.
         folder.root.resolve().mkdir(mode=0o700)

@@ -2,6 +2,7 @@
 
 import asyncio
 import binascii
+import contextlib
 import os
 import stat
 import time
@@ -15,7 +16,7 @@ from hpk.agent.runtime.processes import HelperError
 from hpk.base.threads import in_thread
 from hpk.model.messages import Disk
 from hpk.model.plan import Container, File, Image, Mount, Volume
-from hpk.state.files import remove_tree
+from hpk.state.files import fresh, remove_tree
 
 _HOST_TYPES: dict[str, tuple[Callable[[int], bool], str]] = {
     "Directory": (stat.S_ISDIR, "directory"),
@@ -155,7 +156,7 @@ def size_text(size: int) -> str:
 
 def _check_host_path(volume: Volume) -> None:
     path = Path(volume.path)
-    if not path.exists():
+    if not fresh(path).exists():
         if volume.path_type in ("", "DirectoryOrCreate"):  # With no type, other runtimes make a folder too.
             path.mkdir(0o755, parents=True, exist_ok=True)
         elif volume.path_type == "FileOrCreate":
@@ -191,7 +192,8 @@ def project(volume: Path, files: Sequence[File]) -> None:
         for name in set(os.listdir(volume / previous)) - names:
             if (volume / name).is_symlink():
                 (volume / name).unlink()
-        remove_tree(volume / previous)
+        with contextlib.suppress(OSError):  # On NFS a file stays while a rank has it open. It goes with the pod.
+            remove_tree(volume / previous)
 
 
 def _write(folder: Path, files: Sequence[File]) -> None:

@@ -16,7 +16,7 @@ from hpk.agent.runtime.node.paths import Bind, in_mount_order
 from hpk.agent.runtime.node.scratch import base_on_this_node, end_when_purged, scratch_folder
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
-from hpk.state.files import read_record
+from hpk.state.files import fresh, read_record
 
 OUT_OF_MEMORY = "oom"
 _MOST_COMPRESSION = 4
@@ -123,7 +123,8 @@ def _wait_for(path: Path) -> Ranks:
     deadline = time.monotonic() + _LAG_SECONDS
     while True:
         ranks = read_record(path, Ranks)
-        missing = [bind.source for bind in ranks.launch.binds if not os.path.exists(bind.source)] if ranks else [path]
+        needed = [Path(bind.source) for bind in ranks.launch.binds] if ranks else []
+        missing = [source for source in needed if not os.path.exists(fresh(source))] if ranks else [path]
         if ranks and not missing:
             return ranks
         if time.monotonic() > deadline:
