@@ -27,6 +27,7 @@ RUN = (
     "hpk.controlplane.credentials",
     "hpk.controlplane.supervisor",
     "hpk.controlplane.sweeper",
+    "hpk.images.building.as_root",
     "hpk.images.convert",
     "hpk.join.gateway",
     "hpk.join.home",

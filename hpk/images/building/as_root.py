@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hpk.base.python import module_command
 
+APT_CONFIGURATION = 'APT::Sandbox::User "root";'  # apt does check that it has become its unprivileged user.
 _ALLOW, _SUCCEED, _MASKED_EQUAL, _FILE_TYPE = 0x7FFF0000, 0x00050000, 7, 0o170000
 _OWNERS = ("chown", "fchown", "lchown", "fchownat", "setgroups")
 _IDS = tuple(f"set{kind}{which}id" for kind in ("", "re", "res", "fs") for which in "ug")

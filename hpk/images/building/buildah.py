@@ -8,6 +8,7 @@ from pathlib import Path
 from hpk.base.machine import this_architecture
 from hpk.images import export
 from hpk.images.building import dockerfile
+from hpk.images.building.as_root import APT_CONFIGURATION
 from hpk.images.building.recipe import Recipe
 from hpk.images.building.workspace import BuilderError, Workspace
 from hpk.model.plan import Image
@@ -36,13 +37,14 @@ class Buildah:
         starts = {use.step: self._loaded[use.image] for use in uses if use.step.keyword == "FROM"}
         sources = {use.image: self._loaded[use.image] for use in uses if use.step.keyword != "FROM"}
         (work / "Dockerfile").write_text(dockerfile.with_bases(recipe.text, starts))
+        (work / "apt.conf").write_text(APT_CONFIGURATION)
         ignore = recipe.file.with_name(f"{recipe.file.name}.dockerignore").absolute()
         options = [
             # A chroot needs no further namespaces. Docker's format has SHELL and HEALTHCHECK.
             *("--isolation=chroot", "--format=docker", "--layers", "--force-rm", "--pull=never"),
             *("--identity-label=false", f"--signature-policy={self._policy}"),
             *(f"--file={work}/Dockerfile", f"--iidfile={work}/id"),
-            f"--volume={self._workspace.apt_configuration}:/etc/apt/apt.conf.d/99hpk:ro",
+            f"--volume={work}/apt.conf:/etc/apt/apt.conf.d/99hpk:ro",
             *(f"--volume={volume}" for volume in volumes),
             *(f"--build-arg={name}={value}" for name, value in recipe.arguments.items()),
             *(f"--build-context={name}=container-image://{loaded}" for name, loaded in sources.items()),

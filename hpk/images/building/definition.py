@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from hpk.images import export
+from hpk.images.building.as_root import APT_CONFIGURATION
 from hpk.images.building.recipe import Recipe
 from hpk.images.building.workspace import BuilderError, Workspace
 from hpk.model.plan import Image
 
 _HEADER = re.compile(r"[ \t]*(bootstrap|from|registry|namespace)[ \t]*:[ \t]*([^#]*)", re.IGNORECASE)
 _ARGUMENT = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+_APT_SETUP = f"{{ export APT_CONFIG=/.singularity.d/apt.conf; echo '{APT_CONFIGURATION}' >$APT_CONFIG; }} 2>&-"
 _SCRIPTS = ("%post", "%setup", "%test", "%pre")
 
 
@@ -28,10 +30,12 @@ def build(recipe: Recipe, bases: Mapping[str, Image], workspace: Workspace) -> P
         export.write_layout(bases[name], folder, workspace.tools.program("unsquashfs"), compress=False)
     for name, header in _docker_stages(recipe):
         for key, number in header.items():
-            lines[number] = {"bootstrap": "Bootstrap: oci", "from": f"From: {folders[name]}"}.get(key, "")
-    for number, section, line in _lines(recipe):
-        if section == "%post" and line.split()[:1] == ["%post"] and "-c" not in line.split():
-            lines[number] += f"\n{{ export APT_CONFIG=/run/hpk-apt.conf; echo '{_apt(workspace)}' >$APT_CONFIG; }} 2>&-"
+            # The comment keeps the arguments of the old line in use, or Apptainer would warn of them.
+            start = {"bootstrap": "Bootstrap: oci", "from": f"From: {folders[name]}"}.get(key, "")
+            lines[number] = f"{start} # {lines[number]}".lstrip()
+    for number, _, line in _lines(recipe):
+        if line.split()[:1] == ["%post"] and "-c" not in line.split():
+            lines[number] += f"\n{_APT_SETUP}"
     (work / "definition").write_text("\n".join(lines))
     command: list[str | Path] = [
         *(workspace.tools.program("apptainer"), "build", "--ignore-fakeroot-command", "--ignore-subuid"),
@@ -44,10 +48,6 @@ def build(recipe: Recipe, bases: Mapping[str, Image], workspace: Workspace) -> P
     except BuilderError as error:
         raise recipe.failure(*_failed_line(recipe, error), str(error).removeprefix("FATAL:").strip()) from None
     return work / "image.sif"
-
-
-def _apt(workspace: Workspace) -> str:
-    return workspace.apt_configuration.read_text().strip()
 
 
 def _lines(recipe: Recipe) -> Iterator[tuple[int, str, str]]:

@@ -24,8 +24,6 @@ from hpk.tools.paths import Tools
 _CACHE_LIFE = 7 * 86400
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy")
 _REMEMBERED_LINES = 1000
-# apt checks that it has really become its unprivileged user.
-_APT_CONFIGURATION = 'APT::Sandbox::User "root";\n'
 
 
 class BuilderError(HpkError):
@@ -59,10 +57,6 @@ class Workspace:
     @property
     def work(self) -> Path:
         return self.root / "work"
-
-    @property
-    def apt_configuration(self) -> Path:
-        return self.work / "apt.conf"
 
     def run(
         self,
@@ -123,7 +117,6 @@ def open_workspace(base: Path, tools: Tools, show: Callable[[str], None], *, fre
         remove_tree(workspace.work)
         workspace.work.mkdir()
         try:
-            workspace.apt_configuration.write_text(_APT_CONFIGURATION)
             yield workspace
         except (HpkError, OSError) as error:
             if space.is_full(error) and str(base) in str(error):
