@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from hpk.backends.disk import Reader
 from hpk.backends.gate import Gate
@@ -14,12 +15,13 @@ from hpk.backends.jobs.watcher import Watcher
 from hpk.backends.ledger import Entry, Ledger
 from hpk.backends.line import WaitingLine
 from hpk.backends.pools.allocation import EnclosingJob
+from hpk.backends.pools.control_jobs import ControlJobs
 from hpk.backends.pools.files import is_pool
 from hpk.backends.pools.follow import Follower
 from hpk.backends.pools.gangs import Gangs
 from hpk.backends.pools.manager import PoolManager
 from hpk.backends.pools.packer import Packer
-from hpk.backends.pools.pool import PoolSource
+from hpk.backends.pools.pool import Pool, PoolSource
 from hpk.backends.pools.resize import rebook
 from hpk.backends.pools.runners import Links
 from hpk.backends.pools.steps import Steps
@@ -33,6 +35,7 @@ from hpk.core.request.resize import DEFERRED
 from hpk.model.cause import Cause, RefusedError
 from hpk.model.job import Holding, Job, Start
 from hpk.model.site import Site
+from hpk.slurm.allocation import Need
 from hpk.slurm.commands import Runner
 from hpk.slurm.open import open_client
 from hpk.slurm.replies import Row, Unreachable
@@ -78,13 +81,23 @@ class Router:
             on_change=self._pool_changed,
             knows_all_pods=lambda: not self._unread,
         )
-        self._packer = Packer(info.settings, self._manager, ledger, line, lambda: self.site)
+        self._control = ControlJobs(
+            folder,
+            info,
+            slurm,
+            ledger,
+            site=lambda: self.site,
+            on_change=self._pool_changed,
+            knows_all_pods=lambda: not self._unread,
+        )
+        self._packer = Packer(info.settings, self._manager, self._control, ledger, line, lambda: self.site)
         self._manager.owners[packing.OWNER] = self._packer
         self._gangs = Gangs(folder, info.settings.pools, self._manager, ledger, line, lambda: self.site)
         self._manager.owners["gang"] = self._gangs
         self._enclosing = EnclosingJob(allocation, slurm, ledger, line) if allocation else None
         self._source: PoolSource = self._enclosing or self._manager
-        follower = Follower(folder, info, slurm, ledger, self._source.pools, links, self.poll_soon)
+        self._pools: Mapping[str, Pool] = ChainMap(self._source.pools, self._control.pools)  # type: ignore[arg-type]
+        follower = Follower(folder, info, slurm, ledger, self._pools, links, self.poll_soon)
         self._steps = Steps(ledger, line, self._source, follower, gate.avoided)
         self._has_jobs, self._has_steps = not allocation, info.backend != "local"
 
@@ -100,12 +113,13 @@ class Router:
         if self._has_jobs:
             await self._watcher.start()
             await self._submitter.start()
+            await self._control.start()
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._gate.run())
-                for part in (self._watcher, self._submitter) if self._has_jobs else ():
+                for part in (self._watcher, self._submitter, self._control) if self._has_jobs else ():
                     tasks.create_task(part.run())
                 for stage in (self._source, self._steps) if self._has_steps else ():
                     tasks.create_task(stage.run())
@@ -142,6 +156,7 @@ class Router:
         if entry.request != request and (cause := entry.record.job.cause) and cause.reason == REFUSED:
             self.poll_soon(uid)  # The poll replaces a job that can never start.
         self._gangs.note(entry, request)
+        self._packer.shrinker.note(entry, request)
         self._ledger.ensure(entry, request, persist=persist, prepare=prepare)
 
     def disband(self, group: str) -> None:
@@ -155,9 +170,11 @@ class Router:
         if not (entry := self._ledger.entries.get(uid)):
             return None
         if bookings := entry.record.bookings:
-            pool = self._source.pools.get(entry.record.pool)
+            pool = self._pools.get(entry.record.pool)
             cpus, gpus = sum(each.millicores for each in bookings) / 1000, sum(len(each.gpus) for each in bookings)
-            return Holding(cpus, gpus, pool.name if pool else entry.record.pool)
+            nodes = pool.allocation.nodes if pool and pool.is_packed and pool.allocation else ()
+            packed_cpus = sum(node.millicores for node in nodes) // 1000
+            return Holding(cpus, gpus, pool.name if pool else entry.record.pool, packed_cpus)
         charge = self._watcher.usage.jobs.get(entry.record.job.id) if self._watcher.usage else None
         return Holding(charge.cpus, charge.gpus, elapsed=charge.elapsed) if charge else None
 
@@ -167,15 +184,16 @@ class Router:
 
     def rebook(self, uid: str, request: JobRequest) -> None:
         entry = self._ledger.entries[uid]
-        pool = self._source.pools.get(entry.record.pool)
+        pool = self._pools.get(entry.record.pool)
         if entry.starting or not (pool and pool.allocation):
             raise RefusedError(DEFERRED, "The pod's pool has yet to say what it holds")
-        rebook(self._ledger, entry, request, pool.allocation)
+        rebook(self._ledger, entry, pool.booking_for(Need.of(request)), pool.allocation)
+        self._packer.shrinker.note(entry, request)
 
     def ends_at(self, uid: str) -> float | None:
         if not (entry := self._ledger.entries.get(uid)):
             return None
-        pool = self._source.pools.get(entry.record.pool)
+        pool = self._pools.get(entry.record.pool)
         return pool.allocation.ends_at if pool and pool.allocation else entry.ends_at
 
     def note_start(self, start: Start) -> None:

@@ -27,6 +27,7 @@ from hpk.slurm.open import chain_client, read_handover
 
 log = logging.getLogger("job")
 RETRY_SECONDS = 60
+POD_CHECK_SECONDS = 10
 
 
 def serve(home: Home, job_id: str, token: str, predecessor: str = "") -> None:
@@ -34,6 +35,7 @@ def serve(home: Home, job_id: str, token: str, predecessor: str = "") -> None:
     if chain and chain.token == token and _take_over(home, chain, job_id, predecessor):
         log.info("job %s has the control plane", job_id)
         _stay(home, chain, job_id)
+        _wait_for_pods(home, job_id)
     else:
         log.info("job %s is no longer wanted", job_id)
 
@@ -81,6 +83,14 @@ def _stay(home: Home, chain: job.Chain, job_id: str) -> None:
     if owner and owner.ended == "drain" and job.read_chain(folder) == chain:
         job.abandon(folder)
         job.cancel(folder, "--state=PENDING")
+
+
+def _wait_for_pods(home: Home, job_id: str) -> None:
+    """Packed pods may run in this job's spare room. The next control plane moves them."""
+    if job_id in job.hosts(home.cluster):
+        log.info("job %s stays until its pods have left", job_id)
+        while job_id in job.hosts(home.cluster):
+            time.sleep(POD_CHECK_SECONDS)
 
 
 def _settings(home: Home) -> Settings:

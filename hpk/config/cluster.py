@@ -7,6 +7,9 @@ from pydantic import BaseModel
 
 from hpk.config.defaults import Defaults
 from hpk.config.settings import Settings, SlurmSettings
+from hpk.model.flags import Flags
+
+CONTROL_SIZE: Flags = {"nodes": "1", "ntasks": "1", "cpus-per-task": "2", "mem": "4G"}  # under `hpk up --as-job`
 
 
 class ClusterPorts(BaseModel, frozen=True):
@@ -28,6 +31,7 @@ class ClusterInfo(BaseModel, frozen=True):
     started: float = 0  # tells this start from earlier ones
     version: str = ""  # tells the code that started it from other code; the first release recorded none
     host: str  # where the control plane runs
+    job: str = ""  # the Slurm job of `hpk up --as-job` in which it runs
     address: str  # that host's, as compute nodes see it
     ports: ClusterPorts
     backend: Literal["slurm", "local", "allocation"]  # the last runs pods as steps of the job that it is in

@@ -183,7 +183,7 @@ class PoolSettings(Section):
     """The memory that a pool counts for each container that has no limit and requests less."""
     pack: Annotated[Literal["auto", "off"], BeforeValidator(_auto_or_off)] = "auto"
     """With `auto`, small long-running pods share jobs, and so do all pods where a partition gives whole nodes.
-    See [pools](pools.md)."""
+    See [packing](packing.md)."""
     auto: bool = False
     """Start pools when pods wait, so that many short pods cost few jobs. They end when idle."""
     auto_flags: Flags = "--cpus-per-task=4 --mem=4G"

@@ -10,12 +10,16 @@ import os
 import shlex
 from collections.abc import Sequence
 
+from hpk.backends.pools.files import hosting_jobs, job_key
+from hpk.backends.record import read_job
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.base.records import BadRecordError
+from hpk.config.cluster import CONTROL_SIZE
 from hpk.config.settings import Settings, SlurmSettings
 from hpk.controlplane.folder import cluster_id
 from hpk.controlplane.lease import newest_lease
+from hpk.controlplane.relocation import live_jobs
 from hpk.core.request.forms import site_flags
 from hpk.core.request.job import default_flags, max_time
 from hpk.model.flags import Flags, merge_flags, read_words
@@ -26,7 +30,6 @@ from hpk.slurm.replies import Row, Unreachable
 from hpk.state.files import read_record, write_record
 from hpk.state.layout import ClusterFolder
 
-SIZE: Flags = {"nodes": "1", "ntasks": "1", "cpus-per-task": "2", "mem": "4G"}
 DEFAULT_TIME = 12 * 3600
 LONGEST_LEAD = 3600  # how long before its time limit a job lets its successor start
 
@@ -56,6 +59,13 @@ def cancel(folder: ClusterFolder, *selection: str) -> None:
     asyncio.run(chain_client(folder, timeout=20).cancel_named(_name(folder), *selection))
 
 
+def hosts(folder: ClusterFolder) -> set[str]:
+    """The jobs of this chain and of earlier ones in which packed pods still run."""
+    jobs = {job_key(job): job for job in hosting_jobs(folder)}
+    records = (read_job(each) for each in live_jobs(folder)) if jobs else ()
+    return {jobs[record.pool] for record in records if record and record.pool in jobs}
+
+
 def queued(folder: ClusterFolder) -> dict[str, str] | None:
     """The chain's jobs, each with its state and its reason or node. None if Slurm does not answer."""
     rows = asyncio.run(chain_client(folder, timeout=20).jobs_named(_name(folder)))
@@ -69,7 +79,7 @@ def has_ended(job: str) -> bool:
 
 
 def chain_flags(settings: Settings, words: Sequence[str]) -> Flags:
-    flags = merge_flags(SIZE, default_flags(settings.slurm), read_words(words))
+    flags = merge_flags(CONTROL_SIZE, default_flags(settings.slurm), read_words(words))
     return asyncio.run(_for_site(flags, settings.slurm))
 
 

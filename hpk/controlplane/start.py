@@ -118,6 +118,7 @@ def _prepare(lease: Lease, options: StartOptions, ended: Stop, wanted: Component
         started=time.time(),
         version=this_version(),
         host=socket.gethostname(),
+        job=job,
         address=addresses[0],
         ports=host.free_ports(previous.ports if previous else None),
         volumes=options.settings.volumes.folder or folder.volumes,

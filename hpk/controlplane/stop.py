@@ -41,7 +41,7 @@ def shut_down(folder: ClusterFolder, how: Stop, *, backup: bool = True) -> None:
     if chained:
         job.cancel(folder, "--state=PENDING")
     stop(folder, how)
-    if chained:
+    if chained and not (how == "keep" and job.hosts(folder)):  # Such a job ends by itself with its last pod.
         job.cancel(folder)
     if backup:
         _back_up(folder)

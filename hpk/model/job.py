@@ -40,6 +40,7 @@ class Holding:
     cpus: float
     gpus: int = 0
     pool: str = ""  # its name
+    packed_cpus: int = 0  # all that its pool has, if that is a packed one
     elapsed: int | None = None  # seconds, as Slurm last gave them for a job of its own
 
 

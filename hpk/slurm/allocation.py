@@ -40,6 +40,9 @@ class Need:
     packed: tuple[int, int] | None = None  # the millicores and the memory that count in a packed pool
     place: str = ""  # in its gang
 
+    def as_packed(self) -> "Need":
+        return replace(self, millicores=self.packed[0], memory=self.packed[1]) if self.packed else self
+
     @classmethod
     def of(cls, request: JobRequest) -> "Need":
         asked = request.resources
@@ -48,7 +51,7 @@ class Need:
         nodes = min(asked.nodes, asked.tasks) if asked.nodes_are_fixed else 0
         millicores = asked.pool_millicores or _DEFAULT_MILLICORES
         hosts = request.only_hosts, request.avoid_hosts
-        packed = (request.packing.millicores, asked.memory) if request.packing else None
+        packed = request.packing.millicores if request.packing else millicores, asked.memory
         return cls(millicores, asked.pool_memory, asked.gpus, asked.tasks, nodes, *hosts, packed)
 
 

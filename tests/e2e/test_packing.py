@@ -121,3 +121,69 @@ def test_pods_are_packed_where_slurm_knows_no_memory_and_refuses_steps_from_outs
     cluster = make.cluster({"slurm.memory_form": "none"}, lab=make.lab(rules="real-memory-1 no-srun-jobid"))
     cluster.apply(workload("web", 4))
     assert shown(cluster, jobs_of(running(cluster, 4)), "%C") == ["1"]
+
+
+def is_ready(pod: Json) -> bool:
+    return any(each["type"] == "Ready" and each["status"] == "True" for each in pod["status"]["conditions"])
+
+
+def moved(cluster: Cluster, count: int, old: set[str], timeout: float = 300) -> list[Json]:
+    """Waits until all pods are ready in other jobs. Meanwhile at most one may be unready."""
+    most_unready = 0
+
+    def check() -> list[Json]:
+        nonlocal most_unready
+        pods = cluster.pods()
+        most_unready = max(most_unready, sum(not is_ready(pod) for pod in pods))
+        assert len(pods) == count and all(map(is_ready, pods)) and old.isdisjoint(jobs_of(pods))
+        return pods
+
+    pods = eventually(check, timeout, "the pods to move")
+    assert most_unready <= 1
+    return pods
+
+
+@pytest.mark.slow
+def test_a_pool_is_renewed_ahead_of_its_limit_and_its_replicas_take_turns(make: Factory) -> None:
+    cluster = make.cluster({"slurm.time": "4m"})
+    cluster.apply(workload("web", 3, script="trap exit TERM; sleep 3600 & wait"))
+    before = running(cluster, 3)
+    after = moved(cluster, 3, jobs_of(before))
+    assert [pod["metadata"]["uid"] for pod in after] == [pod["metadata"]["uid"] for pod in before]
+    assert len(jobs_of(after)) == 1 and all("." in pod["metadata"]["annotations"][ID] for pod in after)
+    eventually(lambda: not shown(cluster, jobs_of(before), "%T"))
+    (old,) = jobs_of(before)
+    assert cluster.lab.out("squeue", "--states=all", "--noheader", "--format=%T", f"--jobs={old}") != "TIMEOUT"
+
+
+@pytest.mark.slow
+def test_a_mostly_empty_pool_gives_way_to_a_smaller_one_and_a_busy_one_names_the_pod(make: Factory) -> None:
+    cluster = make.cluster({"pools.idle": 10})
+    cluster.apply(workload("large", 1, "900m"), workload("spins", 1, "200m", script="while :; do :; done"))
+    pools = jobs_of(running(cluster, 2))
+    cluster.kubectl("delete", "deployment", "large")
+    eventually(lambda: len(cluster.pods()) == 1)
+    eventually(lambda: shown(cluster, pools | jobs_of(cluster.pods()), "%C") == ["1"], 200)
+    (name,) = (pod["metadata"]["name"] for pod in cluster.pods())
+    eventually(lambda: any(event["reason"] == "PoolBusy" for event in cluster.events(name)), 200)
+    eventually(lambda: f"{name} uses" in cluster.hpk("status").stdout)
+
+
+@pytest.mark.slow
+def test_pods_use_the_room_of_a_large_control_job_and_follow_it_at_a_hand_over(make: Factory) -> None:
+    cluster = make.cluster({}, "--as-job", "--cpus-per-task=3", "--mem=6G")
+
+    def control_jobs() -> set[str]:
+        mine = f"hpk-control-{cluster.lab.outside(cluster.state / 'id').read_text().strip()}"
+        return {job for job, name, state, _ in cluster.lab.jobs() if name == mine and state == "RUNNING"}
+
+    cluster.apply(workload("web", 2, script="trap exit TERM; sleep 3600 & wait"))
+    first = jobs_of(running(cluster, 2))
+    assert first == control_jobs()
+    cluster.down("--keep-running")
+    assert first == control_jobs()
+    cluster.up({}, "--as-job", "--cpus-per-task=3", "--mem=6G")
+    second = jobs_of(moved(cluster, 2, first))
+    eventually(lambda: control_jobs() == second)
+    cluster.down()
+    eventually(lambda: not control_jobs())

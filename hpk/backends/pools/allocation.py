@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from hpk.backends.ledger import Ledger
 from hpk.backends.line import Lane, StepKind, WaitingLine
+from hpk.backends.pools.files import job_key
 from hpk.backends.pools.pool import Pool, why_full
 from hpk.base.tasks import now
 from hpk.base.units import format_size
@@ -25,7 +26,7 @@ class EnclosingJob:
     def __init__(self, job_id: str, slurm: Slurm, ledger: Ledger, line: WaitingLine) -> None:
         self.site: Site = this_machine()
         self._job_id, self._slurm, self._ledger, self._line = job_id, slurm, ledger, line
-        self._pool = Pool(f"job.{job_id}", f"job {job_id}", Job("running"))
+        self._pool = Pool(job_key(job_id), f"job {job_id}", Job("running"))
         self.pools = {self._pool.key: self._pool}
 
     async def start(self) -> None:

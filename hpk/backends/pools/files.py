@@ -52,6 +52,16 @@ def pool_folders(cluster: ClusterFolder) -> list[PoolFolder]:
         return []
 
 
+def job_key(job_id: str) -> str:
+    """For a job that serves as a pool, though hpk has not submitted it as one."""
+    return f"job.{job_id}"
+
+
+def hosting_jobs(cluster: ClusterFolder) -> list[str]:
+    """The ids of those jobs, once they have had a pod."""
+    return [path.name.partition(".")[2] for path in cluster.pools.glob(job_key("*"))]
+
+
 def new_pool_folder(cluster: ClusterFolder, name: str) -> PoolFolder:
     return PoolFolder(cluster, f"pool.{name}.{os.urandom(4).hex()}")
 

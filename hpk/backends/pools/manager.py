@@ -25,7 +25,7 @@ from hpk.base.records import BadRecordError
 from hpk.base.tasks import Alarm, now
 from hpk.base.threads import in_thread
 from hpk.config.settings import Settings
-from hpk.core.request import sizes
+from hpk.core.request import packing, sizes
 from hpk.core.request.gangs import Seating
 from hpk.core.request.job import JobRequest, plain_request, pool_request
 from hpk.model.cause import Cause
@@ -57,8 +57,6 @@ class ManagedPool(Pool):
     def place(self, need: Need, booked: Iterable[Booking]) -> tuple[Booking, ...]:
         if self.spec.seating and self.allocation:
             return free_seat(need, self._seats, booked)
-        if self.spec.group and need.packed:
-            need = replace(need, millicores=need.packed[0], memory=need.packed[1])
         return super().place(need, booked)
 
     @functools.cached_property
@@ -196,7 +194,8 @@ class PoolManager:
 
     def used(self, pool: Pool) -> None:
         pool.active_at = now()
-        self._feed(self.pools[pool.key])
+        if isinstance(pool, ManagedPool):
+            self._feed(pool)
 
     def divert(self, lane: Lane[StepKind]) -> bool:
         if owner := self._owner(lane.kind.group):
@@ -293,6 +292,7 @@ class PoolManager:
         pool = ManagedPool(
             folder.uid, spec.name, entry.record.job, held, active_at=now(), folder=folder, spec=spec, entry=entry
         )
+        pool.is_packed = spec.group.partition(".")[0] == packing.OWNER
         self.pools[pool.key] = pool
         self.job_changed(entry)
         self._publish(pool)

@@ -14,8 +14,10 @@ from dataclasses import dataclass
 
 from hpk.backends.ledger import Ledger
 from hpk.backends.line import Lane, StepKind, WaitingLine
+from hpk.backends.pools.control_jobs import ControlJobs
 from hpk.backends.pools.manager import ManagedPool, PoolManager
 from hpk.backends.pools.pool import Pool, why_full
+from hpk.backends.pools.shrinker import Shrinker
 from hpk.base.tasks import now
 from hpk.config.settings import Settings
 from hpk.core.request.packing import OWNER
@@ -45,9 +47,16 @@ class Packer:
     """A `PoolOwner`."""
 
     def __init__(
-        self, settings: Settings, manager: PoolManager, ledger: Ledger, line: WaitingLine, site: Callable[[], Site]
+        self,
+        settings: Settings,
+        manager: PoolManager,
+        control: ControlJobs,
+        ledger: Ledger,
+        line: WaitingLine,
+        site: Callable[[], Site],
     ) -> None:
         self._settings, self._manager, self._ledger, self._line, self._site = settings, manager, ledger, line, site
+        self._control, self.shrinker = control, Shrinker(settings, ledger, site)
         self._demands: dict[StepKind, _Demand] = {}
         self._opened_for: dict[str, list[StepKind]] = {}  # by the key of a pool that is yet to start
         self._needed_at: dict[str, float] = {}  # the same
@@ -55,10 +64,11 @@ class Packer:
         self._off_until = math.inf if why_not_packed(settings) else -math.inf
 
     def candidates(self, kind: StepKind) -> list[Pool]:
-        """The user's pools are paid for anyway. Then the fullest come first, so that the others can empty and end."""
+        """First what is paid for anyway, and then the fullest, so that the others can empty and end."""
         pools = [pool for pool in self._manager.pools_of(kind.group) if self._suits(pool, kind)]
+        pools = [pool for pool in pools if not self.shrinker.is_emptying(pool)]
         pools.sort(key=lambda pool: -len(self._ledger.booked.get(pool.key, ())))
-        return [*self._manager.users_pools(kind), *pools]
+        return [*self._manager.users_pools(kind), *self._control.candidates(kind), *pools]
 
     def divert(self, lane: Lane[StepKind]) -> bool:
         self._manager.give_jobs(lane)
@@ -66,8 +76,8 @@ class Packer:
 
     def no_room(self, lane: Lane[StepKind], candidates: list[Pool]) -> None:
         kind, pools = lane.kind, self._manager.pools_of(lane.kind.group)
-        own = [pool for pool in candidates if pool.key in {each.key for each in pools}]
-        since = self._manager.wait_for_users_pools(lane, [pool for pool in candidates if pool not in own])
+        own = [pool for pool in candidates if pool.is_packed]
+        since = self._manager.wait_for_users_pools(lane, [pool for pool in candidates if not pool.is_packed])
         self._review(pools)
         if now() < max(self._off_until, self._unpacked.get(kind, -math.inf)):
             self._manager.give_jobs(lane, since)
@@ -82,8 +92,9 @@ class Packer:
         self._demands.pop(kind, None)
 
     def tend(self) -> None:
-        pools = [pool for pool in self._manager.pools.values() if pool.spec.group.startswith(f"{OWNER}.")]
+        pools = [pool for pool in self._manager.pools.values() if pool.is_packed]
         self._review(pools)
+        self.shrinker.tend(pools)
         self._demands = {kind: each for kind, each in self._demands.items() if self._line.steps.get(kind) is each.lane}
         self._unpacked = {kind: until for kind, until in self._unpacked.items() if until > now()}
         self._needed_at = {pool.key: self._needed_at.get(pool.key, now()) for pool in pools if _is_queued(pool)}
@@ -105,7 +116,7 @@ class Packer:
         """A pod that continues need not finish in the pool, but it should not have to move on at once."""
         if not (held.ends_at and held.time_limit):
             return True
-        lead = 600
+        lead = self._settings.pods.successor_lead
         gains = not kind.after or held.ends_at >= kind.after.ends_at + min(lead, held.time_limit / 4)
         return gains and held.ends_at >= time.time() + min(lead, held.time_limit / 2)
 
@@ -123,8 +134,8 @@ class Packer:
                         self._unpacked[kind] = now() + _RETRY
 
     def _still_to_follow(self, plan: PlannedPool, pools: list[ManagedPool]) -> Size:
-        """What is booked in a pool that one of the plan's pods is leaving. Its other pods will ask soon."""
-        left = {request.after.job_id for request, _ in plan.pods if request.after}
+        """What is booked in a pool that one of the plan's pods leaves for its time limit. The others will ask soon."""
+        left = {request.after.job_id for request, _ in plan.pods if request.after and request.after.ends_at}
         return max(
             (self._booked(pool) for pool in pools if pool.job.id in left), key=lambda size: size.memory, default=Size()
         )

@@ -25,6 +25,7 @@ class Pool:
     trouble: str = ""
     refusals: int = 0  # how many times in a row the site's own rules have refused its steps
     active_at: float = -math.inf  # when a step last started or ended in it, or it became ready or ended
+    is_packed: bool = False
 
     @property
     def over(self) -> bool:
@@ -47,10 +48,13 @@ class Pool:
         """Whether it would have room if it were empty."""
         return bool(self.place(need, ()))
 
+    def booking_for(self, need: Need) -> Need:
+        return need.as_packed() if self.is_packed else need
+
     def place(self, need: Need, booked: Iterable[Booking]) -> tuple[Booking, ...]:
         """What to book beside the others, or nothing if there is no room."""
         nodes = self.allocation.nodes if self.allocation else ()
-        return place(need, left_of(nodes, booked), nodes)
+        return place(self.booking_for(need), left_of(nodes, booked), nodes)
 
 
 class PoolSource(Protocol):

@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 from hpk.backends.ledger import Entry, Ledger
-from hpk.core.request.job import JobRequest
 from hpk.core.request.resize import DEFERRED, INFEASIBLE, too_large
 from hpk.slurm.allocation import Allocation, Need, left_of
 
 
-def rebook(ledger: Ledger, entry: Entry, request: JobRequest, allocation: Allocation) -> None:
+def rebook(ledger: Ledger, entry: Entry, need: Need, allocation: Allocation) -> None:
     """Raises RefusedError: Infeasible if the pool's part of the node is too small, and Deferred if it is too full."""
-    need, (booking,) = Need.of(request), entry.record.bookings
+    (booking,) = entry.record.bookings
     others = (
         each
         for step in ledger.booked.get(entry.record.pool, {}).values()

@@ -11,6 +11,7 @@ from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.config.settings import Settings
 from hpk.core.request import sizes
+from hpk.core.request.affinity import required_terms
 from hpk.core.request.annotations import Annotations, read_annotations
 from hpk.core.request.time_limits import most_jobs
 from hpk.model.flags import Flags, merge_flags
@@ -29,6 +30,7 @@ _FOR_ONE_JOB = frozenset(
 class Packing:
     millicores: int  # what the pod books. Its memory is that of a job of its own.
     whole_nodes: bool
+    has_affinity: bool  # to other pods, so that it cannot be counted on to fit wherever there is room
 
 
 def packing_for(
@@ -38,6 +40,7 @@ def packing_for(
     if settings.pools.pack == "off" or not _can_share(given, flags):
         return None
     endless = most_jobs(pod, "") > 1  # Its controller would replace it.
+    has_affinity = any(required_terms(pod, kind) for kind in ("podAffinity", "podAntiAffinity"))
     share, partitions = sizes.share_of(flags, 1, 1), site.chosen(flags.get("partition"))
     if flags.get("exclusive", "") is None or (partitions and all(each.whole_nodes for each in partitions)):
         booked = millicores or (SMALL_MILLICORES if endless else 1000 * share.cpus)
@@ -45,13 +48,13 @@ def packing_for(
         has_unseen_gpus = share.gpus and settings.slurm.gpu_form == "none"
         if booked >= 1000 * largest or has_unseen_gpus or _takes_ports_of_the_node(pod["spec"], settings):
             return None
-        return Packing(booked, whole_nodes=True)
+        return Packing(booked, whole_nodes=True, has_affinity=has_affinity)
     if not endless or millicores >= 1000 or share.gpus:
         return None
     own = read_annotations(pod["metadata"].get("annotations") or {}, {})
     if own.flags or own.values.get("flavor"):
         return None
-    return Packing(millicores or SMALL_MILLICORES, whole_nodes=False)
+    return Packing(millicores or SMALL_MILLICORES, whole_nodes=False, has_affinity=has_affinity)
 
 
 def group_of(flags: Flags, packing: Packing) -> str:

@@ -8,6 +8,7 @@ from aiohttp.http import HttpProcessingError
 
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.server.auth import AccessControl
+from hpk.kubelet.server.busy import watch_packed_pools
 from hpk.kubelet.server.forward import PortForward
 from hpk.kubelet.server.logs import Logs
 from hpk.kubelet.server.metrics_api import MetricsApi, keep_registered
@@ -50,6 +51,7 @@ def _application(deps: Dependencies, access: AccessControl) -> web.Application:
     app = web.Application(middlewares=[access.check])
     app.add_routes([web.get("/healthz", healthz), web.get("/pods", pods)])
     meter = UsageMeter(deps)
+    deps.spawn(watch_packed_pools(deps, meter))
     for part in Logs(deps), RemoteCommands(deps), PortForward(deps), Summary(deps, meter), Prometheus(deps, meter):
         app.add_routes(part.routes())
     app.add_routes(MetricsApi(deps, meter).routes())

@@ -14,6 +14,7 @@ from hpk.core.request import sizes
 from hpk.core.request.affinity import Hosts
 from hpk.core.request.job import NodeFacts, Predecessor, job_request
 from hpk.core.request.pool_sizes import MOST_CPUS, deal, queued_pool, sized_flags
+from hpk.kubelet.server.busy import BusyPools, Load, advice
 from hpk.slurm.commands import Result
 from hpk.slurm.site import read_site
 from tests.unit.backends.bench import Bench, simulated, start_pool
@@ -24,6 +25,7 @@ NODES = "main*|4:00:00|32|16000|gpu:test:2|n[1-2]\n"
 EXCLUSIVE = "PartitionName=main OverSubscribe=EXCLUSIVE"
 SHARED, WHOLE = read_site(NODES), read_site(NODES, EXCLUSIVE)
 FLAGS, POOL = "slurm-job.hpk.io/flags", "slurm-job.hpk.io/pool"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def request(cpu="50m", owner="ReplicaSet", site=SHARED, own=None, namespace=None, settings=None, hosts=None, **spec):
@@ -306,3 +308,41 @@ async def test_successors_share_a_new_pool_though_another_ends_a_little_later(be
     uids += bench.add(9, following)
     await bench.wait(3)
     assert len(bench.pools()) == 3 and all(bench.job_of(uid) is bench.pools()[2] for uid in uids)
+
+
+@pytest.mark.parametrize(
+    ("fields", "left", "moved"),
+    [
+        ({}, ["p0", "p20"], ["p0"]),  # It fits the other pool.
+        ({}, ["p0"], ["p0"]),  # It fits a smaller one.
+        ({}, ["p20"], []),
+        ({}, [f"p{number}" for number in range(1, 21)], ["p20"]),
+        ({}, [f"p{number}" for number in range(21)], []),
+        ({"own": {"slurm-job.hpk.io/continue": "false"}}, ["p0"], []),
+        ({"affinity": {"podAffinity": {REQUIRED: [{"topologyKey": "kubernetes.io/hostname"}]}}}, ["p0"], []),
+    ],
+)
+@simulated
+async def test_the_pods_of_a_pool_that_stays_mostly_empty_are_asked_to_move(bench, sruns, fields, left, moved):
+    await bench.start(pools={"idle": 100})
+    for count in (20, 1):
+        bench.add(count, request("100m", limits={"memory": "64Mi"}, **fields))
+        await bench.let_pools_start()
+    for uid, srun in list(sruns.items()):
+        bench.folder.pod(uid).lock.write_text(f"{bench.job_of(uid).id}.{uid[1:]}")
+        srun.exit(0) if uid not in left else None
+    await bench.wait(90)
+    assert not any(bench.job(uid).move for uid in left)
+    await bench.wait(40)
+    assert [uid for uid in left if bench.job(uid).move] == moved
+
+
+def test_a_pool_that_stays_busy_is_put_down_to_the_pod_furthest_beyond_its_request():
+    def loads(*pairs):
+        return [Load(pod(metadata={"name": f"p{n}"}), *pair, "pack1", 1) for n, pair in enumerate(pairs)]
+
+    pools, busy = BusyPools(), loads((0.5, 0.6), (0.4, 0.01))
+    assert [pools.culprits(each) for each in (busy, busy, loads((0.3, 0.01)), busy, busy)] == 5 * [[]]
+    (culprit,) = pools.culprits(busy)
+    assert "Pod ns/p1 uses 0.4 of its 1, and is booked 10m" in advice(culprit)
+    assert not pools.culprits(loads((0.5, 0.5), (0.45, 0.5)))  # Each uses what it has asked for.
