@@ -12,6 +12,7 @@ from pathlib import Path
 import jinja2
 
 from hpk.backends.record import JobRecord, store_job
+from hpk.base import subids
 from hpk.base.errors import HpkError
 from hpk.base.python import PACKAGE, python_command
 from hpk.config.cluster import ClusterInfo
@@ -90,10 +91,12 @@ def write_forker(folder: PoolFolder, info: ClusterInfo) -> Path:
 
 def render(folder: PodFolder, info: ClusterInfo, request: JobRequest, *, step: bool, bundle: Path | None = None) -> str:
     """`step` is for a pod in a pool or an allocation. Raises HpkError if the site's template is faulty."""
-    settings, cni = info.settings.runtime, _cni_network(folder) if info.settings.network.cni else ""
+    settings, plan = info.settings.runtime, read_record(folder.plan, Plan)
+    cni = plan.network.cni if plan and plan.network.mode == "cni" and info.settings.network.cni else ""
     values = _values(info, cni, step=step, bundle=bundle) | {
         "pod_folder": folder.root,
         "job": request,
+        "many_users": subids.command(bundle) if plan and plan.many_users else [],
         "launcher": python_command("hpk.agent.runtime.mpi.launcher", bundle) if is_parallel(request) else [],
     }
     try:
@@ -124,17 +127,13 @@ def _values(info: ClusterInfo, cni: str, *, step: bool, bundle: Path | None) -> 
         "parent": parent,
         "apptainer": site_apptainer or tools.program("apptainer"),
         "cni": cni,
+        "many_users": [],
         "site_apptainer": site_apptainer,
         "apptainer_environment": environment,
         "library_path": _python_library_path(),
         "mpi": info.settings.slurm.mpi,
         "agent": python_command("hpk.agent.main", bundle),
     }
-
-
-def _cni_network(folder: PodFolder) -> str:
-    plan = read_record(folder.plan, Plan)
-    return plan.network.cni if plan and plan.network.mode == "cni" else ""
 
 
 def _template(path: Path | None) -> jinja2.Template:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hpk.base import subids
 from hpk.base.filesystems import SHARED_FILESYSTEMS, filesystem_type
 from hpk.base.frozen import frozen
 from hpk.podnet.fastpath.start import is_default
@@ -82,6 +83,7 @@ class ProbeResult:
     site_apptainer: bool
     scratch: Scratch  # the one in use
     writable: tuple[Scratch, ...]  # the usual places for it that can be written
+    many_users: str = ""
 
 
 def _run(argv: Sequence[str | Path], cwd: Path | None = None) -> tuple[bool, str]:
@@ -166,6 +168,7 @@ def main() -> int:
         site_apptainer=os.environ["HPK_APPTAINER"] != str(tools.program("apptainer")),
         scratch=_scratch(str(scratch.parent), scratch),
         writable=tuple(_writable()),
+        many_users=_obstacle([*subids.command(), "true"]).rpartition(f"{system.nodename}: ")[2],
     )
     write_record(folder / RESULT_FILE, result)
     return 0

@@ -32,6 +32,7 @@ site-apptainer     compute nodes have a setuid Apptainer on PATH
 noexec-tmp         /tmp is noexec
 no-xattrs          /tmp is in memory, and has no user xattrs
 setgid-scratch     TMPDIR is a setgid folder of a project
+subuid             alice has 65536 subordinate uids and gids, as for Podman
 udp-resolver       the resolver answers on UDP only, and knows files.site.example
 '
 
@@ -105,6 +106,10 @@ rules_boot() { # NODE
         { cat /etc/group; echo "project:x:4321:$(IFS=,; echo "${users[*]}")"; } >/run/group
         mount --bind /run/group /etc/group
         install -d -g 4321 -m 2770 /run/scratch
+    fi
+    if has subuid; then
+        echo alice:100000:65536 >/run/subids
+        for file in /etc/sub{u,g}id; do mount --bind /run/subids "$file"; done
     fi
     if [[ $1 == login ]] && has udp-resolver; then python3 "/opt/hpk/checkout/lab/rules/resolver.py" "$(address login)" & fi
     [[ $1 == n* ]] || return 0

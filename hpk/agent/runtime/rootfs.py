@@ -12,6 +12,7 @@ from hpk.agent.runtime.node.paths import make_folder
 from hpk.agent.runtime.processes import Children, HelperError
 from hpk.base.machine import architecture_name
 from hpk.base.threads import in_thread
+from hpk.base.user_namespaces import Pair, has_many
 from hpk.model.plan import Container, Image
 from hpk.model.report import IMAGE_MISSING
 from hpk.model.variables import job_variables
@@ -63,28 +64,32 @@ class Roots:
         self._images: dict[str, Path] = {}
         self._opening = asyncio.Lock()
 
-    async def make(self, container: Container, name: str) -> Root:
+    async def make(self, container: Container, name: str, owner: Pair | None = None) -> Root:
+        """In a pod with many users, `owner` is given every file."""
         image = runnable_image(container, self._images)
         root = Root(self._scratch / "roots" / name)
         try:
-            lower = await self._open(image)
+            lower = await self._open(image, owner)
             for folder in (root.path, root.changes, root.folder / "work"):
                 make_folder(folder, self._scratch, 0o755)
             root.changes.chmod(0o755)
+            if owner:
+                os.chown(root.changes, *owner)
             await self._overlay(image, lower, root)
         except (OSError, HelperError) as error:
             await root.remove()
             raise NotReadyError("CreateContainerError", f"cannot mount the image {image.path}: {error}") from error
         return root
 
-    async def _open(self, image: Image) -> Path:
+    async def _open(self, image: Image, owner: Pair | None) -> Path:
+        key = f"{image.path} {owner}" if owner else image.path
         async with self._opening:
-            if image.path not in self._images:
+            if key not in self._images:
                 folder = self._scratch / "images" / str(len(self._images))
                 make_folder(folder, self._scratch, 0o755)
-                await mount_image(image, folder, self._tools, self._children)
-                self._images[image.path] = folder
-        return self._images[image.path]
+                await mount_image(image, folder, self._tools, self._children, owner)
+                self._images[key] = folder
+        return self._images[key]
 
     async def _overlay(self, image: Image, lower: Path, root: Root) -> None:
         # The paths go through a descriptor, since the scratch folder's name may hold a comma or a colon.
@@ -97,7 +102,7 @@ class Roots:
             linux.mount("overlay", root.path, "overlay", 0, f"{layers},userxattr,volatile")
         except OSError:
             try:
-                options = f"{layers},allow_other,squash_to_root"
+                options = f"{layers},allow_other," + ("suid" if has_many() else "squash_to_root")
                 await self._children.run([self._tools.program("fuse-overlayfs"), "-o", options, root.path])
             except HelperError:
                 await unpack(image, root.path, self._tools, self._children)
@@ -110,9 +115,8 @@ class Roots:
             os.close(scratch)
 
 
-def fuse_options(image: Image) -> str:
-    # Only one user is mapped, and a file of any other could not be copied up.
-    return f"offset={image.offset},allow_other,uid=0,gid=0"
+def fuse_options(image: Image, owner: Pair | None = None) -> str:
+    return f"offset={image.offset},allow_other" + (",uid={},gid={}".format(*owner) if owner else "")
 
 
 def mount_name(image: Image) -> str:
@@ -122,14 +126,14 @@ def mount_name(image: Image) -> str:
     return f"{found.st_dev}-{found.st_ino}-{found.st_mtime_ns}-{image.offset}"
 
 
-async def mount_image(image: Image, folder: Path, tools: Tools, children: Children) -> None:
-    if shared := job_variables().images:
+async def mount_image(image: Image, folder: Path, tools: Tools, children: Children, owner: Pair | None = None) -> None:
+    if (shared := job_variables().images) and not has_many():
         with contextlib.suppress(OSError):
             if os.path.ismount(mounted := Path(shared, mount_name(image))):
                 linux.mount(mounted, folder, flags=linux.MS_BIND)  # The forker's own mount point goes when it ends.
                 return
     try:
-        await children.run([tools.program("squashfuse_ll"), "-o", fuse_options(image), image.path, folder])
+        await children.run([tools.program("squashfuse_ll"), "-o", fuse_options(image, owner), image.path, folder])
     except HelperError:
         await unpack(image, folder, tools, children)
 

@@ -213,8 +213,8 @@ class Planner:
             return with_gpus(plan, main_container(pod), gpus) if gpus else plan
 
         try:
-            sources = await self._sources(pod, gathered, previous, request, network)
-            sources = replace(sources, many_users=many_users, home=str(self._home))
+            sources = await self._sources(pod, gathered, previous, request, network, many_users=many_users)
+            sources = replace(sources, home=str(self._home))
             plan = make_plan()
             if not submitted:
                 await check_host_paths(plan.volumes, (self._home, self._deps.folder.root.parent, info.volumes))
@@ -326,7 +326,14 @@ class Planner:
             raise
 
     async def _sources(
-        self, pod: Json, gathered: _Gathered, previous: Plan | None, request: JobRequest, network: NetworkPlan
+        self,
+        pod: Json,
+        gathered: _Gathered,
+        previous: Plan | None,
+        request: JobRequest,
+        network: NetworkPlan,
+        *,
+        many_users: bool,
     ) -> Sources:
         namespace = pod["metadata"]["namespace"]
         objects = await self._objects.fetch(pod["metadata"]["uid"], namespace, references(pod))
@@ -338,7 +345,7 @@ class Planner:
             self._deps.events.emit(pod, "FailedToRetrieveImagePullSecret", message, warning=True)
         gathered.missing_secrets = missing
         pull_secrets: Sequence[Json] = [objects["secrets", name] for name in names if ("secrets", name) in objects]
-        images = await gathered.pulls.images(pod, pull_secrets, previous)
+        images = await gathered.pulls.images(pod, pull_secrets, previous, owners=many_users)
         await self._read_claims(pod, gathered.claims)
         return Sources(
             objects=objects,
@@ -349,6 +356,7 @@ class Planner:
             api_address=self._network.api_address(network),
             allocation=request.default_limits(),
             extra_env=self._deps.info.settings.pods.env,
+            many_users=many_users,
         )
 
     async def _read_claims(self, pod: Json, claims: dict[str, tuple[Json, Json | None]]) -> None:

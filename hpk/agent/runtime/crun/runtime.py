@@ -88,7 +88,7 @@ class CrunRuntime:
 
     async def start(self, container: Container, attempt: int, target: RunningContainer | None) -> RunningContainer:
         name = f"{container.name}.{next(self._starts)}"
-        root = await self._roots.make(container, name)
+        root = await self._make_root(container, name)
         bundle = Bundle(self._memory / "bundles" / name, root, self._crun.state / name)
         try:
             parts = await self._start(container, bundle, await self._processes_to_join(target))
@@ -102,6 +102,18 @@ class CrunRuntime:
 
     async def close(self) -> None:
         """Every process and mount ends with the agent, and the batch script clears the scratch folder."""
+
+    async def _make_root(self, container: Container, name: str) -> Root:
+        """An image that was stored without its owners belongs to the container's user, as in a pod with one."""
+        assert container.image
+        root = await self._roots.make(container, name)
+        if not self._users.many or container.image.owners:
+            return root
+        try:
+            user = find_user(root.path, container.security, container.image.user)
+        finally:
+            await root.remove()
+        return await self._roots.make(container, name, (user.uid, user.gid))
 
     async def _processes_to_join(self, target: RunningContainer | None) -> str:
         if self._plan.share_processes:
