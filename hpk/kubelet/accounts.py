@@ -77,6 +77,10 @@ class Accounts:
             self._enter(replace(self._running.pop(uid).stay, over=True))
             running = None
         if running and not over:
+            # Until a poll has seen the job run, what it holds is a guess from the pod's requests.
+            holding = self._deps.backend.holding(known.folder.uid)
+            if holding and (holding.cpus, holding.gpus) != (running.stay.cpus, running.stay.gpus):
+                self._enter_again(running)
             return
         if stay := self._stay(known, running, over=over):
             self._enter(stay)
@@ -146,8 +150,11 @@ class Accounts:
         """A young pod is entered at each sample, since its figures change most."""
         old = running.stay
         if time.time() - old.until >= min(old.until - old.started, SEEN_EVERY - SAMPLE_EVERY / 2):
-            running.stay = self._stay(running.known, running, over=False) or old
-            self._enter(running.stay)
+            self._enter_again(running)
+
+    def _enter_again(self, running: _Running) -> None:
+        running.stay = self._stay(running.known, running, over=False) or running.stay
+        self._enter(running.stay)
 
 
 def workload_of(pod: Json) -> str:
