@@ -78,7 +78,7 @@ class Accounts:
             running = None
         if running and not over:
             # Until a poll has seen the job run, what it holds is a guess from the pod's requests.
-            holding = self._deps.backend.holding(known.folder.uid)
+            holding = self._deps.backend.holding(known.key)
             if holding and (holding.cpus, holding.gpus) != (running.stay.cpus, running.stay.gpus):
                 self._enter_again(running)
             return

@@ -22,6 +22,7 @@ from hpk.config.cluster import ClusterInfo
 from hpk.images.store import ImageStore
 from hpk.kube.api import Api, path_of
 from hpk.kube.informer import Informer
+from hpk.kubelet.accounts import Accounts
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.events import Events
 from hpk.kubelet.inputs.planner import Planner
@@ -110,11 +111,13 @@ async def _run(folder: ClusterFolder, work: Callable[[_Kubelet], Awaitable[None]
                 images, network = ImageStore(info.images, info.tools, info.settings), ClusterNetwork(deps)
                 planner = Planner(deps, images, network)
                 workers = Workers(deps, planner)
+                accounts = Accounts(deps)
                 await workers.adopt()
-                for service in (backend.run(), events.run(), pods.run()):
+                for service in (backend.run(), events.run(), pods.run(), accounts.run()):
                     deps.spawn(service)
                 with contextlib.closing(workers):
                     await work(_Kubelet(deps, images, network, planner, workers))
+                await accounts.flush()
                 raise _StoppedError
         except* _StoppedError:
             pass
