@@ -28,7 +28,7 @@ KILLED = 128 + signal.SIGKILL
 APPTAINER_PEAK = 128 << 20  # more than Apptainer itself adds to the peak of a container that it starts
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 2.0
-_REFRESH_PAUSE, _LONGEST_REFRESH_PAUSE = 1.0, 10.0  # between the figures that containers are shown
+_REFRESH_PAUSE = 1.0  # between the figures that containers are shown
 _CPU_BUDGET = 0.001  # the part of one core that sampling may use
 _EXACT_CPU_BUDGET = 0.01  # the same for exact counts
 _SHARED_MEMORY = ("/dev/zero", "/memfd:", "/SYSV", "[anon_shmem:")  # the kernel's names for what no folder holds
@@ -72,8 +72,10 @@ class Meter:
 
     def activity(self) -> tuple[float, int]:
         """Return the CPU seconds, and the bytes written to any file."""
-        pids = self._list_pids()
-        return self._cpu(pids), sum(map(procfs.written, pids))
+        return self._cpu(self._pids), sum(map(procfs.written, self._pids))
+
+    def relist(self) -> None:
+        self._pids = self._list_pids()
 
     def set_limit(self, limit: int | None) -> None:
         self.limit, self._last_bound = limit, 0
@@ -91,9 +93,9 @@ class Meter:
         """Whether its files in memory are over the limit by themselves."""
         return bool(self.limit and self._in_files() > self.limit)
 
-    def is_over(self, *, new_processes: bool) -> bool:
+    def is_over(self, *, new_processes: bool = False) -> bool:
         if new_processes or not self._pids:
-            self._pids = self._list_pids()
+            self.relist()
         if not (limit := self.limit):
             return False
         bound = self._in_files()
@@ -226,9 +228,12 @@ class Watchdog:
             # A new process may join its container a moment after its birth, so list the processes once more.
             relist, settled = newest != previous or not settled, newest == previous
             refreshing = time.monotonic() >= refresh_at
+            if relist:
+                for meter, _ in watched:
+                    meter.relist()
             self._before(refreshing)
             for meter, on_over in watched:
-                if meter.is_over(new_processes=relist):
+                if meter.is_over():
                     self.forget(meter)
                     on_over()
             cost = time.thread_time() - began
@@ -237,9 +242,7 @@ class Watchdog:
                 for meter, _ in watched:
                     meter.refresh()
                 cost = time.thread_time() - began - cost
-                refresh_at = time.monotonic() + min(
-                    max(cost / _EXACT_CPU_BUDGET, _REFRESH_PAUSE), _LONGEST_REFRESH_PAUSE
-                )
+                refresh_at = time.monotonic() + max(cost / _EXACT_CPU_BUDGET, _REFRESH_PAUSE)
             if not any(meter.limit for meter, _ in watched):
                 pause = max(pause, _REFRESH_PAUSE)
 

@@ -17,7 +17,7 @@ _Activity = tuple[float, int]  # CPU seconds, and bytes written
 
 class MemoryFolder:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._is_mount = path, os.path.ismount(path)
         self._size = 0
         self._charges: dict[Meter, int] = {}  # of the running containers that mount it
         self._activity: dict[Meter, _Activity] = {}  # when it was last noted
@@ -39,21 +39,22 @@ class MemoryFolder:
         with self._lock:
             if not self._charges:
                 return
-            activity = {meter: meter.activity() for meter in self._charges} if self.is_shared and note_activity else {}
-            size = _bytes_in(self._path)
+            disk = measure(self._path, whole=self._is_mount)
+            size = disk.used if disk else 0
             growth, self._size = size - self._size, size
             if growth > 0 and self.is_shared:
-                activity = {meter: meter.activity() for meter in self._charges}
-                self._charge(writer_of(growth, self._activity, activity), growth)
+                self._charge(writer_of(growth, self._activity, self._read_activity()), growth)
             elif growth:  # Nobody knows whose files were removed, so each container gets the benefit of the doubt.
                 self._charge(self._charges, growth)
-            if not growth:
-                self._activity |= activity
+            elif self.is_shared and note_activity:
+                self._activity = self._read_activity()
+
+    def _read_activity(self) -> dict[Meter, _Activity]:
+        return {meter: meter.activity() for meter in self._charges}
 
     def _charge(self, meters: Collection[Meter], change: int) -> None:
         for meter in list(meters):
-            charge = max(self._charges[meter] + change, 0)
-            meter.files[self._path] = self._charges[meter] = charge
+            meter.files[self._path] = self._charges[meter] = max(self._charges[meter] + change, 0)
 
 
 def writer_of(growth: int, before: Mapping[Meter, _Activity], after: Mapping[Meter, _Activity]) -> list[Meter]:
@@ -64,8 +65,3 @@ def writer_of(growth: int, before: Mapping[Meter, _Activity], after: Mapping[Met
 
 def _wrote(meter: Meter, before: Mapping[Meter, _Activity], after: Mapping[Meter, _Activity]) -> int:
     return after[meter][1] - before[meter][1]
-
-
-def _bytes_in(folder: Path) -> int:
-    disk = measure(folder, whole=os.path.ismount(folder))
-    return disk.used if disk else 0
