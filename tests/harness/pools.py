@@ -2,7 +2,7 @@
 
 from tests.harness.cluster import Cluster
 
-GROUPS = "core/", "lifecycle/", "network/", "streams/", "volumes/"
+GROUPS = "core/", "lifecycle/", "network/", "resources/", "streams/", "volumes/"
 # The parity cases that depend on how a pod is started and stopped. The rest is the same code as in a job of its own.
 QUICK_STEPS = (
     "core/awkward-",
@@ -12,6 +12,7 @@ QUICK_STEPS = (
     "lifecycle/active-deadline",
     "lifecycle/oom-killed",
     "network/api-access",
+    "resources/resize-cpu",
     "streams/port-forward",
     "volumes/host-path",
 )
@@ -23,6 +24,7 @@ QUICK_FORKED = (
     "lifecycle/run-as-user",
     "network/cluster-ip",
     "network/same-port",
+    "resources/cgroup-shows-",
     "streams/exec-context",
     "volumes/live-update",
 )
