@@ -10,13 +10,13 @@ from hpk.backends.ledger import Entry, Ledger
 from hpk.base.frozen import frozen
 from hpk.base.tasks import now
 from hpk.core.request.job import JobRequest, Predecessor
-from hpk.model.cause import Cause
+from hpk.model.cause import BRISK_WAIT, Cause
 from hpk.model.job import Job
 from hpk.slurm.allocation import Need
 
 K = TypeVar("K")
 # A lane is brisk while its pods get room this often, and none has waited this long.
-_BRISK_PACE, _BRISK_WAIT = 1.0, 20.0
+_BRISK_PACE, _LONGEST_BRISK = 1.0, 20.0
 
 
 @frozen
@@ -96,17 +96,17 @@ class WaitingLine:
 
         Otherwise a queue at its limit would rewrite the status of thousands of pods for each job that ends.
         """
-        if lane.cause != cause and not (cause.reason == "PoolFull" and _is_brisk(lane)):
+        if lane.cause != cause and not (cause.reason == BRISK_WAIT.reason and _is_brisk(lane)):
             lane.cause = cause
             for entry in list(lane.waiting()):
                 self._hold(entry, cause)
 
     def note_room(self, lane: Lane[StepKind]) -> None:
         """A pod of the lane has got room. Those that will soon follow are spared a status that says they wait."""
-        if _is_brisk(lane) or (lane.cause and lane.cause.reason == "PoolFull"):
+        if lane.cause and lane.cause.reason == BRISK_WAIT.reason:
             lane.moved_at = now()
             if _is_brisk(lane):
-                lane.cause = None
+                lane.cause = BRISK_WAIT
 
     def _lanes(self, kind: JobKind | StepKind) -> dict[Any, Lane[Any]]:
         return self.jobs if isinstance(kind, JobKind) else self.steps
@@ -117,7 +117,7 @@ class WaitingLine:
 
 def _is_brisk(lane: Lane[Any]) -> bool:
     oldest = lane.first()
-    return now() < lane.moved_at + _BRISK_PACE and (not oldest or now() < oldest.waiting_since + _BRISK_WAIT)
+    return now() < lane.moved_at + _BRISK_PACE and (not oldest or now() < oldest.waiting_since + _LONGEST_BRISK)
 
 
 def _kind(entry: Entry) -> JobKind | StepKind | None:

@@ -6,10 +6,13 @@ those that run or queue.
 
 import asyncio
 import collections
+import contextlib
 import logging
 import time
 
+from hpk.backends.pacing import Bucket
 from hpk.base.records import Json
+from hpk.base.tasks import now
 from hpk.base.times import timestamp
 from hpk.controllers import events
 from hpk.controllers.placement import best_volume, claim_names, objection
@@ -21,6 +24,8 @@ from hpk.kube.informer import Informer, Key
 log = logging.getLogger(__name__)
 
 WORKERS = 8
+EVENT_GAP, EVENTS_AT_ONCE, EVENTS_QUEUED = 0.25, 30, 2000
+_NAMING = "namespace", "name", "uid"
 PROMISE_SECONDS = 30  # for a pod that was bound to show among the bound ones
 # Gangs do the work of Volcano and of the coscheduling plugin, so their pods are this scheduler's too.
 NAMES = ("default-scheduler", "volcano", "scheduler-plugins-scheduler")
@@ -44,6 +49,7 @@ class PodScheduler:
         self._promised: dict[Key, str] = {}  # by ReadWriteOncePod claim, the UID of a pod that is being bound
         self._tasks = asyncio.TaskGroup()
         self._queue: asyncio.Queue[Key] = asyncio.Queue()
+        self._scheduled: asyncio.Queue[tuple[Json, str]] = asyncio.Queue(EVENTS_QUEUED)
         self._queued: set[Key] = set()
         self._users: dict[Key, set[Key]] = collections.defaultdict(set)  # the unbound pods that name each claim
 
@@ -59,6 +65,7 @@ class PodScheduler:
                 tasks.create_task(informer.run())
             for informer in informers:
                 await informer.synced.wait()
+            tasks.create_task(self._announce())
             for _ in range(WORKERS):
                 tasks.create_task(self._work())
 
@@ -143,6 +150,16 @@ class PodScheduler:
             binding = {"metadata": {"name": name, "uid": pod["metadata"]["uid"]}, "target": {"name": target}}
             await self._api.request("POST", path_of("pods", namespace, name) + "/binding", binding)
             message = f"Successfully assigned {namespace}/{name} to {target}"
+            with contextlib.suppress(asyncio.QueueFull):
+                self._scheduled.put_nowait(({"metadata": {key: pod["metadata"][key] for key in _NAMING}}, message))
+
+    async def _announce(self) -> None:
+        """An Event costs the API server as much as a binding, so in a burst they trail the pods, as the kubelet's do."""
+        pace = Bucket(EVENT_GAP, EVENTS_AT_ONCE)
+        while True:
+            pod, message = await self._scheduled.get()
+            await asyncio.sleep(max(pace.ready_at - now(), 0))
+            pace.take(now())
             await events.emit(self._api, "Pod", pod, "Scheduled", message, warning=False)
 
     def _storage(self, pod: Json) -> tuple[list[Json], list[Json]]:

@@ -34,7 +34,7 @@ from hpk.core.terms import (
     schedule,
     stuck_cause,
 )
-from hpk.model.cause import Cause
+from hpk.model.cause import BRISK_WAIT, Cause
 from hpk.model.hostlist import expand_hosts
 from hpk.model.job import Job, Start
 from hpk.model.plan import ENDS_AT, Plan, Stop
@@ -43,7 +43,7 @@ from hpk.model.report import CONTINUING, DEADLINE, IMAGE_MISSING, RELEASED, SHUT
 # Seconds between readings of a pod's folder, which is the only source of news while the link is down.
 POLL_LINKED, POLL_UNLINKED, POLL_QUEUED, POLL_ENDED = 60, 2, 15, 1
 # A status that is about to be outdated is held back this long, which spares a short pod most of its writes.
-QUIET_STARTING, QUIET_RUNNING = 1, 0.3
+QUIET_BRISK, QUIET_STARTING, QUIET_RUNNING = 30, 1, 0.3
 POLL_TURN = 0.5
 DRAINED, LONGEST_DRAIN = 1, 15  # seconds for agents to hear that a pod has left its Services, and for it to leave them
 END_TOLERANCE = 15  # The agent and Slurm differ a little about the end of a job, which is not worth a write.
@@ -587,6 +587,8 @@ def _quiet_until(facts: PodFacts) -> float:
         return 0
     if facts.report:
         return 0 if facts.always_restarts else facts.since["reported"] + QUIET_RUNNING
+    if facts.job and facts.job.cause == BRISK_WAIT:
+        return facts.seen_at + QUIET_BRISK
     return facts.since["starting"] + QUIET_STARTING if _starting(facts) else 0
 
 

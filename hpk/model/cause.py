@@ -18,3 +18,7 @@ class RefusedError(HpkError):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.cause = Cause(reason, message)
+
+
+# The wait of a pod whose turn is so near that a status which says so would only delay the pods ahead of it.
+BRISK_WAIT = Cause("PoolFull", "waiting for room in a pool, whose pods are ending quickly")

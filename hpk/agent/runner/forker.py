@@ -35,6 +35,7 @@ _USUAL = (
     "hpk.podnet.fastpath.dispatch",
     "hpk.podnet.modes.host",
     "hpk.podnet.modes.overlay",
+    "hpk.traps.spawner",
     "encodings.idna",
 )
 _LONGEST_REQUEST = 1 << 16

@@ -33,6 +33,7 @@ from hpk.state.layout import ClusterFolder, PodFolder, PoolFolder
 
 log = logging.getLogger(__name__)
 _KILL_WAIT = 30.0
+_SHORT = 0.5
 _SLURM_PAUSE, _NODE_PAUSE = 20.0, 3.0  # how long a pool takes no pods after trouble that will pass
 
 
@@ -93,7 +94,7 @@ class Follower:
             self._census.polling.hurry(now())
         if entry.record.ending or not entry.record.ticket:
             self._slurm_alarm.ring()
-        if not entry.record.job.id or not entry.record.ticket:
+        if _lacks_id(entry) or not entry.record.ticket:
             self.wake()
 
     async def launch(self, entry: Entry, request: JobRequest, pool: Pool) -> None:
@@ -144,15 +145,15 @@ class Follower:
         live = self._ledger.live_steps
         while True:
             asked = ((entry, self._query(entry)) for entry in live.values())
-            queries = {
-                each.key: query for each, query in asked if query.over or query.watched or not each.record.job.id
-            }
+            queries = {entry.key: query for entry, query in asked if query.over or query.watched or _lacks_id(entry)}
+            for key in [key for key, query in queries.items() if _needs_no_files(live[key], query)]:
+                self._follow(live[key], queries.pop(key), Traces(), cut_short=False)
             for key, (traces, cut_short) in (await self._files.read(queries)).items():
                 if key in live and self._query(live[key]) == queries[key]:
-                    self._follow(live[key], queries[key], traces, cut_short)
+                    self._follow(live[key], queries[key], traces, cut_short=cut_short)
             await self._files_alarm.wait(now() + (2 if live else 10))
 
-    def _follow(self, entry: Entry, query: _Query, traces: Traces, cut_short: bool) -> None:
+    def _follow(self, entry: Entry, query: _Query, traces: Traces, *, cut_short: bool) -> None:
         record, pool = entry.record, self._pools.get(entry.record.pool)
         step = record.job.id or traces.holder or (query.ending.holder if query.ending else "")
         if step and pool and not record.job.id:
@@ -234,6 +235,16 @@ class Follower:
             self._terminated[entry.key] = now()
         await self._slurm.cancel(gentle, "--signal=TERM")
         await self._slurm.cancel(hard)
+
+
+def _lacks_id(entry: Entry) -> bool:
+    """A short pod's id comes with its end, which saves a reading and a writing."""
+    return not entry.record.job.id and now() > entry.submitted + _SHORT
+
+
+def _needs_no_files(entry: Entry, query: _Query) -> bool:
+    """Slurm leaves no verdict in the output of a forked pod."""
+    return bool(entry.record.forked and query.ending and query.ending.holder and not query.pool_ending)
 
 
 def _read_launch(query: _Query) -> tuple[Traces, bool]:

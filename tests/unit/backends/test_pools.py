@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpk.model.cause import BRISK_WAIT, Cause
 from hpk.model.runner import Orders
 from hpk.slurm.allocation import Booking, Need, left_of, place, read_allocation
 from hpk.state.files import read_record
@@ -219,6 +220,6 @@ async def test_pods_in_a_brisk_line_are_not_told_that_they_wait(bench, sruns):
     await bench.wait(0.2)
     bench.ensure("late", pool_millicores=1000)
     await bench.wait(0.2)
-    assert bench.seen("late") == ("held", "")
+    assert bench.job("late").cause == BRISK_WAIT
     await bench.wait(2)
-    assert bench.seen("late") == ("held", "PoolFull")
+    assert bench.job("late").cause == Cause("PoolFull", "waiting for room in pool1")

@@ -10,7 +10,7 @@ from hpk.core import sync
 from hpk.core.request.job import JobRequest
 from hpk.core.status.outcome import Outcome
 from hpk.core.sync import BeginStop, Do, FolderSnapshot, Planned, PodFacts, Sleep
-from hpk.model.cause import Cause
+from hpk.model.cause import BRISK_WAIT, Cause
 from hpk.model.job import Job
 from hpk.model.plan import Plan, Stop
 from hpk.model.report import SHUTDOWN, Report
@@ -53,6 +53,7 @@ def decide(facts, now=NOW):
         ({"job": Job("ended", "1", cause=Cause("Cancelled")), "folder": UNREACHABLE}, Sleep(NOW + sync.POLL_ENDED)),
         ({"planned": READY, "shutdown_grace": 5}, Sleep(math.inf)),
         ({"job": Job("held"), "published": False}, Sleep(NOW + sync.QUIET_STARTING)),
+        ({"job": Job("held", cause=BRISK_WAIT), "seen_at": NOW, "published": False}, Sleep(NOW + sync.QUIET_BRISK)),
         ({"job": Job("queued", "1"), "published": False}, Do.PUBLISH),
         (RUNNING | {"linked": True}, Sleep(NOW + sync.POLL_LINKED)),
         (RUNNING | {"read_at": NOW - sync.POLL_UNLINKED}, Do.READ_FOLDER),
