@@ -4,7 +4,7 @@ for signal in USR1 USR2; do trap : "$signal"; done
 
 # On one node. Slurm ends a step with its first process, so this is what lets the pods outlive a runner.
 attend() { # NODE first|other
-    local folder=$pool/nodes/$1 child= status stopping=
+    local folder=$pool/nodes/$1 child= failures=0 status stopping=
     mkdir -m 700 -- "$folder" 2>/dev/null
     for signal in HUP INT TERM; do trap 'stopping=yes; kill "$child" 2>/dev/null' "$signal"; done
     export HPK_RUNNERS_PID=$$
@@ -14,6 +14,13 @@ attend() { # NODE first|other
         # A signal ends a wait early.
         while wait "$child"; status=$?; kill -0 "$child" 2>/dev/null; do :; done
         ((status == 0 || status == 70)) && return "$status"
+        # A node on which no runner has ever worked will not do. The kubelet gets time to read why.
+        if [[ ! -e $folder/report.json ]] && ((++failures == 5)); then
+            tail -n 3 "$folder/job.out" >"$folder/refusal"
+            sleep 120 & child=$!
+            wait "$child"
+            return 1
+        fi
         [[ $stopping ]] || sleep 1
     done
     [[ $stopping ]] || return 0

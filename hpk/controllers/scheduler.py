@@ -154,7 +154,7 @@ class PodScheduler:
                 self._scheduled.put_nowait(({"metadata": {key: pod["metadata"][key] for key in _NAMING}}, message))
 
     async def _announce(self) -> None:
-        """An Event costs the API server as much as a binding, so in a burst they trail the pods, as the kubelet's do."""
+        """An Event costs the API server as much as a binding, so in a burst they trail the pods."""
         pace = Bucket(EVENT_GAP, EVENTS_AT_ONCE)
         while True:
             pod, message = await self._scheduled.get()

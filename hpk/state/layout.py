@@ -87,7 +87,7 @@ class RunnerFolder:
         self.orders = self.root / "orders.json"  # back end
         self.report = self.root / "report.json"  # runner
         self.output = self.root / "job.out"  # the runner and its forker
-        self.refusal = self.root / "refusal"  # runners.sh; what srun said if it could not start the runner
+        self.refusal = self.root / "refusal"  # runners.sh; why the runner could not be started
 
 
 class LeaseFolder:

@@ -45,8 +45,9 @@ def main() -> NoReturn:
     if role == "last":
         loop.run_until_complete(_see_pods_out(folder.cluster, job_id))
         os._exit(DONE)
-    if any(last == root and _is_runner(pid) for pid, last in last_arguments() if pid != os.getpid()):
-        os._exit(DONE)  # The srun of this node's runner was lost, and its step went on.
+    # This node has a runner already if the script or the srun above that one was lost.
+    for pid in [pid for pid, last in last_arguments() if last == root and pid != os.getpid() and _is_runner(pid)]:
+        loop.run_until_complete(until_ended(pid))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each pod
     os._exit(loop.run_until_complete(Runner(folder, job_id, float(patience) or math.inf, first=role == "first").run()))
