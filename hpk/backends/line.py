@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from hpk.backends.ledger import Entry, Ledger
 from hpk.base.frozen import frozen
 from hpk.base.tasks import now
-from hpk.core.request.job import JobRequest, Predecessor
+from hpk.core.request.job import JobRequest, Predecessor, warning_lead
 from hpk.model.cause import BRISK_WAIT, Cause
 from hpk.model.job import Job
 from hpk.slurm.allocation import Need
@@ -51,7 +51,9 @@ class StepKind:
 
     def time_needed(self, usual: float | None = None) -> float:
         """What a pool must have left: all the time that the pod states, or else half of what it would get."""
-        return self.deadline or min(self.own_time, usual or self.own_time) / 2
+        limit = min(self.own_time, usual or self.own_time)
+        # A job's limit includes the time after its early warning, and a pool's time is counted up to that warning.
+        return self.deadline or limit / 2 - warning_lead(self.grace, int(min(limit, 1 << 31)))
 
 
 @dataclass

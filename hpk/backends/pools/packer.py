@@ -30,7 +30,7 @@ from hpk.slurm.open import NO_STEPS
 LINGER = 20  # seconds for which an empty pool stays, which bridges the gap between the steps of a workflow
 _QUIET, _PATIENCE = 0.5, 3.0  # A chart's pods come one by one. They are waited for while they keep coming, but briefly.
 _MOST_QUEUED = 64  # pools of one group that wait in Slurm's queue
-_FRESH = 60  # seconds for which a pool counts as having all of its time
+_NEW = 60  # the most seconds for which a pool counts as having all of its time
 _RETRY, _RETRY_STEPS = 600.0, 6 * 3600.0  # seconds without packing after a pool has failed, or has been refused steps
 
 
@@ -60,6 +60,7 @@ class Packer:
         self._demands: dict[StepKind, _Demand] = {}
         self._opened_for: dict[str, list[StepKind]] = {}  # by the key of a pool that is yet to start
         self._needed_at: dict[str, float] = {}  # the same
+        self._ready_at: dict[str, float] = {}  # by the key of a pool that has started
         self._unpacked: dict[StepKind, float] = {}  # until when such pods get jobs of their own
         self._off_until = math.inf if why_not_packed(settings) else -math.inf
 
@@ -97,6 +98,7 @@ class Packer:
         self.shrinker.tend(pools)
         self._demands = {kind: each for kind, each in self._demands.items() if self._line.steps.get(kind) is each.lane}
         self._unpacked = {kind: until for kind, until in self._unpacked.items() if until > now()}
+        self._ready_at = {key: at for key, at in self._ready_at.items() if now() < at + _NEW}
         self._needed_at = {pool.key: self._needed_at.get(pool.key, now()) for pool in pools if _is_queued(pool)}
         for group in dict.fromkeys(kind.group for kind in self._demands):
             self._provide(group)
@@ -107,9 +109,10 @@ class Packer:
             return False
         if kind.continues:
             return held.has_time(kind.grace, 0, time.time()) and self._is_worth_entering(held, kind)
-        # A pod that needs all of the longest time that it can get would find no pool, however new, without this.
-        age = (held.time_limit or 0) - ((held.ends_at or 0) - time.time())
-        is_like_a_job = age < _FRESH and (held.time_limit or 0) >= kind.own_time
+        # A pod that needs all of a pool's time would find none, however new, without this.
+        limit = held.time_limit or 0
+        is_new = pool.key in self._opened_for or now() < self._ready_at.get(pool.key, -math.inf) + min(limit / 20, _NEW)
+        is_like_a_job = is_new and limit >= kind.own_time and (held.ends_at or 0) > time.time() + limit - 2 * _NEW
         return held.has_time(kind.grace, 0 if is_like_a_job else kind.time_needed(), time.time())
 
     def _is_worth_entering(self, held: Allocation, kind: StepKind) -> bool:
@@ -128,6 +131,7 @@ class Packer:
             if pool.key not in self._opened_for:
                 continue
             if pool.allocation or pool.over:
+                self._ready_at[pool.key] = now()
                 was_withdrawn = pool.closing and not pool.allocation
                 for kind in self._opened_for.pop(pool.key):
                     if not was_withdrawn and not self._suits(pool, kind):
@@ -136,15 +140,9 @@ class Packer:
     def _still_to_follow(self, plan: PlannedPool, pools: list[ManagedPool]) -> Size:
         """What is booked in a pool that one of the plan's pods leaves for its time limit. The others will ask soon."""
         left = {request.after.job_id for request, _ in plan.pods if request.after and request.after.ends_at}
-        return max(
-            (self._booked(pool) for pool in pools if pool.job.id in left), key=lambda size: size.memory, default=Size()
-        )
-
-    def _booked(self, pool: Pool) -> Size:
-        bookings = [each for entry in self._ledger.booked.get(pool.key, {}).values() for each in entry.record.bookings]
-        return Size(
-            *(sum(parts) for parts in zip(*((b.millicores, b.memory, len(b.gpus)) for b in bookings), strict=True))
-        )
+        key = next((pool.key for pool in pools if pool.job.id in left), "")
+        bookings = [each for entry in self._ledger.booked.get(key, {}).values() for each in entry.record.bookings]
+        return Size(sum(each.millicores for each in bookings), sum(each.memory for each in bookings))
 
     def _provide(self, group: str) -> None:
         """See that the group has just the pools in Slurm's queue that its waiting pods need."""

@@ -346,3 +346,16 @@ def test_a_pool_that_stays_busy_is_put_down_to_the_pod_furthest_beyond_its_reque
     (culprit,) = pools.culprits(busy)
     assert "Pod ns/p1 uses 0.4 of its 1, and is booked 10m" in advice(culprit)
     assert not pools.culprits(loads((0.5, 0.5), (0.45, 0.5)))  # Each uses what it has asked for.
+
+
+@simulated
+async def test_a_pod_that_states_a_short_time_does_not_get_what_is_left_of_it(bench, sruns):
+    bench.slurm.partitions = EXCLUSIVE
+    await bench.start()
+    brief = request("1", "Job", WHOLE, own={FLAGS: "--time=2"})
+    bench.add(2, brief)
+    await bench.let_pools_start()
+    await bench.wait(20)
+    bench.add(1, brief)
+    await bench.wait(3)
+    assert len(sruns) == 2 and [job.flags["time"] for job in bench.pools()] == ["2", "2"]
