@@ -66,7 +66,8 @@ def write_runners(
     }
     lines = [
         "#!/usr/bin/env bash",
-        "set +o errexit +o nounset +o noclobber +o noglob +o pipefail; export -n SHELLOPTS BASHOPTS",
+        "set +o errexit +o nounset +o noclobber +o noglob +o pipefail +o posix +o monitor +o allexport",
+        "export -n SHELLOPTS BASHOPTS",
         *(f"{name}={_quoted(value)}" for name, value in values.items()),
         *(f"{name}=({_quoted(words)})" for name, words in arrays.items()),
         (PACKAGE / "templates/runners.sh").read_text(),

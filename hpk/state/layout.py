@@ -1,5 +1,6 @@
 """Where things are in a cluster's state folder. The comment on each file names its one writer."""
 
+import functools
 from pathlib import Path
 
 from hpk.base.frozen import frozen
@@ -56,7 +57,7 @@ class PodFolder:
 
     @property
     def cluster(self) -> "ClusterFolder":
-        return ClusterFolder(self.root.parent.parent)
+        return _cluster_at(self.root.parent.parent)
 
 
 class PoolFolder(PodFolder):
@@ -159,3 +160,6 @@ class ClusterFolder:
 
     def key(self, name: str) -> Path:
         return self.pki / f"{name}.key"
+
+
+_cluster_at = functools.lru_cache(maxsize=1)(ClusterFolder)  # Making its many paths is a real part of a pod's start.

@@ -5,6 +5,7 @@ pod's script would. Its standard input is a socket to the runner, and it ends wh
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import json
@@ -47,6 +48,8 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, _reap)
     for name in _USUAL:
         importlib.import_module(name)
+    signal.valid_signals = functools.cache(signal.valid_signals)  # It is slow, and asyncio calls it for each handler.
+    signal.valid_signals()
     records.prepare(PlanMessage, ReportMessage, Contact)
     gc.freeze()  # Otherwise each agent's first collection would copy all the pages that it shares.
     line, images, is_warm = socket.socket(fileno=0), SharedImages(scratch / "images"), False
