@@ -64,7 +64,7 @@ def _print(plan: Estimate) -> None:
 def _row(each: Workload) -> tuple[object, ...]:
     pools = ", ".join(each.pools) if len(each.pools) < 4 else f"{len(each.pools)} pools"
     cost = f"{'' if each.endless else 'up to '}{_figure(_hours([each])[0])} {'a day' if each.daily else 'once'}"
-    runs_as = f"packed in {pools}" if pools else "a job each"
+    runs_as = f"packed in {pools}" if pools else "one job" if each.gang else "a job each"
     label = f"{each.kind} {each.namespace}/{each.name}"
     return label, each.pods.count, runs_as, _figure(each.cpus), _figure(each.gpus), cost, join_flags(each.flags)
 
@@ -101,7 +101,7 @@ def _costs(workloads: list[Workload]) -> Json:
 def _as_json(plan: Estimate) -> Json:
     workloads = [
         {"kind": each.kind, "namespace": each.namespace, "name": each.name, "pods": each.pods.count}
-        | {"packed": bool(each.pools), "pools": each.pools, "flags": flag_words(each.flags)}
+        | {"packed": bool(each.pools), "gang": bool(each.gang), "pools": each.pools, "flags": flag_words(each.flags)}
         | {"cpus": round(each.cpus, 3), "gpus": round(each.gpus, 3), **_costs([each])}
         for each in plan.workloads
     ]

@@ -119,6 +119,15 @@ def test_whole_nodes_count_in_full_and_are_shared():
     assert sum(each.cpus for each in planned(text, WHOLE, pools={"pack": "off"}).workloads) == 8 * 32
 
 
+def test_a_gang_is_one_job():
+    pod = {"subdomain": "ranks", "containers": [{"name": "c", "resources": {"requests": {"cpu": 8}}}]}
+    spec = {"completionMode": "Indexed", "parallelism": 8, "completions": 8, "template": {"spec": pod}}
+    text = json.dumps({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "ranks"}, "spec": spec})
+    for site in (SHARED, WHOLE):
+        (job,) = planned(text, site).workloads
+        assert (job.flags["ntasks"], job.flags["cpus-per-task"], job.cpus, job.pools) == ("8", "8", 64, [])
+
+
 def test_replicas_that_repel_each_other_share_no_pool():
     term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {}}
     affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}

@@ -23,6 +23,8 @@ class Workload:
     name: str
     pods: Pods
     request: JobRequest
+    apart: bool  # Each of its pods needs a node of its own.
+    gang: JobRequest | None = None  # the one job of all its pods
     flags: Flags = field(default_factory=dict)  # of each pod's job, or of the first of its pools
     pools: list[str] = field(default_factory=list)
     cpus: float = 0  # this and the GPUs are what it holds while it runs, with its part of each pool
@@ -65,7 +67,10 @@ def price(workloads: Sequence[Workload], site: Site, settings: SlurmSettings) ->
     """Fills in each workload's flags and what it holds. Returns the pools that the packed ones would share."""
     together: dict[object, list[Workload]] = {}
     for each in workloads:
-        if each.request.packing and each.pods.count:
+        if each.gang:
+            each.flags = timed_flags(each.gang, site)
+            each.cpus, each.gpus = _held(each.flags, each.gang, site)
+        elif each.request.packing and each.pods.count:
             when = each if each.pods.runs_a_day is not None else each.endless  # Only those that surely meet can share.
             together.setdefault((each.request.group, when), []).append(each)
         else:
@@ -92,7 +97,7 @@ def _dealt(members: list[Workload], site: Site, settings: SlurmSettings) -> list
     """As the kubelet deals pods that come at the same time."""
     pools: list[PlannedPool] = []
     for each in sorted(members, key=lambda each: (-each.request.own_time, -each.request.resources.memory)):
-        if not each.pods.apart:
+        if not each.apart:
             deal(pools, each.request, each.pods.count, site, settings)
             continue
         earlier = list(pools)

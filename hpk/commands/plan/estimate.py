@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hpk.backends.pools.packer import why_not_packed
 from hpk.base.errors import HpkError
@@ -12,10 +12,11 @@ from hpk.base.records import Json
 from hpk.commands.home import Home
 from hpk.commands.plan.costs import PackedPool, Workload, price
 from hpk.commands.plan.manifests import read_objects
-from hpk.commands.plan.workloads import annotations_of, is_custom, is_workload, metadata_of, name_of, pods_of
+from hpk.commands.plan.workloads import annotations_of, is_custom, is_gang, is_workload, metadata_of, name_of, pods_of
 from hpk.config.settings import Settings
 from hpk.core.podspec.support import check_supported
-from hpk.core.request.job import job_request
+from hpk.core.request.gangs import NoGangError, gang_choice, gang_flags
+from hpk.core.request.job import Gang, job_request, plain_request
 from hpk.kube.api import Api, path_of
 from hpk.model.site import Site
 from hpk.slurm.open import open_client
@@ -61,19 +62,32 @@ def estimate(objects: Sequence[Json], namespace: str, settings: Settings, site: 
             pods = pods_of(item, home)
             check_supported(pods.pod, joined=False)
             request = job_request(pods.pod, defaults.get(home, {}), settings, site)
+            workload = Workload(item["kind"], home, name_of(item), pods, request, pods.apart)
+            if is_gang(pods, gang_choice(request.annotations)):
+                _make_gang(workload, site, settings, result.notes)
         except (HpkError, ValueError) as error:
             result.problems.append(f"{label}: {error}")
         except (AttributeError, LookupError, TypeError) as error:  # No API server has checked this pod.
             problem = f"it lacks the field {error}" if isinstance(error, KeyError) else "a field has the wrong type"
             result.problems.append(f"{label}: its pod is not valid, since {problem}")
         else:
-            result.workloads.append(Workload(item["kind"], home, name_of(item), pods, request))
+            result.workloads.append(workload)
             result.notes += (f"{label}: {warning.message}" for warning in request.warnings)
     result.pools = price(result.workloads, site, settings.slurm)
     if custom := Counter(item["kind"] for item in objects if is_custom(item)):
         kinds = ", ".join(f"{count} {kind}" for kind, count in custom.items())
         result.notes.append(f"Any pods that operators make of these are not counted: {kinds}.")
     return result
+
+
+def _make_gang(each: Workload, site: Site, settings: Settings, notes: list[str]) -> None:
+    member = replace(each.request, gang=Gang(each.name, (), "", apart=each.apart))
+    try:
+        flags, _ = gang_flags(each.pods.count * [("", member)], site)
+    except NoGangError as error:
+        notes.append(f"{each.kind} {each.namespace}/{each.name} cannot be one job: {error}")
+    else:
+        each.gang = plain_request(each.name, flags, settings.slurm)
 
 
 async def _namespaces(home: Home) -> list[Json]:

@@ -5,7 +5,8 @@ from typing import Any
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.commands.plan.schedule import runs_a_day
-from hpk.core.request.affinity import Neighbour, NoNodeError, hosts_for
+from hpk.core.request import groups
+from hpk.core.request.affinity import repels
 from hpk.core.request.time_limits import with_job_deadline
 
 _GROUPS = {
@@ -20,11 +21,16 @@ _MOST_PODS = 100_000
 class Pods:
     pod: Json  # as the kubelet would see one of them
     count: int  # at a time
-    apart: bool = False  # Each needs a node of its own, by its anti-affinity.
+    controller: Json  # the spec of what makes them
     rounds: float = 1  # how many pods follow one another in each of those places
     deadline: int = 0  # seconds after which their Job ends, whatever is left of those rounds
     runs_a_day: float | None = None  # of a CronJob
     overlaps: bool = True  # A run of that CronJob may begin while the last one goes on.
+
+    @property
+    def apart(self) -> bool:
+        """Whether each needs a node of its own, by its anti-affinity."""
+        return repels(self.pod, self.pod, lambda _: {})
 
 
 def is_workload(item: Json) -> bool:
@@ -42,7 +48,7 @@ def pods_of(item: Json, namespace: str) -> Pods:
     """Raises ValueError, which names the field."""
     kind, spec = item["kind"], _section(item, "spec")
     if kind == "Pod":
-        return Pods(_pod(item, item, namespace, ""), 1)
+        return Pods(_pod(item, item, namespace, ""), 1, {})
     if kind == "CronJob":
         job = _section(_section(spec, "jobTemplate"), "spec")
         runs = 0 if spec.get("suspend") is True else runs_a_day(str(spec.get("schedule", "")))
@@ -51,7 +57,7 @@ def pods_of(item: Json, namespace: str) -> Pods:
         return _of_job(item, spec, namespace, None, overlaps=True)
     pod = _pod(item, _section(spec, "template"), namespace, "ReplicaSet" if kind == "Deployment" else kind)
     count = 1 if kind == "DaemonSet" else _number(spec, "replicas", 1)  # The cluster has one Node.
-    return Pods(pod, count, _repels_its_like(pod))
+    return Pods(pod, count, spec)
 
 
 def _of_job(item: Json, spec: Json, namespace: str, runs: float | None, *, overlaps: bool) -> Pods:
@@ -60,7 +66,9 @@ def _of_job(item: Json, spec: Json, namespace: str, runs: float | None, *, overl
     count = 0 if spec.get("suspend") is True else min(parallelism, completions)
     deadline = _number(spec, "activeDeadlineSeconds", 0, 1 << 40)
     pod = with_job_deadline(_pod(item, _section(spec, "template"), namespace, "Job"), {"spec": spec})
-    return Pods(pod, count, _repels_its_like(pod), completions / max(count, 1), deadline, runs, overlaps)
+    if spec.get("completionMode") == "Indexed":
+        pod["metadata"]["labels"]["batch.kubernetes.io/job-completion-index"] = "0"
+    return Pods(pod, count, spec, completions / max(count, 1), deadline, runs, overlaps)
 
 
 def _pod(item: Json, template: Json, namespace: str, controller: str) -> Json:
@@ -79,11 +87,12 @@ def _pod(item: Json, template: Json, namespace: str, controller: str) -> Json:
     return {"metadata": metadata, "spec": spec | {"nodeSelector": selector}}
 
 
-def _repels_its_like(pod: Json) -> bool:
-    try:
-        return bool(hosts_for(pod, [Neighbour(pod, frozenset(["node"]))], lambda _: {}).avoid)
-    except NoNodeError:  # It needs the company of some other pod.
-        return False
+def is_gang(pods: Pods, choice: bool | None) -> bool:
+    """Whether these pods are a whole gang. `choice` is what their annotation says. Raises RefusedError."""
+    found = (clue for clue in groups.clues(pods.pod, choice) if clue.form == "controller" or clue.size)
+    source = {"metadata": {}, "spec": pods.controller}
+    group = next(filter(None, (groups.group_of(clue, source, pods.pod, choice, ()) for clue in found)), None)
+    return group is not None and len(group.places) == pods.count
 
 
 def name_of(item: Json) -> str:
