@@ -29,6 +29,7 @@ from hpk.state import spared
 from hpk.state.files import read_record, remove_tree
 from hpk.state.layout import ClusterFolder, PodFolder
 from hpk.state.origin import is_copy, own_ids
+from hpk.state.terms import current_folder
 
 REMOTE_WAIT = 180  # NFS can take a minute to show a new file, in each direction
 _UID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -116,7 +117,7 @@ def restore(home: Home, source: Path | None, confirm: Callable[[str], bool], say
     say(f"Restored {what}." if path else "The cluster has no objects now. Its volumes' folders are kept.")
     if aside:
         say(f"etcd's former files are in {aside}. Remove them once all is well.")
-    if unknown := [_describe(folder.pod(uid)) for uid in sorted(spared.uids(folder) - known)]:
+    if unknown := [_describe(current_folder(folder, uid)) for uid in sorted(spared.uids(folder) - known)]:
         say(f"The backup does not know these pods. They are left alone, with their logs in {folder.pods}/UID/logs:")
         for line in unknown:
             say(f"  {line}")

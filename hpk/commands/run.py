@@ -121,7 +121,9 @@ class PodLogs:
     def _containers(self, pod: Json) -> Iterator[tuple[Json, LogFiles]]:
         folder = self._folder.pod(pod["metadata"]["uid"])
         for entry in (*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())):
-            yield entry, LogFiles(folder, entry["name"], entry["restartCount"], self._settings.log_files)
+            # The id ends with the run's number, which the restart count of a pod that has continued may fall short of.
+            attempt = int(entry.get("containerID", "").rpartition("-")[2] or entry["restartCount"])
+            yield entry, LogFiles(folder, entry["name"], attempt, self._settings.log_files)
 
 
 class _Run:

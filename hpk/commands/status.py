@@ -23,6 +23,7 @@ from hpk.kube.api import Api, path_of
 from hpk.state.layout import ClusterFolder
 from hpk.state.notices import read_notices
 from hpk.state.origin import is_copy
+from hpk.state.terms import current_folder
 from hpk.state.volumes import own_volumes
 
 COPY = "This home is a copy of another. `hpk up` makes it a cluster of its own."
@@ -102,7 +103,7 @@ async def _pods(folder: ClusterFolder, info: ClusterInfo) -> tuple[list[Json], s
 
 def _describe(folder: ClusterFolder, pod: Json) -> Json:
     meta, status = pod["metadata"], pod["status"]
-    record = read_job(folder.pod(meta["uid"]))
+    record = read_job(current_folder(folder, meta["uid"]))
     job = record.job if record else None
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     reason, message = why(pod)

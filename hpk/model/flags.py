@@ -40,7 +40,7 @@ _REFUSED = {
         "output error input open-mode": "hpk keeps the job's output; use kubectl logs",
         "comment": "hpk knows its jobs by their comments",
         "signal": "hpk needs the early warning of the time limit itself",
-        "requeue": "a pod runs at most once; let a controller replace it",
+        "requeue": "Slurm would start the pod over; use the annotation slurm-job.hpk.io/continue",
         "cluster clusters": "hpk would not see a job on another cluster",
         "uid gid": "jobs run as you",
         "container container-id runtime": "hpk starts the containers itself",

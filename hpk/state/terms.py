@@ -28,5 +28,9 @@ def read_history(cluster: ClusterFolder, uid: str) -> History:
 
 
 def current_folder(cluster: ClusterFolder, uid: str) -> PodFolder:
-    """Raises OSError."""
-    return cluster.pod(key_of(uid, read_history(cluster, uid).term))
+    """For commands, which cannot try again later. They get the first term's if the filesystem fails."""
+    try:
+        return cluster.pod(key_of(uid, read_history(cluster, uid).term))
+    except OSError as error:
+        log.warning("%s", error)
+        return cluster.pod(uid)

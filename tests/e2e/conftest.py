@@ -23,6 +23,7 @@ LONGEST = (
     "test_stalled_mount.py",
     "test_file_faults.py",
     "test_pools.py",
+    "test_time_limits.py",
     "test_doctor.py",
     "test_install.py",
     "test_mpi.py",

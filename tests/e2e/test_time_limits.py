@@ -14,10 +14,10 @@ from tests.harness.waiting import eventually
 CONTINUE, ENDS_AT, TIME = (f"slurm-job.hpk.io/{name}" for name in ("continue", "ends-at", "time"))
 POOL, FLAGS, MPI_FLAGS = (f"slurm-job.hpk.io/{name}" for name in ("pool", "flags", "mpi-flags"))
 SERVER = "trap 'kill $!; exit 0' TERM; echo up | tee /tmp/up; httpd -f -p 8080 -h /tmp & wait"
-# One line for each request, with its result. They start ten times a second, whatever became of the last.
+# One line for each request, with its result. They start ten times a second, without waiting for the last.
 CLIENT = (
-    "until wget -qO /dev/null -T 2 http://$0:8080/up 2>/dev/null; do sleep 1; done; "
-    "while :; do { wget -qO /dev/null -T 20 http://$0:8080/up 2>&1 && echo ok; } & sleep 0.1; done"
+    "until timeout 5 wget -qO /dev/null http://$0:8080/up 2>/dev/null; do sleep 1; done; "
+    "while :; do { wget -qO /dev/null http://$0:8080/up 2>&1 && echo ok || echo failed; } & sleep 0.09; done"
 )
 # It is done at its third start. The init container's file shows that an emptyDir is filled again in each job.
 TRAINER = (
@@ -87,7 +87,7 @@ def replicas(cluster: Cluster, name: str, restarts: int = 0) -> dict[str, tuple[
 
 def requests_of(cluster: Cluster, name: str) -> int:
     lines = cluster.logs(f"{name}-client").splitlines()
-    assert [line for line in lines if line != "ok"] == []
+    assert set(lines) == {"ok"}
     return len(lines)
 
 
@@ -191,7 +191,7 @@ def test_a_pod_can_read_when_its_job_ends_and_is_warned_if_the_cluster_ends_firs
 
 def test_replicas_take_turns_at_a_limit_and_no_request_fails(own: Cluster) -> None:
     pods = replicas(own, "web", restarts=1)
-    assert requests_of(own, "web") > 0
+    assert requests_of(own, "web") > 10
     for name in pods:
         assert own.logs(name, "--previous") == "up\n"
         assert {"SuccessorQueued", "Continuing"} <= {each["reason"] for each in own.events(name)}
@@ -207,7 +207,7 @@ def test_no_request_fails_across_three_time_limits(make: Factory, pack: str) -> 
     pods = replicas(cluster, "web")
     assert all(("." in cluster.job_id(name)) == (pack == "auto") for name in pods)
     cluster.apply(client_of(cluster, "web"))
-    cluster.wait_ready("web-client")
+    eventually(lambda: cluster.logs("web-client"))
     began = time.monotonic()
     assert replicas(cluster, "web", restarts=3) == pods
     print(f"{requests_of(cluster, 'web')} requests in {time.monotonic() - began:.0f} s")

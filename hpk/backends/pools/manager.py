@@ -246,7 +246,7 @@ class PoolManager:
             self._line.explain(lane, Cause("PoolAbsent", self._slurm.no_steps))
         elif candidates:
             self._line.explain(lane, why_full(candidates))
-        elif any(pool.allocation for pool in named) or (not named and self._has_refused(name)):
+        elif any(pool.allocation for pool in named) or (not named and (lane.kind.after or self._has_refused(name))):
             self.give_jobs(lane)
         elif named:
             self._line.explain(lane, Cause("PoolStarting", f"waiting for pool {name} to start"))
