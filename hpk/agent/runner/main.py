@@ -94,6 +94,10 @@ class Runner:
         self._busy_at = self._used_at = now()
         for key, (pid, holder) in _pods_at_work(self._folder.cluster, self._job_id).items():
             self._begin(Launch(self._folder.cluster.pod(key), self._forkers, step=FORKED not in holder, pid=pid), None)
+        with contextlib.suppress(OSError, HpkError):
+            # The file may be far older than what an earlier runner has heard over the link, so it starts nothing.
+            if self._folder.report.exists() and (old := read_record(self._folder.orders, Orders)):
+                self._take(Orders(old.revision, tuple(dataclasses.replace(each, command=()) for each in old.orders)))
         self._tasks.spawn(self._link.run())
         while (status := await self._tend()) is None:
             await self._alarm.wait(now() + (POLL_LINKED if self._linked else POLL_UNLINKED))

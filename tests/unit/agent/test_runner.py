@@ -56,10 +56,12 @@ class Node:
     def began(self, key: str) -> None:
         eventually(self.folder.cluster.pod(key).lock.exists)
 
+    def report(self) -> RunnerReport:
+        return read_record(self.folder.report, RunnerReport) or RunnerReport(0)
+
     def ending(self, key: str) -> Ending:
         def found() -> Ending | None:
-            report = read_record(self.folder.report, RunnerReport) or RunnerReport(0)
-            return next((ending for ending in report.ended if ending.ticket == f"t-{key}"), None)
+            return next((ending for ending in self.report().ended if ending.ticket == f"t-{key}"), None)
 
         return eventually(found)
 
@@ -97,6 +99,9 @@ def test_pods_outlive_their_runner_and_end_with_the_job(node, number):
             node.began(key)
         (first,) = node.runners()
         os.kill(first, number)
+        eventually(lambda: not Path(f"/proc/{first}").exists())
+        last = node.report().sequence
+        eventually(lambda: node.report().sequence > last)
         node.order("c", "echo 0 >${0%/*}/exit")
         assert node.ending("c").exited and not any(node.folder.cluster.pod(key).exit.exists() for key in "ab")
         (node.folder.cluster.pod("a").root / "go").touch()
@@ -111,7 +116,7 @@ def test_a_pool_ends_only_once_every_runner_is_idle(node):
     other.root.mkdir()
     write_record(other.report, RunnerReport(1, ("busy",)))
     with node.running(patience=0.01) as script:
-        eventually(lambda: (report := read_record(node.folder.report, RunnerReport)) and report.idle)
+        eventually(lambda: node.report().idle)
         node.order("a")
         node.began("a")
         write_record(other.report, RunnerReport(2, idle=True))
@@ -119,3 +124,10 @@ def test_a_pool_ends_only_once_every_runner_is_idle(node):
             script.wait(1.2)
         (node.folder.cluster.pod("a").root / "go").touch()
         assert script.wait(60) == 0
+
+
+def test_a_later_runner_starts_nothing_from_the_orders_that_it_finds(node):
+    write_record(node.folder.report, RunnerReport(1))
+    node.order("stale")
+    with node.running():
+        assert node.ending("stale").setback and not node.folder.cluster.pod("stale").lock.exists()
