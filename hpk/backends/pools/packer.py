@@ -31,6 +31,7 @@ LINGER = 20  # seconds for which an empty pool stays, which bridges the gap betw
 _QUIET, _PATIENCE = 0.5, 3.0  # A chart's pods come one by one. They are waited for while they keep coming, but briefly.
 _MOST_QUEUED = 64  # pools of one group that wait in Slurm's queue
 _NEW = 60  # the most seconds for which a pool counts as having all of its time
+_CALM = 60  # seconds without a pause after which a pool's trouble is over
 _RETRY, _RETRY_STEPS = 600.0, 6 * 3600.0  # seconds without packing after a pool has failed, or has been refused steps
 
 
@@ -61,6 +62,7 @@ class Packer:
         self._opened_for: dict[str, list[StepKind]] = {}  # by the key of a pool that is yet to start
         self._needed_at: dict[str, float] = {}  # the same
         self._ready_at: dict[str, float] = {}  # by the key of a pool that has started
+        self._troubled_since: dict[str, float] = {}  # by the key of a pool that has lately been paused
         self._unpacked: dict[StepKind, float] = {}  # until when such pods get jobs of their own
         self._off_until = math.inf if why_not_packed(settings) else -math.inf
 
@@ -84,7 +86,10 @@ class Packer:
             self._manager.give_jobs(lane, since)
         elif troubled := [pool for pool in own if pool.paused_until > now()]:  # Slurm makes no steps there for now.
             self._line.explain(lane, why_full(troubled))
-            self._manager.give_jobs(lane, min(since, now() - self._settings.pools.wait))
+            # Each try puts a pod at the end of the line, so it is the pool's trouble that is timed.
+            began = min(self._troubled_since.setdefault(pool.key, now()) for pool in troubled)
+            if now() >= began + self._settings.pools.wait:
+                self._manager.give_jobs(lane, since)
         else:
             self._demands[kind] = _Demand(lane, _ready(pools), since)
             if (first := lane.first()) and first.waiting_since <= since:
@@ -99,6 +104,8 @@ class Packer:
         self._demands = {kind: each for kind, each in self._demands.items() if self._line.steps.get(kind) is each.lane}
         self._unpacked = {kind: until for kind, until in self._unpacked.items() if until > now()}
         self._ready_at = {key: at for key, at in self._ready_at.items() if now() < at + _NEW}
+        paused = {pool.key for pool in pools if now() < pool.paused_until + _CALM}
+        self._troubled_since = {key: at for key, at in self._troubled_since.items() if key in paused}
         self._needed_at = {pool.key: self._needed_at.get(pool.key, now()) for pool in pools if _is_queued(pool)}
         for group in dict.fromkeys(kind.group for kind in self._demands):
             self._provide(group)
@@ -126,7 +133,7 @@ class Packer:
     def _review(self, pools: list[ManagedPool]) -> None:
         """Note the pools that are of no use to the pods for which they were opened, lest more such be opened."""
         for pool in pools:
-            if pool.refusal and pool.open:
+            if pool.refusal:
                 self._off_until = now() + _RETRY_STEPS
             if pool.key not in self._opened_for:
                 continue

@@ -359,3 +359,24 @@ async def test_a_pod_that_states_a_short_time_does_not_get_what_is_left_of_it(be
     bench.add(1, brief)
     await bench.wait(3)
     assert len(sruns) == 2 and [job.flags["time"] for job in bench.pools()] == ["2", "2"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "srun: error: Unable to create step for job 100: Step limit reached for this job",
+        "srun is not allowed at this site",
+    ],
+)
+@simulated
+async def test_pods_run_where_no_steps_can_be_had(bench, sruns, answer):
+    await bench.start()
+    uids = bench.add(2, request())
+    await bench.let_pools_start()
+    for _ in range(90):
+        while sruns:
+            uid, srun = sruns.popitem()
+            bench.folder.pod(uid).output.write_text(f"{answer}\n")
+            srun.exit(1)
+        await bench.wait(1)
+    assert sorted(bench.own_jobs()) == uids and not bench.pools()
