@@ -19,7 +19,7 @@ spec:
               args:
               - |
                 for worker in 0-0 0-1 1-0 1-1; do
-                  until square=$(wget -T 3 -qO- http://squares-workers-$worker.squares:8080); do sleep 1; done
+                  until square=$(wget -qO- http://squares-workers-$worker.squares:8080); do sleep 1; done
                   sum=$((sum + square))
                 done
                 echo "the sum of the squares is $sum"

@@ -114,7 +114,7 @@ def operators_kinds(cluster):
     kinds = definition("kubeflow.org", "v2beta1", "MPIJob"), definition("jobset.x-k8s.io", "v1alpha2", "JobSet")
     names = [each["metadata"]["name"] for each in kinds]
     cluster.apply(*kinds)
-    cluster.kubectl("wait", "--for=condition=Established", "crd", *names)
+    eventually(lambda: cluster.kubectl("get", ",".join(names)))
     yield
     cluster.kubectl("delete", "crd", *names, "--wait=false")
 

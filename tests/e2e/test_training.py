@@ -70,8 +70,7 @@ def test_mpi_operator_runs_its_own_example(site: Cluster) -> None:
     site.run(
         "kubectl", "apply", "--server-side", "-f-", stdin=(source / "deploy/v2beta1/mpi-operator.yaml").read_text()
     )
-    wait_condition(site, "crd/mpijobs.kubeflow.org", "condition=Established")
-    site.apply((source / "examples/v2beta1/pi/pi.yaml").read_text())
+    eventually(lambda: site.kubectl("apply", "-f-", stdin=(source / "examples/v2beta1/pi/pi.yaml").read_text()))
     workers = wait_pods(site, "training.kubeflow.org/job-role=worker", 2, "Running")
     wait_condition(site, "mpijob/pi", "condition=Succeeded")
     (launcher,) = site.pods("training.kubeflow.org/job-role=launcher")
