@@ -31,6 +31,7 @@ from hpk.state.layout import ClusterFolder, pod_of
 
 log = logging.getLogger(__name__)
 _TOPIC = "gangs."
+_ARRIVING = 3.0  # seconds that a controller may take to create a gang's pods, without a Warning
 _RETRY = 15.0  # seconds from a job that ended before it ran any member until the next
 
 
@@ -118,7 +119,8 @@ class Gangs:
         present = Counter(state.places[entry.key] for entry in entries)
         if missing := Counter({place: count for place, count in (needed - present).items() if place not in gang.late}):
             state.awaited = None
-            self._hold(entries, Cause(INCOMPLETE, who_is_missing(gang.title, missing, needed.total())))
+            if now() > min(entry.waiting_since for entry in entries) + _ARRIVING:
+                self._hold(entries, Cause(INCOMPLETE, who_is_missing(gang.title, missing, needed.total())))
             if pool and not pool.allocation and now() > state.complete_at + self._wait:
                 self._manager.close(pool)
             return
@@ -194,8 +196,9 @@ class Gangs:
                 if pool.paused_until > now() or pool.job.suspended:
                     self._hold([entry], why_full([pool]))
                 continue
-            # A pod that came with the others is one too many. A later one may replace a pod that is being stopped.
+            # A pod that came with the others, or as the gang grew, is one too many. Others may be replacements.
             is_extra = entry.waiting_since <= state.complete_at or now() > entry.waiting_since + self._wait
+            is_extra = is_extra or len(state.gang.places) > len(pool.spec.seating.seats if pool.spec.seating else ())
             if not pool.could_hold(need) or (need.place == ANY and is_extra):
                 message = (
                     f"job {pool.job.id} of {state.gang.title} has no room for this pod, so it gets a job of its own"

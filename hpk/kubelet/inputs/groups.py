@@ -123,6 +123,8 @@ class Groups:
     ) -> JobRequest:
         assert watched.source is not None
         name = f"gang.{hashlib.sha256(group.identity.encode()).hexdigest()[:16]}"
+        if name not in watched.gangs:  # Pods that were alone until their controller grew are members too.
+            triggers.inputs_changed(self._deps, watched.live.keys() - {pod["metadata"]["uid"]})
         known, members = watched.gangs.get(name, (group, set()))
         group = known if known == group else group  # The members of a large gang share one list of places.
         watched.gangs[name] = group, members

@@ -197,7 +197,9 @@ class GangSite(Site):
             await asyncio.sleep(0.5)
             plan = read_record(folder.plan, Plan) or plan
         if not plan.standby_until or plan.stop:
-            await self._rank(folder, job, Report(1, holder, "n1", time.time(), term=plan.term), warning_at, is_cancelled)
+            await self._rank(
+                folder, job, Report(1, holder, "n1", time.time(), term=plan.term), warning_at, is_cancelled
+            )
         if job.alive:
             with contextlib.suppress(FileNotFoundError):
                 folder.exit.write_text("0")

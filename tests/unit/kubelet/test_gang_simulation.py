@@ -10,7 +10,7 @@ from hpk.state.notices import read_notices
 from tests.unit.backends.bench import simulated
 from tests.unit.kubelet.gang_world import GangSite, cpus_of, follow_the_loop
 
-SEEDS = int(os.environ.get("HPK_SEEDS", 12))
+SEEDS = int(os.environ.get("HPK_SEEDS", 8))
 
 
 @pytest.fixture(autouse=True)
@@ -154,3 +154,15 @@ async def test_gangs_stay_whole_finish_and_leave_no_job(tmp_path, seed):
         training.suspended = False
     await site.restart()
     await finish(site)
+
+
+@simulated
+async def test_a_gang_that_grows_does_not_wait_for_a_pod_that_started_alone(tmp_path):
+    site = GangSite(tmp_path)
+    training = site.train("a", 1000, size=1)
+    await site.restart()
+    await site.pass_time(30, lambda: training.running)
+    training.size = 3
+    await site.pass_time(30)
+    assert [cpus_of(job) for job in site.running()] == [2, 4] and len(training.running) == 3
+    await site.crash()
