@@ -82,7 +82,8 @@ class Packer:
         own = [pool for pool in candidates if pool.is_packed]
         since = self._manager.wait_for_users_pools(lane, [pool for pool in candidates if not pool.is_packed])
         self._review(pools)
-        if now() < max(self._off_until, self._unpacked.get(kind, -math.inf)):
+        ended_in_trouble = any(not pool.open and now() < pool.paused_until + _CALM for pool in pools)
+        if ended_in_trouble or now() < max(self._off_until, self._unpacked.get(kind, -math.inf)):
             self._manager.give_jobs(lane, since)
         elif troubled := [pool for pool in own if pool.paused_until > now()]:  # Slurm makes no steps there for now.
             self._line.explain(lane, why_full(troubled))
