@@ -107,6 +107,10 @@ def _mounts(scratch: Path, tools: Tools) -> tuple[str, str]:
     inside = ("unshare", "-Ur", "--mount", "--pid", "--fork")
     fuse = _obstacle([tools.program("mksquashfs"), "lower", "image", "-processors", "1", "-mem", "64M"], scratch)
     fuse = fuse or _obstacle([*inside, tools.program("squashfuse_ll"), "image", "mounted"], scratch)
+    try:
+        os.setxattr(scratch / "upper", "user.hpk", b"trial")
+    except OSError as error:
+        return fuse, f"{scratch.parent} takes no user xattrs: {error.strerror}"
     layers = "lowerdir=lower,upperdir=upper,workdir=work,userxattr"
     return fuse, _obstacle([*inside, "mount", "-t", "overlay", "-o", layers, "overlay", "mounted"], scratch)
 

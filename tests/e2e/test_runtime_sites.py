@@ -1,11 +1,14 @@
 """Sites that allow less. One cluster serves all the tests, each of which takes something more from its nodes."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.harness import site_apptainer
 from tests.harness.cluster import BUSYBOX, pod_manifest
 from tests.harness.lab import CHECKOUT
 from tests.harness.waiting import eventually
+from tests.images import tiny
 
 # The kernel does not take an overlay as the upper layer of another, just as it does not take NFS.
 UNFIT_SCRATCH = """mkdir /run/l /run/u /run/w /run/scratch; chmod 1777 /run/u
@@ -87,3 +90,16 @@ def test_without_user_namespaces_the_sites_apptainer_runs_pods(site):
     left = "ps -u alice -o args= || true; find /run/scratch /dev/shm -name 'hpk-pod.*'"
     for node in ("n1", "n2"):
         eventually(lambda node=node: not site.lab.sh(left, node=node, user="root"))
+
+
+def test_without_user_namespaces_a_large_image_is_not_unpacked_into_memory(site):
+    """It follows the test above, which has closed the user namespaces. n2's scratch folder is on a tmpfs."""
+    busybox = tiny.file("bin/sh", Path("/bin/busybox").read_bytes(), mode=0o755)
+    layer = tiny.tar(tiny.folder("tmp", 0o1777), busybox, tiny.file("large", bytes(130 << 20)))
+    site.hpk("image", "import", site.put("large.tar", tiny.Tiny(layer).docker_archive(["large:1"])))
+    pod = pod_manifest("large", "echo >/new; echo $PWD $(wc -c </large) >/tmp/said; sleep 3600", on("n2"))
+    pod["spec"]["containers"][0] |= {"image": "large:1", "workingDir": "/not/there"}
+    site.apply(pod)
+    site.wait_ready("large")
+    assert eventually(lambda: site.exec("large", "cat /tmp/said")) == f"/not/there {130 << 20}"
+    assert int(site.lab.sh("du -sm /run/scratch", node="n2", user="root").split()[0]) < 20

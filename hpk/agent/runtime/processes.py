@@ -109,11 +109,11 @@ class Children:
             self._expecting -= 1
             self._reap()
 
-    async def run(self, argv: Argv) -> None:
+    async def run(self, argv: Argv, *, output: int | None = None) -> None:
         """Run a helper until it ends or detaches. Raises HelperError."""
         with open(os.devnull, "r+b") as null, open(memfd_create("errors"), "r+b") as errors:
             try:
-                pid = spawn(argv, (null.fileno(), null.fileno(), errors.fileno()), {}, shielded=True)
+                pid = spawn(argv, (null.fileno(), output or null.fileno(), errors.fileno()), {}, shielded=True)
             except OSError as error:
                 raise HelperError(str(error)) from error
             if code := (await self.watch(pid)).code:

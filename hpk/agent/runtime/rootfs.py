@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import sys
 from collections.abc import Collection
 from pathlib import Path
 
@@ -75,7 +76,11 @@ class Roots:
             root.changes.chmod(0o755)
             if owner:
                 os.chown(root.changes, *owner)
-            await self._overlay(image, lower, root)
+            try:
+                await self._overlay(lower, root)
+            except HelperError as error:
+                print(f"hpk: copying {image.path}, since {self._scratch} takes no overlay: {error}", file=sys.stderr)
+                await unpack(image, root.path, self._tools, self._children)
         except (OSError, HelperError) as error:
             await root.remove()
             raise NotReadyError("CreateContainerError", f"cannot mount the image {image.path}: {error}") from error
@@ -91,21 +96,32 @@ class Roots:
                 self._images[key] = folder
         return self._images[key]
 
-    async def _overlay(self, image: Image, lower: Path, root: Root) -> None:
+    async def allow_programs(self, folder: Path) -> None:
+        """Cover a new folder of a scratch that is mounted noexec with an overlay, which does not inherit that."""
+        layer = Root(self._scratch / "roots" / f".{folder.name}")
+        layer.path, lower = folder, layer.folder / "empty"
+        try:
+            for each in (folder, lower, layer.changes, layer.folder / "work"):
+                make_folder(each, self._scratch)
+            await self._overlay(lower, layer)
+        except (OSError, HelperError) as error:
+            print(f"hpk: programs in {folder} cannot run: {error}", file=sys.stderr)
+
+    async def _overlay(self, lower: Path, root: Root) -> None:
+        """Raises HelperError if neither kind can be mounted."""
         # The paths go through a descriptor, since the scratch folder's name may hold a comma or a colon.
         scratch = os.open(self._scratch, os.O_PATH)
         folders = {"lowerdir": lower, "upperdir": root.changes, "workdir": root.folder / "work"}
         base = f"/proc/{os.getpid()}/fd/{scratch}"
         layers = ",".join(f"{key}={base}/{path.relative_to(self._scratch)}" for key, path in folders.items())
         try:
+            # Without user xattrs the mount succeeds, but a folder of the image cannot be removed and made again.
+            os.setxattr(root.folder, "user.hpk", b"trial")
             # Without `volatile`, unmounting would wait for the whole scratch disk to be synced.
             linux.mount("overlay", root.path, "overlay", 0, f"{layers},userxattr,volatile")
         except OSError:
-            try:
-                options = f"{layers},allow_other," + ("suid" if has_many() else "squash_to_root")
-                await self._children.run([self._tools.program("fuse-overlayfs"), "-o", options, root.path])
-            except HelperError:
-                await unpack(image, root.path, self._tools, self._children)
+            options = f"{layers},allow_other," + ("suid" if has_many() else "squash_to_root")
+            await self._children.run([self._tools.program("fuse-overlayfs"), "-o", options, root.path])
         else:
             # The kernel makes these with mode 0, which would cost the batch script a second round of removing.
             with contextlib.suppress(OSError):

@@ -9,7 +9,7 @@ from pathlib import Path
 from hpk.agent.runtime.interface import Runtime
 from hpk.agent.runtime.node.scratch import sweep
 from hpk.agent.runtime.processes import Children
-from hpk.agent.runtime.rootfs import mount_image, unpack
+from hpk.agent.runtime.rootfs import Roots, mount_image, unpack
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base.shortage import start_thread_soon
 from hpk.model.plan import Plan
@@ -19,6 +19,10 @@ from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
 
 _SWEEP_AFTER = 30  # Abandoned folders are removed this late so that short pods do not pay for it.
+
+
+def _is_noexec(folder: Path) -> bool:
+    return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
 
 
 async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: PodNetwork) -> Runtime:
@@ -36,6 +40,8 @@ async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: Po
         folder.shared.mkdir(0o700, exist_ok=True)
         volumes = PodVolumes(folder.shared_volumes, folder.shared_volumes, mounts=False, open_image=open_image)
     else:
+        if has_parent and any(volume.kind == "empty" for volume in plan.volumes) and _is_noexec(scratch):
+            await Roots(scratch, tools, children).allow_programs(scratch / "volumes")
         volumes = PodVolumes(scratch / "volumes", scratch / "run/volumes", mounts=has_parent, open_image=open_image)
     runtime: Runtime
     if has_parent:

@@ -9,7 +9,7 @@ from hpk.core.sync import FolderSnapshot
 from hpk.core.terms import History
 from hpk.model.plan import Plan
 from hpk.model.report import Report
-from hpk.state.files import is_passing, read_record, remove_tree, write_record
+from hpk.state.files import fresh, is_passing, read_record, remove_tree, write_record
 from hpk.state.layout import PodFolder
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def read_news(folder: PodFolder, *, job_ended: bool) -> tuple[Report | None, Fol
     report, locked, status, output, damage = None, True, None, "", ""
     errors: list[Exception] = []
     try:
-        status = int(folder.exit.read_bytes())  # This comes first, since it is written after the last report.
+        status = int(fresh(folder.exit).read_bytes())  # This comes first, since it is written after the last report.
     except (OSError, ValueError) as error:
         errors.append(error)
     try:
@@ -47,13 +47,13 @@ def read_news(folder: PodFolder, *, job_ended: bool) -> tuple[Report | None, Fol
         errors.append(error)
         damage = str(error)
     try:
-        folder.lock.stat()
+        fresh(folder.lock).stat()
     except OSError as error:
         errors.append(error)
         locked = not isinstance(error, FileNotFoundError)
     if job_ended:
         try:
-            with folder.output.open("rb") as file:
+            with fresh(folder.output).open("rb") as file:
                 file.seek(max(0, file.seek(0, 2) - OUTPUT_SHOWN))
                 output = file.read().decode(errors="replace").strip()
         except OSError as error:

@@ -132,3 +132,27 @@ def test_a_faulty_template_is_named(site, text, complaint):
         (site.root / "site.j2").write_text(text)
     with pytest.raises(HpkError, match=rf"runtime\.template.*{complaint}"):
         site.render(template=site.root / "site.j2")
+
+
+@pytest.mark.parametrize("options", ["nounset", "errexit:pipefail", "noglob:noclobber", "posix:allexport:monitor"])
+def test_exported_shell_options_change_nothing(site, options):
+    assert site.run('echo "ran$SHELLOPTS"; exit 3', {"SHELLOPTS": options}) == "ran\n"
+    assert site.pod.exit.read_text() == "3\n" and not list(site.scratch.iterdir())
+
+
+def test_the_script_finds_bash_on_the_path(site):
+    assert site.render().startswith("#!/usr/bin/env bash\n") and "/bin/bash" not in site.render()
+
+
+def test_a_folder_that_fails_its_trial_is_passed_over(site):
+    """Anyone may write to /proc/self/fd, as far as its mode tells."""
+    (site.root / "next").mkdir()
+    folders = {"SLURM_TMPDIR": "/proc/self/fd", "TMPDIR": str(site.root / "next")}
+    output = site.run('echo "$2"', folders, scratch="", prologue="unshare() { :; }")
+    assert output.splitlines()[-1].startswith(f"{site.root}/next/hpk-pod.")
+
+
+def test_scratch_does_not_pass_on_a_projects_group(site):
+    site.scratch.mkdir()
+    site.scratch.chmod(0o2770)
+    assert site.run('stat -c %a "$2"') == "700\n"

@@ -1,6 +1,6 @@
 """The runtime for nodes without user namespaces, where only the site's setuid Apptainer can mount anything.
 
-Such an Apptainer gives users no overlay on a folder, so each run gets an unpacked copy of its image.
+Such an Apptainer gives users no overlay on a folder, so each run gets an unpacked copy of its image. See roots.py.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from hpk.agent.runtime.apptainer import keeper
 from hpk.agent.runtime.apptainer.keeper import Apptainer, Launch
+from hpk.agent.runtime.apptainer.roots import fill_root
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux
 from hpk.agent.runtime.node.memory import APPTAINER_PEAK
@@ -21,12 +22,13 @@ from hpk.agent.runtime.node.paths import (
     Bind,
     host_path,
     in_mount_order,
+    in_root,
     make_container_folder,
     make_folder,
     make_mount_points,
 )
 from hpk.agent.runtime.processes import Child, Children, HelperError, Stdio, signal_writer, spawn
-from hpk.agent.runtime.rootfs import Root, runnable_image, unpack
+from hpk.agent.runtime.rootfs import Root, runnable_image
 from hpk.agent.runtime.running import Parts, Runs
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes, declared_volumes
@@ -66,8 +68,8 @@ class ApptainerRuntime:
         root = Root(self._scratch / "roots" / f"{container.name}.{next(self._starts)}")
         try:
             make_folder(root.folder, self._scratch)
-            await unpack(image, root.path, self._tools, self._children)
-            launch = self._describe(container, root)
+            bound = await fill_root(container, image, root.path, self._tools, self._children)
+            launch = self._describe(container, root, bound)
             pid, child = await self._launch(launch, stdin=container.stdin, tty=container.tty)
         except (NotReadyError, StartError):
             await root.remove()
@@ -78,7 +80,7 @@ class ApptainerRuntime:
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
             try:  # The mounts are resolved again, since a subPath moves when its ConfigMap changes.
-                beside = self._describe(dataclasses.replace(container, argv=tuple(argv), tty=tty), root)
+                beside = self._describe(dataclasses.replace(container, argv=tuple(argv), tty=tty), root, bound)
             except (NotReadyError, OSError) as error:
                 raise StartError(str(error)) from error
             # The command runs below Apptainer's own PID 1, so that signals can end it.
@@ -94,17 +96,21 @@ class ApptainerRuntime:
             root.remove,
             root.message,
             overhead=APPTAINER_PEAK,
-            root=root.path,
+            root=root.path if bound is None else None,
         )
         return self._runs.add(container, parts)
 
     async def close(self) -> None:
         """Each keeper ends its container when the agent exits."""
 
-    def _describe(self, container: Container, files: Root) -> Launch:
+    def _describe(self, container: Container, files: Root, bound: Sequence[str] | None) -> Launch:
+        """`bound` is what `fill_root` has returned."""
         assert container.image
         root, hostname = files.path, self._plan.hostname
+        for path in bound or ():
+            make_folder(in_root(root, path), files.folder, 0o755)
         binds = [
+            *(Bind(str(in_root(root, path)), path) for path in bound or ()),
             Bind(str(self._shm), "/dev/shm"),
             Bind(str(self._scratch / "hostname"), "/etc/hostname"),
             Bind(str(self._network.hosts), "/etc/hosts"),
@@ -123,14 +129,15 @@ class ApptainerRuntime:
             make_container_folder(place, binds, root)
         user = find_user(root, container.security, container.image.user)
         flags = ["--pid", "--no-init", "--hostname", hostname]
-        flags += [] if container.security.read_only_root else ["--writable"]
+        flags += [] if container.security.read_only_root else ["--writable" if bound is None else "--writable-tmpfs"]
         env = environment(container, user, hostname, tty=container.tty)
         if container.gpus:
             from hpk.agent.runtime.gpus import apptainer_flags, visible_devices
 
             flags += apptainer_flags(container)
             env = visible_devices(self._plan, container).environment(env)
-        return Launch(self._apptainer, str(root), container.argv, env, working_dir, tuple(binds), tuple(flags))
+        image = str(root) if bound is None else container.image.path
+        return Launch(self._apptainer, image, container.argv, env, working_dir, tuple(binds), tuple(flags))
 
     async def _launch(self, launch: Launch, *, stdin: bool, tty: bool) -> tuple[int, Child]:
         _check_executable(launch)
@@ -167,6 +174,8 @@ def find_apptainer(tools: Tools) -> Apptainer:
 
 def _check_executable(launch: Launch) -> None:
     """Raise StartError for a missing command, since Apptainer's own failure would look like an exit with 255."""
+    if not os.path.isdir(launch.image):  # Only Apptainer has it mounted.
+        return
     name = launch.argv[0]
     for folder in [""] if "/" in name else launch.env["PATH"].split(":"):
         path = host_path(os.path.join(launch.working_dir, folder, name), launch.binds, Path(launch.image))

@@ -12,6 +12,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from hpk.agent.runtime.crun import affinity
 from hpk.agent.runtime.crun.users import Spawn
 from hpk.agent.runtime.interface import StartError
 from hpk.agent.runtime.node import linux
@@ -39,17 +40,19 @@ class Crun:
     async def run(
         self, name: str, bundle: Path, configuration: Json, launch: Spawn, *, stdin: bool
     ) -> tuple[int, Child]:
-        _write_private(bundle / "config.json", configuration)
+        _write_private(bundle / "config.json", affinity.for_run(configuration))
         # A keyring for each container would soon pass the user's quota of 200 keys.
         words = ["run", "--no-new-keyring", f"--bundle={bundle}"]
         return await self._detach(words, name, launch, stdin=stdin, tty=configuration["process"]["terminal"])
 
     async def exec(self, name: str, process: Json, launch: Spawn, *, stdin: bool) -> Child:
         path = self._folder / f"{next(self._calls)}.json"
-        _write_private(path, process)
+        _write_private(path, affinity.for_exec(process))
         try:
             words = ["exec", f"--process={path}"]
-            return (await self._detach(words, name, launch, stdin=stdin, tty=process["terminal"]))[1]
+            pid, child = await self._detach(words, name, launch, stdin=stdin, tty=process["terminal"])
+            affinity.after_exec(pid)
+            return child
         finally:
             path.unlink(missing_ok=True)
 

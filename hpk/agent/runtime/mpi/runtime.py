@@ -5,6 +5,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -28,9 +29,10 @@ from hpk.agent.runtime.node.paths import (
     make_folder,
     make_mount_points,
 )
-from hpk.agent.runtime.processes import Child, Children, Exit, HelperError, Stdio, signal_writer
+from hpk.agent.runtime.processes import Child, Children, Exit, Stdio, signal_writer
 from hpk.agent.runtime.rootfs import runnable_image
 from hpk.agent.runtime.running import Parts, StartedContainer, memory_mounts
+from hpk.agent.runtime.squashfs import read_image
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base.errors import HpkError
@@ -39,7 +41,7 @@ from hpk.base.machine import DEFAULT_PATH
 from hpk.base.tasks import TaskSet
 from hpk.base.threads import in_thread
 from hpk.model.network import API_NAME
-from hpk.model.plan import Container, Image, Mount, Parallel, Plan, Volume
+from hpk.model.plan import Container, Mount, Parallel, Plan, Volume
 from hpk.podnet.interface import PodNetwork
 from hpk.podnet.modes.names import node_file
 from hpk.podnet.node import read_contact
@@ -79,10 +81,11 @@ async def describe(container: Container, node: FirstNode, record: Path, *, membe
     working_dir = os.path.join("/", container.working_dir)
     if in_volume := host_path(working_dir, binds, None):
         make_container_folder(in_volume, binds, None)
-    exists = in_volume or working_dir == "/" or await _read_image(node, image, ["-match", "-ls"], [working_dir])
+    read = functools.partial(read_image, image, tools=node.tools, children=node.children)
+    exists = in_volume or working_dir == "/" or await read(["-match", "-ls"], [working_dir])
     tables = node.scratch / "tables" / record.stem
     make_folder(tables, node.scratch)
-    await _read_image(node, image, ["-force", "-dest", str(tables)], ["etc/passwd", "etc/group"])
+    await read(["-force", "-dest", str(tables)], ["etc/passwd", "etc/group"])
     env = environment(container, find_user(tables, container.security, image.user), "", tty=False)
     env |= {name: value for name, value in api.items() if name in env}
     if "HOSTNAME" not in container.env:
@@ -131,15 +134,6 @@ def _binds(container: Container, node: FirstNode, record: Path, hosts: bytes | N
     binds = in_mount_order(binds)
     make_mount_points(binds, None)
     return binds
-
-
-async def _read_image(node: FirstNode, image: Image, flags: Sequence[str], paths: Sequence[str]) -> bool:
-    words = ["-no-xattrs", "-no-wildcards", "-follow", "-processors", "1", "-offset", str(image.offset), *flags]
-    try:
-        await node.children.run([node.tools.program("unsquashfs"), *words, image.path, *paths])
-    except HelperError:
-        return False
-    return True
 
 
 class ParallelRuntime:
