@@ -6,6 +6,7 @@ lies in the home: `make test-vm` runs this with hpk, its Python and its programs
 
 import collections
 import itertools
+import os
 import re
 
 from benchmarks.cluster import FOLDER, Cluster, pod_manifest
@@ -17,7 +18,10 @@ _numbers = itertools.count()
 
 
 def operations(quick: bool) -> list[Row]:
-    with Cluster() as cluster:
+    with Cluster(start=False) as cluster:
+        # Jobs inherit this. A user's has none of the programs that the other benchmarks' baselines need.
+        cluster.environment["PATH"] = f"{cluster.tools.user_bin}:{os.environ['PATH']}"
+        cluster.up()
         cluster.image()
         node = _nfs_node(cluster)
         version = _mount(cluster, node)[0]

@@ -27,7 +27,7 @@ async def fill_root(
     root.mkdir()
     writable = [] if container.security.read_only_root else ["/tmp"]
     await read_image(image, ["-force", "-dest", str(root)], ["etc/passwd", "etc/group"], tools, children)
-    if shared := [*writable, *image.volumes]:
+    if shared := [*writable, *(image.volumes or ())]:
         await read_image(image, ["-force", "-dest", str(root)], shared, tools, children)
     working_dir = os.path.join("/", container.working_dir)
     if working_dir != "/" and not await read_image(image, ["-match", "-ls"], [working_dir], tools, children):
