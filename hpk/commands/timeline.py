@@ -26,6 +26,7 @@ def timeline(waits: Sequence[tuple[Stay, float]]) -> str:
     waits = sorted(waits, key=lambda each: (each[1], each[0].started))
     names = {stay.uid: f"{stay.namespace}/{stay.name}" for stay, _ in waits}
     rows, row = {uid: place for place, uid in enumerate(names)}, min(ROW, MOST_HEIGHT / len(names))
+    newest = {stay.uid: stay for stay, _ in waits}
     first = waits[0][1]
     last = max(first + 1, *(stay.until for stay, _ in waits))
     left, bottom = LEFT if row == ROW else RIGHT, TOP + row * len(rows)
@@ -54,7 +55,15 @@ def timeline(waits: Sequence[tuple[Stay, float]]) -> str:
     for stay, waited in waits:
         if waited < stay.started:
             parts.append(bar(stay, waited, stay.started, "waiting", "waited"))
-        parts.append(bar(stay, stay.started, stay.until, _kind(stay), f"job {stay.job}, {stay.result or 'Running'},"))
+        parts.append(
+            bar(
+                stay,
+                stay.started,
+                stay.until,
+                _kind(stay, newest[stay.uid]),
+                f"job {stay.job}, {stay.result or 'Running'},",
+            )
+        )
     for uid, name in names.items() if row == ROW else ():
         short = name if len(name) <= 38 else f"{name[:22]}…{name[-15:]}"
         parts.append(_text(left - 8, TOP + row * rows[uid] + 10, short, 'text-anchor="end"'))
@@ -63,7 +72,9 @@ def timeline(waits: Sequence[tuple[Stay, float]]) -> str:
     return "\n".join((head, *parts, "</svg>\n"))
 
 
-def _kind(stay: Stay) -> str:
+def _kind(stay: Stay, newest: Stay) -> str:
+    if stay is not newest:  # The pod went on in another job.
+        return "stopped"
     if not stay.over:
         return "running"
     return "succeeded" if stay.result == "Succeeded" else "stopped" if stay.result in _STOPPED else "failed"
