@@ -143,6 +143,7 @@ def test_the_pods_of_operators_and_of_other_schedulers(cluster, operators_kinds)
         *(mpi_pod(f"pi-worker-{index}", "worker", "sleep 3600") for index in range(2)),
         custom("jobset.x-k8s.io/v1alpha2", "JobSet", "set", replicatedJobs=replicated),
         jobs["workers"],
+        bare("driver", "sleep 3600", labels={"spark-role": "driver"}),
         *(bare(f"v{index}", **volcano) for index in range(2)),
         custom("scheduling.volcano.sh/v1beta1", "PodGroup", "v", minMember=2),
     )
@@ -153,5 +154,29 @@ def test_the_pods_of_operators_and_of_other_schedulers(cluster, operators_kinds)
     assert len(slurm_jobs([*workers, cluster.wait_phase("pi-launcher-abcde", "Succeeded")])) == 1
     assert len(slurm_jobs(wait_pods(cluster, "jobset.sigs.k8s.io/jobset-name=set", 3, "Succeeded"))) == 1
     assert len(slurm_jobs(wait_pods(cluster, "app=v", 2, "Succeeded"))) == 1
+    # Spark's driver makes its executors once it runs, so nothing may wait for them.
+    executor = bare("executor", labels={"spark-role": "executor"})
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": "driver", "controller": True}
+    executor["metadata"]["ownerReferences"] = [
+        owner | {"uid": cluster.wait_phase("driver", "Running")["metadata"]["uid"]}
+    ]
+    cluster.apply(executor)
+    cluster.wait_phase("executor", "Succeeded")
     cluster.kubectl("delete", "mpijob/pi", "pod/pi-worker-0", "pod/pi-worker-1", "--wait=false")
     wait_ended(cluster, *slurm_jobs(workers))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_whole_gang_continues_after_its_time_limit(cluster):
+    annotations = {"slurm-job.hpk.io/continue": "true", "slurm-job.hpk.io/time": "2"}
+    script = "trap 'echo saved; exit 143' TERM; while :; do sleep 0.3; done"
+    cluster.apply(indexed_job("c", 4, script, {"cpu": 12}, annotations=annotations, terminationGracePeriodSeconds=10))
+    first = wait_pods(cluster, "job-name=c", 4, "Running")
+    for pod in first:
+        name = pod["metadata"]["name"]
+        again = cluster.wait_for(name, lambda pod: pod["status"]["containerStatuses"][0]["restartCount"], 300)
+        assert cluster.wait_ready(name)["status"]["podIP"] == again["status"]["podIP"] == pod["status"]["podIP"]
+        assert cluster.logs(name, "--previous") == "saved\n"
+    (job,) = slurm_jobs(wait_pods(cluster, "job-name=c", 4, "Running"))
+    assert {job} != slurm_jobs(first) and not cluster.get("job/c")["status"].get("failed")

@@ -121,4 +121,5 @@ def _held(flags: Flags, request: JobRequest, site: Site) -> tuple[int, int]:
         return nodes * min(kind.cpus for kind in kinds), nodes * max(gpus, on_a_node)
     # Slurm adds CPUs to a job that asks for more memory than its CPUs may have.
     rate = min(filter(None, (each.max_memory_per_cpu for each in partitions)), default=0)
-    return tasks * max(share.task_cpus, math.ceil(share.task_memory / rate) if rate else 0), nodes * gpus
+    cpus = tasks * max(share.task_cpus, math.ceil(share.task_memory / rate) if rate else 0)
+    return max(cpus, nodes * share.min_cpus), nodes * gpus
