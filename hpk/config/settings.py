@@ -223,6 +223,8 @@ class RuntimeSettings(Section):
     parent: Literal["auto", "apptainer", "unshare", "none"] = "auto"
     """What holds a pod's namespaces. `auto` is `apptainer` for a job and `unshare` for a step.
     A node without user namespaces always gets `none`."""
+    users: Literal["one", "many"] = "one"
+    """`many` gives containers real users, groups and owners, from your subuid range. Their files are then not yours."""
 
 
 def registry_name(host: str) -> str:

@@ -81,6 +81,8 @@ def remove_tree(path: Path) -> None:
     with _noting(errors, path, ""):
         _empty_tree(path, errors)
         path.rmdir()
+    if any(isinstance(error, PermissionError) for error in errors) and os.getuid():
+        _remove_as_owner(path)
     if errors and os.path.lexists(path):
         raise errors[0]
 
@@ -102,6 +104,16 @@ def remove_tree_when_closed(path: Path) -> None:
                     raise OSError(errno.EBUSY, "a program still has a file open; end it", str(held)) from error
                 raise
         time.sleep(0.1)
+
+
+def _remove_as_owner(path: Path) -> None:
+    """What the other users of a pod have made can be removed only where their ids are mapped. Without any, it stays."""
+    import subprocess
+
+    from hpk.base import subids
+
+    argv = [*subids.command(), "rm", "-rf", "--one-file-system", "--", os.path.abspath(path)]
+    subprocess.run(argv, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=False)
 
 
 def _empty_tree(path: Path, errors: list[OSError]) -> None:

@@ -73,7 +73,7 @@ class Doctor:
         result, reached, scratch = self._probe_and_find_scratch(addresses)
         if scratch is not None:
             yield from self._write([f"runtime.scratch={scratch}"])
-        on_node = list(node.check_node(result))
+        on_node = [*node.check_node(result), node.check_users(result, self._settings)]
         yield from on_node
         yield from node.check_addresses(self._settings, addresses, reached)
         yield self._remember_network(result, reached)

@@ -36,6 +36,17 @@ def check_node(result: ProbeResult) -> Iterator[Finding]:
     yield _scratch(result)
 
 
+def check_users(result: ProbeResult, settings: Settings) -> Finding:
+    """Most sites give no range, and pods need none unless the settings say so."""
+    if not result.many_users:
+        use = "" if settings.runtime.users == "many" else "; for real users in pods, set runtime.users=many"
+        return Finding("Many users", "ok", f"allowed by your subuid range{use}")
+    if settings.runtime.users == "many":
+        advice = "Set runtime.users=one, or ask the site for subuid and subgid ranges, as for Podman."
+        return Finding("Many users", "fault", result.many_users, advice)
+    return Finding("Many users", "ok", f"not allowed, so each container has one user ({result.many_users})")
+
+
 def check_addresses(settings: Settings, addresses: Sequence[str], reached: Sequence[str]) -> Iterator[Finding]:
     chosen = settings.cluster.address
     if chosen and reached and str(chosen) not in reached:

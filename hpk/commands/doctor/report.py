@@ -15,7 +15,7 @@ HIDDEN = "(hidden)"
 # Only what is named here is shown, so that a new setting or a site's own flag is hidden until someone has thought.
 _SETTINGS = {
     "slurm": {"account", "partition", "qos", "time", "memory", "memory_form", "gpu_type", "gpu_form", "mpi"},
-    "runtime": {"apptainer", "scratch", "parent"},
+    "runtime": {"apptainer", "scratch", "parent", "users"},
     "network": {"mode", "fast_path", "pod_cidr", "service_cidr"},
     "images": {"compression", "convert_as_job"},
 }

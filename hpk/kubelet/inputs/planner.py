@@ -194,7 +194,7 @@ class Planner:
             return Planned(problem=Cause(INCOMPLETE, str(error)), retry_at=time.time() + gathered.backoff.next())
         parallel = settled.parallel if settled else parallel_for(pod, request)
         network = self._network_plan(pod, parallel, settled)
-        many_users = settled.many_users if settled else wants_many_users(pod, defaults, "one")
+        many_users = settled.many_users if settled else wants_many_users(pod, defaults, info.settings.runtime.users)
         warnings = request.warnings
         if many_users and (parallel or network.mode == "cni"):
             many_users, warnings = False, (*warnings, _ONE_USER)

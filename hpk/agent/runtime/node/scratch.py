@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpk.base.shortage import start_thread_soon
+from hpk.base.user_namespaces import has_many
 from hpk.state.files import remove_tree
 
 if TYPE_CHECKING:
@@ -78,6 +79,8 @@ def sweep(base: Path, label: str = "") -> None:
 def _is_abandoned(folder: Path) -> bool:
     try:
         os.close(os.open(folder / FIFO, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
+    except FileNotFoundError:  # A pod with one user has swept it, and had to leave the files of other users.
+        return has_many() and time.time() - folder.lstat().st_mtime > _SETTLED_SECONDS
     except OSError as error:
         return error.errno == errno.ENXIO
     return False
