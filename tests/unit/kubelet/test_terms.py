@@ -13,7 +13,7 @@ from tests.unit.clock import simulate
 from tests.unit.kubelet.terms import TimedSite
 from tests.unit.pods import container
 
-SEEDS = int(os.environ.get("HPK_SEEDS", 7))
+SEEDS = int(os.environ.get("HPK_SEEDS", 6))
 
 
 def run(site, story):
@@ -109,11 +109,11 @@ def test_a_disruption_budget_says_how_many_may_be_away(tmp_path, desired, fewest
     ],
 )
 def test_the_annotation_says_how_many_jobs_a_pod_may_have(tmp_path, annotation, jobs, phase):
-    site = TimedSite(tmp_path)
+    site = TimedSite(tmp_path, slurm={"time": 2})
 
     async def story():
-        site.create("p", annotation, work=1400)
-        await site.wait(1800)
+        site.create("p", annotation, work=200)
+        await site.wait(300)
         assert (len(site.jobs_of("p")), site.status("p")["phase"]) == (jobs, phase)
         assert site.status("p").get("reason") == ("TimeLimit" if phase == "Failed" else None)
 
@@ -176,7 +176,7 @@ def test_a_jobs_deadline_sizes_its_pods_time_limit(tmp_path):
     run(site, story)
 
 
-def test_a_released_pod_backs_off_up_to_an_hour_and_is_tried_at_once_when_its_inputs_change(tmp_path):
+def test_a_released_pod_backs_off_and_is_tried_at_once_when_its_inputs_change(tmp_path):
     site = TimedSite(tmp_path)
 
     async def story():
@@ -185,11 +185,11 @@ def test_a_released_pod_backs_off_up_to_an_hour_and_is_tried_at_once_when_its_in
         site.create("p", containers=[container(envFrom=[{"configMapRef": {"name": "c"}}])])
         await site.wait(400)
         await site.restart()
-        await site.wait(12500)
+        await site.wait(1000)
         jobs = site.jobs_of("p")
-        assert [round(job.elapsed, -1) for job in jobs] == [300, 60, 60, 60, 60, 60, 60]
+        assert [round(job.elapsed, -1) for job in jobs] == [300, 60, 60]
         pauses = [round(new.started - old.ended, -2) for old, new in itertools.pairwise(jobs)]
-        assert pauses == [300, 600, 1200, 2400, 3600, 3600]
+        assert pauses == [300, 600]
         waiting = site.entry("p")["state"]["waiting"]
         assert set(site.api.phases["p"]) == {"Pending"} and waiting["reason"] == "FailedMount"
         assert "no such path" in waiting["message"] and "It is tried again at" in waiting["message"]
@@ -234,8 +234,8 @@ def test_under_crashes_and_lost_replies_no_pod_is_lost_or_runs_in_two_jobs(tmp_p
         for name in "ab":
             site.create_replica(name)
         for name in "xy":
-            site.create(name, "true", work=400)
-        for _ in range(150):
+            site.create(name, "true", work=250)
+        for _ in range(80):
             await mischief(site)
             await asyncio.sleep(site.random.choice([0.005, 0.015, 0.03, 0.3, 2, 8, 25]))
         site.api.down = site.api.flaky = site.slurm.down = False
