@@ -31,7 +31,10 @@ def open_fast_path(
 
 
 def is_default() -> bool:
-    """The fast path is on where signals cannot break trapped calls. That takes Linux 5.19 on x86-64."""
+    """The fast path is on where signals cannot break trapped calls. That takes a flag of Linux 5.19, on x86-64.
+
+    Features are tried, and the version is never read, since distributions add new features to old kernels.
+    """
     return os.uname().machine == "x86_64" and filters.knows(filters.NEW_LISTENER | filters.WAIT_KILLABLE_RECV)
 
 
@@ -79,7 +82,7 @@ def _check_kernel() -> None:
         try:
             sock.getsockopt(socket.SOL_SOCKET, kernel.SO_BUF_LOCK)  # This is the newest feature that it needs.
         except OSError as error:
-            raise OSError(f"it needs Linux 5.15, and this is {os.uname().release}") from error
+            raise OSError(f"it needs SO_BUF_LOCK, from Linux 5.15, which {os.uname().release} lacks") from error
         threads.copy_socket(os.getpid(), sock.fileno()).close()
     check_tracing()
 
