@@ -25,7 +25,7 @@ def operations(quick: bool) -> list[Row]:
         cluster.image()
         node = _nfs_node(cluster)
         version = _mount(cluster, node)[0]
-        rounds = 1 if quick else 5
+        rounds = 1 if quick else 3
 
         def row(name: str, rounds: int, *, target: bool = True, jobs: int = 0) -> Row:
             counts = [_cost_of_a_pod(cluster, node, jobs) for _ in range(rounds)]

@@ -14,7 +14,7 @@ import pytest
 
 from tests.harness.cluster import MIRROR, Cluster, pod_manifest
 from tests.harness.factory import Factory
-from tests.harness.installing import PACKAGED, as_alice
+from tests.harness.installing import CA_BUNDLE, PACKAGED, as_alice
 from tests.harness.lab import CHECKOUT, ROOT, Lab
 from tests.harness.waiting import eventually
 from tests.images import mpi
@@ -176,6 +176,7 @@ def installed(lab: Lab) -> Iterator[Path]:
             HPK_HOME=inside,
             HPK_PYTHON="conda-forge",
             PIP_CONSTRAINT=inside / "source/requirements-dev.txt",
+            SSL_CERT_FILE=os.environ.get("SSL_CERT_FILE", CA_BUNDLE),
         )
         yield inside
     finally:
