@@ -17,7 +17,7 @@ from hpk.base.user_namespaces import Pair, has_many
 from hpk.model.plan import Container, Image
 from hpk.model.report import IMAGE_MISSING
 from hpk.model.variables import job_variables
-from hpk.state.files import remove_tree
+from hpk.state.files import fresh, remove_tree
 from hpk.tools.paths import Tools
 
 
@@ -33,7 +33,7 @@ def runnable_image(container: Container, opened: Collection[str] = ()) -> Image:
         )
     if image.path not in opened:
         try:
-            os.close(os.open(image.path, os.O_RDONLY))  # On NFS, stat may answer from a cache.
+            os.close(os.open(fresh(Path(image.path)), os.O_RDONLY))  # On NFS, stat may answer from a cache.
         except OSError as error:
             reason = IMAGE_MISSING if isinstance(error, FileNotFoundError) else "CreateContainerError"
             message = f"cannot open {image.path}, the file of image {container.image_name}: {error.strerror}"
