@@ -27,7 +27,7 @@ spec:
     metadata:
       annotations:
         slurm-job.hpk.io/continue: "true"
-        slurm-job.hpk.io/time: "2"    # minutes, so that the example meets its limit
+        slurm-job.hpk.io/time: "3"    # minutes, so that the example meets its limit
     spec:
       subdomain: ddp
       restartPolicy: Never
@@ -43,7 +43,7 @@ spec:
         command: [torchrun, --nnodes=2, --node-rank=$(JOB_COMPLETION_INDEX), --master-addr=ddp-0.ddp, /app/train.py]
         env:
         - {name: CHECKPOINT, value: /data/checkpoint.pt}
-        - {name: STEPS, value: "500"}
+        - {name: STEPS, value: "800"}
         - {name: PAUSE, value: "0.3"}  # seconds for each step, which stand in for a real model's work
         resources:
           limits: {cpu: 1, memory: 2Gi}

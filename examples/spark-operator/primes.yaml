@@ -12,6 +12,8 @@ spec:
     # By default Spark starts after 30 s with the executors that Slurm has let through.
     spark.scheduler.minRegisteredResourcesRatio: "1"
     spark.scheduler.maxRegisteredResourcesWaitingTime: 1h
+    # This Spark also creates a NetworkPolicy, which the operator's chart gives it no right to.
+    spark.kubernetes.driver.pod.excludedFeatureSteps: org.apache.spark.deploy.k8s.features.NetworkPolicyFeatureStep
   volumes:
   - {name: app, configMap: {name: primes}}
   driver:

@@ -41,7 +41,7 @@ def wait_condition(cluster: Cluster, what: str, condition: str) -> None:
 def test_ddp_passes_two_time_limits_and_ends_with_the_weights_of_an_unbroken_run(site: Cluster) -> None:
     operators.pytorch(Path(PYTORCH)).load(site)
     manifest = site.kubectl("kustomize", EXAMPLES / "pytorch").stdout
-    unbroken = manifest.replace('"0.3"', '"0"').replace('time: "2"', 'time: "30"')
+    unbroken = manifest.replace('"0.3"', '"0"').replace('time: "3"', 'time: "30"')
     results = []
     for text in (unbroken, manifest):
         cluster = site.in_new_namespace()
@@ -55,7 +55,7 @@ def test_ddp_passes_two_time_limits_and_ends_with_the_weights_of_an_unbroken_run
             pods[0]["status"]["containerStatuses"][0]["restartCount"],
         )
         print(f"after {restarts} time limits:\n{log}")
-        results.append((re.findall(r"weights after 500 steps: (\w+)", log)[0], restarts))
+        results.append((re.findall(r"weights after 800 steps: (\w+)", log)[0], restarts))
     assert results[0] == (results[1][0], 0) and results[1][1] >= 2
     stopped = re.findall(r"stops at step (\d+)", cluster.logs(pods[0]["metadata"]["name"], "--previous"))
     assert stopped == re.findall(r"begins at step (\d+)", log)
@@ -110,6 +110,6 @@ def test_spark_operator(site: Cluster) -> None:
         state = site.get("sparkapplication/primes")["status"]["applicationState"]
         return state if "COMPLETED" in state["state"] or "FAILED" in state["state"] else None
 
-    assert eventually(ending, PATIENCE) == {"state": "COMPLETED"}, site.logs("primes-driver", "--tail=40")
+    assert eventually(ending, PATIENCE) == {"state": "COMPLETED"}
     assert "primes below 1000000: 78498, counted on 2 executors" in site.logs("primes-driver")
     eventually(lambda: not site.pods("spark-role=executor"), what="the executors to go")
