@@ -5,7 +5,7 @@ job writes late can be taken for news of the present one. A pod *continues* when
 term, and is *released* when it gives up an allocation in which nothing runs. Either way its `History` is stored, which
 is what makes the next term the current one. A *successor* is a later term that is queued ahead of the limit. Its agent
 stands by until its plan says otherwise, and the kubelet writes that only once the current term's containers have ended.
-sync.py decides when each of these steps is due.
+moving.py decides when each of these steps is due.
 """
 
 import math

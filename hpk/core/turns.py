@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from hpk.base.records import Json
+from hpk.core.facts import PodFacts
 from hpk.core.request.time_limits import controller_of
-from hpk.core.sync import PodFacts
 from hpk.core.terms import may_continue
 from hpk.model.selectors import selects
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hpk.base.backoff import Backoff
 from hpk.base.records import Json
+from hpk.core.facts import Planned
 from hpk.core.podspec.ownership import wants_many_users
 from hpk.core.podspec.pod import barred_as_root, can_begin, plan_pod, with_gpus
 from hpk.core.podspec.sources import (
@@ -29,7 +30,6 @@ from hpk.core.request.job import JobRequest, NodeFacts, job_request
 from hpk.core.request.parallel import parallel_for
 from hpk.core.request.selectors import compute_nodes, node_terms, posted_compute_nodes, select
 from hpk.core.request.time_limits import CONTINUE, most_jobs
-from hpk.core.sync import Planned
 from hpk.core.terms import time_limit
 from hpk.images.store import ImageStore
 from hpk.kube.api import ApiError, path_of

@@ -5,7 +5,7 @@ import os
 import time
 
 from hpk.base.records import BadRecordError
-from hpk.core.sync import FolderSnapshot
+from hpk.core.facts import FolderSnapshot
 from hpk.core.terms import History
 from hpk.model.plan import Plan
 from hpk.model.report import Report

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from hpk.core import turns
-from hpk.core.sync import PodFacts
+from hpk.core.facts import PodFacts
 from hpk.kubelet.dependencies import Dependencies
 
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection
 from hpk.base.backoff import Backoff
 from hpk.base.records import Json
 from hpk.base.threads import in_thread
-from hpk.core import sync, terms
+from hpk.core import moving, sync, terms
+from hpk.core.facts import Action, BeginStop, Do, Planned, PodFacts, Retire, Sleep
 from hpk.core.request.affinity import NoNodeError
 from hpk.core.request.annotations import JOB_ID
 from hpk.core.status.outcome import Outcome
 from hpk.core.status.pod import ORDINARY_WAITS, has_run
-from hpk.core.sync import Action, BeginStop, Do, Planned, PodFacts, Retire, Sleep
 from hpk.core.terms import OtherTerm
 from hpk.kube.api import ApiError, path_of
 from hpk.kubelet.dependencies import Dependencies
@@ -81,7 +81,7 @@ class Worker:
 
     @property
     def over(self) -> bool:
-        return self.facts.outcome is not None and not sync.moves(self.facts)
+        return self.facts.outcome is not None and not moving.moves(self.facts)
 
     @property
     def successor(self) -> Job | None:
@@ -235,7 +235,7 @@ class Worker:
         for other in handover.others():
             other.job = backend.job(self._folder_of(other).uid)
         handover.routed = handover.turn and not facts.stop and self._turns.is_routed(self._uid)
-        handover.gang_runs = sync.moves(facts) and self._turns.gang_runs(facts)
+        handover.gang_runs = moving.moves(facts) and self._turns.gang_runs(facts)
 
     async def _carry_out(self, action: Action) -> None:
         facts, backend = self.facts, self._deps.backend
@@ -262,7 +262,7 @@ class Worker:
                 facts.outcome, facts.published = action, False
                 facts.planned = Planned(blocked=facts.planned.blocked, inputs=facts.planned.inputs)
                 self._make_plan = None
-                self._planner.vacate(self._uid) if sync.moves(facts) else self._planner.release(self._uid)
+                self._planner.vacate(self._uid) if moving.moves(facts) else self._planner.release(self._uid)
                 if not facts.final:
                     self._emit("plan", failure, warning=not (failure and failure.reason == CONTINUING))
             case Do.QUEUE_SUCCESSOR:
@@ -270,7 +270,7 @@ class Worker:
             case Do.READ_SUCCESSOR:
                 await self._read_successor()
             case Do.DROP_SUCCESSOR:
-                self._emit("successor", sync.successor_trouble(facts))
+                self._emit("successor", moving.successor_trouble(facts))
                 facts.handover.drop_successor(time.time())
             case Do.ASK_FOR_TURN:
                 self._ask_for_turn()
@@ -303,7 +303,7 @@ class Worker:
             handover.queue_at = now + AFFINITY_RETRY
             return
         successor = handover.successor = handover.successor or OtherTerm(facts.next_term, since=now)
-        successor.ensured, request = True, dataclasses.replace(request, after=sync.predecessor(facts))
+        successor.ensured, request = True, dataclasses.replace(request, after=moving.predecessor(facts))
         folder, until = (
             self._folder_of(successor),
             (facts.ends_at or now + terms.LONGEST_STANDBY) + terms.STANDBY_MARGIN,
@@ -321,7 +321,7 @@ class Worker:
                 await self._prepare()
 
         self._deps.backend.ensure(folder.uid, request, persist=facts.always_restarts, prepare=prepare)
-        self._emit("successor", sync.successor_notice(facts), warning=False)
+        self._emit("successor", moving.successor_notice(facts), warning=False)
 
     async def _read_successor(self) -> None:
         successor = self.facts.handover.successor
@@ -339,7 +339,7 @@ class Worker:
             facts.handover.turn, facts.published = True, False
             self._wake(facts.pod["metadata"]["uid"] if facts.pod else "")
         if not granted:
-            self._emit("turn", sync.idle_successor(self.facts, time.time()))
+            self._emit("turn", moving.idle_successor(self.facts, time.time()))
 
     async def _retire(self, term: OtherTerm) -> None:
         folder = self._folder_of(term)
@@ -355,7 +355,7 @@ class Worker:
     async def _resume(self) -> None:
         """Make the next term the current one. A pod that leaves nothing to remember starts over as a new one does."""
         facts, now = self.facts, time.time()
-        history = sync.next_history(facts, self._deps.info.settings.pods, now)
+        history = moving.next_history(facts, self._deps.info.settings.pods, now)
         async with self._writing:
             if history.term:
                 await in_thread(files.store_history, self.folder, history)
@@ -364,7 +364,7 @@ class Worker:
                 self._deps.backend.forget(self.key)
             self._deps.backend.poll_soon(self.key)
             self._log_transition("between jobs", history.cause.message if history.cause else "")
-            self.facts, self._events = sync.resumed(facts, history, now), PodEvents(self._deps.events)
+            self.facts, self._events = moving.resumed(facts, history, now), PodEvents(self._deps.events)
             self._current = self._deps.folder.pod(key_of(self._uid, history.term))
         if facts.handover.successor and facts.plan:  # Planning waits for the API server, and the successor need not.
             self._revise(facts.plan, ends_at=self._deps.backend.ends_at(self.key) or 0)
@@ -470,7 +470,7 @@ class Worker:
         job_id = facts.report.job_id if facts.report else job.id if job else ""
         annotations = about.get("annotations", {})
         is_new_job = bool(job_id) and annotations.get(JOB_ID) != job_id
-        if news := ({JOB_ID: job_id} if is_new_job else {}) | sync.end_annotation(facts):
+        if news := ({JOB_ID: job_id} if is_new_job else {}) | moving.end_annotation(facts):
             about = about | {"annotations": annotations | news}
         elif status == self.pod.get("status"):
             return

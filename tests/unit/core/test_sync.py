@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from hpk.config.settings import PodSettings
 from hpk.core import sync
+from hpk.core.facts import BeginStop, Do, FolderSnapshot, Planned, PodFacts, Sleep
 from hpk.core.request.job import JobRequest
 from hpk.core.status.outcome import Outcome
-from hpk.core.sync import BeginStop, Do, FolderSnapshot, Planned, PodFacts, Sleep
 from hpk.model.cause import BRISK_WAIT, Cause
 from hpk.model.job import Job
 from hpk.model.plan import Plan, Stop

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpk.core import terms, turns
+from hpk.core.facts import PodFacts
 from hpk.core.lifecycle.actions import Observed
 from hpk.core.lifecycle.release import is_busy, last_work
 from hpk.core.podspec.pod import barred_as_root
 from hpk.core.request.time_limits import ANY_NUMBER, most_jobs, with_job_deadline
 from hpk.core.status.pod import StatusFacts, pod_status
-from hpk.core.sync import PodFacts
 from hpk.core.terms import History, OtherTerm
 from hpk.model.cause import Cause, RefusedError
 from hpk.model.job import Job
