@@ -80,7 +80,7 @@ class ContainerRunner:
         self.idle.clear()
         self._stop_asked.clear()
         self._kill_at, self._after = float("inf"), ()
-        self._pod.spawn(self._run_once(plan, _with_job_facts(plan.container(self.name), self._pod)))
+        self._pod.spawn(self._run_once(plan, _with_job_facts(plan, self.name, self._pod)))
 
     def stop(self, grace: float, message: str, after: Sequence["ContainerRunner"] = ()) -> None:
         """Run the preStop hook, wait for `after`, signal, and kill after `grace`. A later call can only shorten it."""
@@ -245,11 +245,11 @@ class ContainerRunner:
             self._grace_timer = None
 
 
-def _with_job_facts(spec: Container, pod: PodDependencies) -> Container:
+def _with_job_facts(plan: Plan, container: str, pod: PodDependencies) -> Container:
     """Fill in what was not known when the plan was made: the addresses, and the end of the job."""
-    network, ends_at = pod.network, pod.reporter.ends_at
+    spec, network, ends_at = plan.container(container), pod.network, pod.reporter.ends_at
     end = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(ends_at)) if ends_at else ""
-    ours = {END_VARIABLE: str(ends_at)} if ends_at else {}
+    ours = {END_VARIABLE: str(ends_at)} if ends_at and plan.tells_end else {}
 
     def fill(text: str) -> str:
         return text.replace(POD_IP, network.pod_ip).replace(HOST_IP, network.host_ip).replace(JOB_END, end)

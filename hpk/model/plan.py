@@ -204,6 +204,7 @@ class Plan:
     standby_until: float = 0  # if set, another job may still run the pod: wait until then for a plan without this
     ends_at: float = 0  # the end of the allocation, if it was known before the pod started there
     time_limit: int = 0  # the seconds that a job of its own asks for, or 0 for no limit
+    tells_end: bool = False  # Its containers get a variable with that end. A kubelet would give them none.
     release_after: int = 0  # the seconds without useful work after which the pod gives up its allocation, or 0
     log_size: int = 10 << 20
     log_files: int = 5

@@ -172,7 +172,8 @@ def test_stuck_pods_give_their_jobs_back_and_say_why(own: Cluster) -> None:
 def test_a_pod_can_read_when_its_job_ends_and_is_warned_if_the_cluster_ends_first(own: Cluster) -> None:
     field = {"fieldRef": {"fieldPath": f"metadata.annotations['{ENDS_AT}']"}}
     script = "until [ -s /about/end ]; do sleep 0.2; done; echo $HPK_JOB_END_TIME $END $(cat /about/end); sleep 3600"
-    pod = pod_manifest("end", script, volumes=[{"name": "a", "downwardAPI": {"items": [{"path": "end"} | field]}}])
+    about = {"name": "a", "downwardAPI": {"items": [{"path": "end"} | field]}}
+    pod = pod_manifest("end", script, {TIME: "4h"}, volumes=[about])
     pod["spec"]["containers"][0] |= {
         "env": [{"name": "END", "valueFrom": field}],
         "volumeMounts": [{"name": "a", "mountPath": "/about"}],

@@ -268,6 +268,7 @@ class Planner:
             most_jobs=jobs if has_jobs else 1,
             gang=request.group if request.group.startswith("gang.") else "",
             time_limit=limit,
+            tells_end=jobs > 1 or "time" in request.own_flags or request.deadline is not None,
             release_after=0 if info.backend == "local" else info.settings.pods.release_after,
         )
 
