@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from hpk.backends.ledger import Entry, Ledger
@@ -39,7 +39,8 @@ _RETRY = 15.0  # seconds from a job that ended before it ran any member until th
 class _State:
     gang: Gang  # from the newest request
     places: dict[str, str] = field(default_factory=dict)  # of the entries that the kubelet has named, by their keys
-    awaited: ManagedPool | None = None  # the job that the whole gang waits for
+    awaited: ManagedPool | None = None  # the job that the whole gang last waited for
+    awaiting: Collection[str] = ()  # the keys of the entries that did
     complete: str = ""  # the key of an empty pool whose members are all there
     complete_at: float = field(default_factory=now)
 
@@ -110,7 +111,6 @@ class Gangs:
 
     def _serve(self, group: str, state: _State, pool: ManagedPool | None, entries: list[Entry]) -> None:
         if pool and pool.key in self._ledger.booked:
-            state.awaited = None
             self._join(state, pool, entries)
             return
         if not pool and self._has_failed(state, entries):
@@ -124,7 +124,7 @@ class Gangs:
             if pool and not pool.allocation and now() > state.complete_at + self._wait:
                 self._manager.close(pool)
             return
-        state.complete_at = now()
+        state.complete_at, state.awaiting = now(), {entry.key for entry in entries}
         members = _members(state, needed, entries)
         if not pool:
             self._open(group, state, members, entries)
@@ -132,7 +132,7 @@ class Gangs:
             state.awaited = None
             self._manager.close(pool)  # The pods have changed since it was asked for.
         elif pool.allocation:
-            state.complete = pool.key
+            state.complete, state.awaited = pool.key, pool
             if pool.paused_until > now() or pool.job.suspended:
                 self._hold(entries, why_full([pool]))
         else:
@@ -166,9 +166,9 @@ class Gangs:
         self._hold(entries, _waiting_cause(state.gang, state.awaited))
 
     def _has_failed(self, state: _State, entries: list[Entry]) -> bool:
-        """Deal with a job that has ended before it ran any member, as with a pod's own. False if another may follow."""
-        pool = state.awaited
-        if not pool:
+        """Deal with a job that ended before it ran these members, as with a pod's own. False if another may follow."""
+        pool, entries = state.awaited, [entry for entry in entries if entry.key in state.awaiting]
+        if not (pool and entries):  # Replacements and successors have nothing to do with that job's end.
             return False
         cause = pool.refusal or pool.job.cause
         if cause and cause.reason == "SlurmRefused":

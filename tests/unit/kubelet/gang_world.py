@@ -109,7 +109,7 @@ class Training:
         about = {"name": name, "uid": name, "ownerReferences": [owner], "annotations": {INDEX: str(index)}}
         about["annotations"] |= self._annotations
         main = container(resources={"limits": {"cpu": "2"}})
-        self._api._store(pod(main, metadata=about, subdomain=self.name, terminationGracePeriodSeconds=3 + 20 * index))
+        self._api._store(pod(main, metadata=about, subdomain=self.name, terminationGracePeriodSeconds=3 + 3 * index))
 
 
 def _phase(known):

@@ -87,6 +87,14 @@ async def test_cancelling_the_queued_job_fails_the_members(tmp_path):
 
 
 @simulated
+async def test_cancelling_the_running_job_does_not_fail_the_replacements(tmp_path):
+    site, training = await started(tmp_path, 60)
+    site.running()[0].end("CANCELLED")
+    await finish(site)
+    assert len(training.created) == 8
+
+
+@simulated
 async def test_a_gang_that_slurm_refuses_is_split(tmp_path):
     site = GangSite(tmp_path)
     sbatch = site.slurm._sbatch
@@ -110,6 +118,11 @@ async def test_a_whole_gang_continues(tmp_path, cpus):
     assert len(training.created) == 4, "no pod failed"
     assert [cpus_of(job) for job in site.slurm.jobs.values()] == [8] * 3
     assert site.idle < 60
+    first, second, _ = site.slurm.jobs.values()
+    assert (
+        sorted(at for at, argv in site.slurm.calls if argv[0] == "sbatch")[1] < first.started + 260
+    )  # before the warning
+    assert (second.started < first.ended) == (cpus == 16)
 
 
 @simulated
