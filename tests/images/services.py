@@ -30,6 +30,8 @@ def services(root: Root) -> None:
     for name in ("auth", "account", "session", "session-noninteractive", "password"):
         kind = name.partition("-")[0]
         root.write(f"/etc/pam.d/common-{name}", f"{kind} required pam_unix.so\n")
+    root.write("/etc/nsswitch.conf", "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\n")
+    root.write("/etc/ssh/sshd_config", (root / "usr/share/openssh/sshd_config").read_text())
     root.write("/etc/supervisord.conf", SUPERVISOR)
     root.write("/etc/services.d/worker/run", S6_SERVICE, 0o755)
     root.inside("chown", "app:app", "/home/app")
