@@ -14,7 +14,7 @@ from hpk.agent.runtime.crun.command import Crun, oci_configuration, oci_process
 from hpk.agent.runtime.crun.system import SystemFolders
 from hpk.agent.runtime.crun.users import PodUsers
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
-from hpk.agent.runtime.node import linux, procfs
+from hpk.agent.runtime.node import linux, owners, procfs
 from hpk.agent.runtime.node.paths import Bind, make_folder
 from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.rootfs import Root, Roots
@@ -111,6 +111,10 @@ class CrunRuntime:
             return root
         try:
             user = find_user(root.path, container.security, container.image.user)
+            owners.check_mapped("uid", user.uid)
+            owners.check_mapped("gid", user.gid)
+        except OSError as error:
+            raise NotReadyError("CreateContainerError", str(error)) from error
         finally:
             await root.remove()
         return await self._roots.make(container, name, (user.uid, user.gid))

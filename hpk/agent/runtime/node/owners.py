@@ -24,8 +24,8 @@ def give_to_group(folder: Path, group: int | None) -> None:
 
 
 def give_to_user(file: Path, owner: int) -> None:
-    if owner and has_many():
-        check_mapped("uid", owner)
+    """A user beyond the range is passed over here, since the start of its container says so."""
+    if owner and has_many() and owner < mapped_ids("uid"):
         os.chown(file, owner, -1)
 
 
