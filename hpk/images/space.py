@@ -28,7 +28,8 @@ def check(folder: Path, size: int, *, thorough: bool) -> None:
     Where the filesystem cannot allocate without writing, as on NFS v3, only a `thorough` check does the writing.
     """
     try:
-        if (free := shutil.disk_usage(folder).free) < size:
+        total, _, free = shutil.disk_usage(folder)
+        if total and free < size:  # Some FUSE filesystems report no sizes at all.
             raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}, only {format_size(free)} is free")
         with tempfile.TemporaryFile(dir=folder) as trial:
             if thorough:

@@ -80,9 +80,8 @@ class Buildah:
         variables: dict[str, str | Path] = {
             **dict.fromkeys(("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF", "CONTAINERS_REGISTRIES_CONF"), self._empty),
             "CONTAINERS_HELPER_BINARY_DIR": self._workspace.work,
-            # These say that it is in its namespace already. It then picks the kernel's overlay, FUSE's, or copying.
+            # This says that it is in its namespace already. It then picks the kernel's overlay, FUSE's, or copying.
             "_CONTAINERS_USERNS_CONFIGURED": "done",
-            "_CONTAINERS_ROOTLESS_UID": str(self._workspace.root.stat().st_uid),
         }
         return self._workspace.run(
             [self._program, "--log-level=error", *places, *words], variables, watch=self._watch if watch else None
