@@ -5,6 +5,7 @@ rewritten as a tar stream, so no file of the image is created on the host, and o
 """
 
 import contextlib
+import copy
 import gzip
 import hashlib
 import json
@@ -134,11 +135,14 @@ def _write_tar(image: Image, unsquashfs: Path, out: IO[bytes]) -> None:
 def _entries(source: IO[bytes]) -> Iterator[tarfile.TarInfo]:
     """Reads up to the content, which follows in the same order. Devices and sockets are left out."""
     entry = None
+    seen: dict[str, tarfile.TarInfo] = {}
     while (line := source.readline()) not in (_DATA, b""):
         while _UNFINISHED.fullmatch(line) and (rest := source.readline()):
             line += rest
         if found := _ENTRY.fullmatch(line):
-            if entry := _entry(*found.groups(b"")):
+            name, link, *fields = found.groups(b"")
+            if entry := _hard_link(name, seen.get(_path(link))) if link else _entry(name, *fields):
+                seen[entry.name] = entry
                 yield entry
         elif (
             entry and entry.issym() and line != b"#\n"
@@ -147,13 +151,17 @@ def _entries(source: IO[bytes]) -> Iterator[tarfile.TarInfo]:
     source.readline()
 
 
+def _hard_link(name: bytes, target: tarfile.TarInfo | None) -> tarfile.TarInfo | None:
+    """It repeats its target's mode and owner, since container tools apply the link's to the file."""
+    if entry := copy.copy(target):
+        entry.name, entry.linkname, entry.type, entry.size = _path(name), entry.name, tarfile.LNKTYPE, 0
+    return entry
+
+
 def _entry(
-    name: bytes, link: bytes, kind: bytes, mtime: bytes, mode: bytes, uid: bytes, gid: bytes, rest: bytes
+    name: bytes, kind: bytes, mtime: bytes, mode: bytes, uid: bytes, gid: bytes, rest: bytes
 ) -> tarfile.TarInfo | None:
     entry = tarfile.TarInfo(_path(name))
-    if link:
-        entry.type, entry.linkname = tarfile.LNKTYPE, _path(link)
-        return entry
     if kind not in _KINDS or (kind == b"I" and rest != b"f"):
         return None
     entry.type, entry.mtime, entry.mode, entry.uid, entry.gid = (

@@ -48,6 +48,8 @@ async def test_an_export_has_the_exact_files_and_configuration(
                     fields = ("mode", "uid", "gid", "mtime")
                     assert [getattr(found, field) for field in fields] == [getattr(wanted, field) for field in fields]
                     assert layer.extractfile(found).read() == data
+            link = layer.getmember("d/li\nnk")
+            assert (link.mode, link.uid, link.gid) == (0o4711, 7, 8)
             assert len(layer.getmembers()) == len(entries) + 1
     assert (saved["RepoTags"], config) == ([name], {"Cmd": ["a b"], "User": "7", "Labels": {"a": "b"}})
     assert [entry.name for entry in await stores().import_file(tmp_path / "out.tar")] == [name]
