@@ -64,7 +64,7 @@ def _print(plan: Estimate) -> None:
 def _row(each: Workload) -> tuple[object, ...]:
     pools = ", ".join(each.pools) if len(each.pools) < 4 else f"{len(each.pools)} pools"
     cost = f"{'' if each.endless else 'up to '}{_figure(_hours([each])[0])} {'a day' if each.daily else 'once'}"
-    runs_as = f"packed in {pools}" if pools else "one job" if each.gang else "a job each"
+    runs_as = f"packed in {pools}" if pools else "one job" if each.gang else "a job each" if each.pods.count else "-"
     label = f"{each.kind} {each.namespace}/{each.name}"
     return label, each.pods.count, runs_as, _figure(each.cpus), _figure(each.gpus), cost, join_flags(each.flags)
 
