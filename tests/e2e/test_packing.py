@@ -71,7 +71,6 @@ def test_twelve_small_pods_hold_few_cpus_and_give_them_back(make: Factory) -> No
     cluster.apply(workload("web", 12))
     pools = jobs_of(running(cluster, 12))
     assert sum(map(int, shown(cluster, pools, "%C"))) <= 3
-    print("twelve pods:", shown(cluster, pools, "%C"), shown(cluster, pools, "%m"))
     cluster.kubectl("delete", "deployment", "web")
     eventually(lambda: not shown(cluster, pools, "%C"))
 
@@ -85,7 +84,6 @@ def test_an_idle_hub_holds_two_cpus_at_most_even_if_its_pods_come_one_by_one(mak
         running(cluster, replicas, f"app={name}")
     pools = jobs_of(cluster.pods())
     assert sum(map(int, shown(cluster, pools, "%C"))) <= 2
-    print("hub:", shown(cluster, pools, "%C"), shown(cluster, pools, "%m"))
 
 
 @pytest.mark.slow
@@ -158,6 +156,7 @@ def test_a_pool_is_renewed_ahead_of_its_limit_and_its_replicas_take_turns(make: 
 
 @pytest.mark.slow
 def test_a_mostly_empty_pool_gives_way_to_a_smaller_one_and_a_busy_one_names_the_pod(make: Factory) -> None:
+    """The machine must have most of a core free, or the pod cannot keep its pool busy."""
     cluster = make.cluster({"pools.idle": 10})
     cluster.apply(workload("large", 1, "900m"), workload("spins", 1, "200m", script="while :; do :; done"))
     pools = jobs_of(running(cluster, 2))
