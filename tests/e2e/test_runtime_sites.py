@@ -62,6 +62,24 @@ def test_roots_fall_back_without_the_kernels_overlay_or_fuse(site):
     assert outputs(site, copied="n1") == ["overlay"]
 
 
+def check_a_large_image(site, name):
+    """n2's scratch folder is on a tmpfs."""
+    busybox = tiny.file("bin/sh", Path("/bin/busybox").read_bytes(), mode=0o755)
+    layer = tiny.tar(tiny.folder("tmp", 0o1777), busybox, tiny.file("large", bytes(130 << 20)))
+    site.hpk("image", "import", site.put("large.tar", tiny.Tiny(layer).docker_archive(["large:1"])))
+    pod = pod_manifest(name, "echo >/new; echo $PWD $(wc -c </large) >/tmp/said; sleep 3600", on("n2"))
+    pod["spec"]["containers"][0] |= {"image": "large:1", "workingDir": "/not/there"}
+    site.apply(pod)
+    site.wait_ready(name)
+    assert eventually(lambda: site.exec(name, "cat /tmp/said")) == f"/not/there {130 << 20}"
+    assert int(site.lab.sh("du -sm /run/scratch", node="n2", user="root").split()[0]) < 20
+    site.kubectl("delete", "pod", name)
+
+
+def test_without_fuse_a_large_image_is_not_unpacked_into_memory(site):
+    check_a_large_image(site, "elsewhere")
+
+
 def test_without_user_namespaces_the_sites_apptainer_runs_pods(site):
     for node in ("n1", "n2"):
         site.lab.sh("chmod 666 /dev/fuse", node=node, user="root")
@@ -93,13 +111,5 @@ def test_without_user_namespaces_the_sites_apptainer_runs_pods(site):
 
 
 def test_without_user_namespaces_a_large_image_is_not_unpacked_into_memory(site):
-    """It follows the test above, which has closed the user namespaces. n2's scratch folder is on a tmpfs."""
-    busybox = tiny.file("bin/sh", Path("/bin/busybox").read_bytes(), mode=0o755)
-    layer = tiny.tar(tiny.folder("tmp", 0o1777), busybox, tiny.file("large", bytes(130 << 20)))
-    site.hpk("image", "import", site.put("large.tar", tiny.Tiny(layer).docker_archive(["large:1"])))
-    pod = pod_manifest("large", "echo >/new; echo $PWD $(wc -c </large) >/tmp/said; sleep 3600", on("n2"))
-    pod["spec"]["containers"][0] |= {"image": "large:1", "workingDir": "/not/there"}
-    site.apply(pod)
-    site.wait_ready("large")
-    assert eventually(lambda: site.exec("large", "cat /tmp/said")) == f"/not/there {130 << 20}"
-    assert int(site.lab.sh("du -sm /run/scratch", node="n2", user="root").split()[0]) < 20
+    """It follows the test above, which has closed the user namespaces."""
+    check_a_large_image(site, "mounted")

@@ -11,6 +11,7 @@ from hpk.agent.runtime.interface import NotReadyError, StartError
 from hpk.agent.runtime.node import linux
 from hpk.agent.runtime.node.paths import make_folder
 from hpk.agent.runtime.processes import Children, HelperError
+from hpk.agent.runtime.squashfs import would_fill_memory
 from hpk.base.machine import architecture_name
 from hpk.base.threads import in_thread
 from hpk.base.user_namespaces import Pair, has_many
@@ -47,19 +48,23 @@ class Root:
         self.path = folder / "root"
         self.changes = folder / "upper"
         self.message = folder / "message"  # the termination message
+        self.copy: Path | None = None  # the unpacked image, if that lies elsewhere
 
     async def remove(self) -> None:
         with contextlib.suppress(OSError):  # An unpacked copy is not a mount.
             linux.unmount(self.path)
         with contextlib.suppress(OSError):  # The batch script removes whatever is left.
             await in_thread(remove_tree, self.folder)
+            if self.copy:
+                await in_thread(remove_tree, self.copy)
 
 
 class Roots:
     """An image that FUSE cannot mount is unpacked. The layer is an overlay, else fuse-overlayfs, else a copy."""
 
-    def __init__(self, scratch: Path, tools: Tools, children: Children) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: Path, tools: Tools, children: Children, overflow: Path | None = None) -> None:
+        """`overflow` is as for `unpack`."""
+        self._scratch, self._overflow = scratch, overflow
         self._tools = tools
         self._children = children
         self._images: dict[str, Path] = {}
@@ -80,7 +85,7 @@ class Roots:
                 await self._overlay(lower, root)
             except HelperError as error:
                 print(f"hpk: copying {image.path}, since {self._scratch} takes no overlay: {error}", file=sys.stderr)
-                await unpack(image, root.path, self._tools, self._children)
+                root.copy = await unpack(image, root.path, self._tools, self._children, self._overflow)
         except (OSError, HelperError) as error:
             await root.remove()
             raise NotReadyError("CreateContainerError", f"cannot mount the image {image.path}: {error}") from error
@@ -92,7 +97,7 @@ class Roots:
             if key not in self._images:
                 folder = self._scratch / "images" / str(len(self._images))
                 make_folder(folder, self._scratch, 0o755)
-                await mount_image(image, folder, self._tools, self._children, owner)
+                await mount_image(image, folder, self._tools, self._children, owner, self._overflow)
                 self._images[key] = folder
         return self._images[key]
 
@@ -142,7 +147,14 @@ def mount_name(image: Image) -> str:
     return f"{found.st_dev}-{found.st_ino}-{found.st_mtime_ns}-{image.offset}"
 
 
-async def mount_image(image: Image, folder: Path, tools: Tools, children: Children, owner: Pair | None = None) -> None:
+async def mount_image(
+    image: Image,
+    folder: Path,
+    tools: Tools,
+    children: Children,
+    owner: Pair | None = None,
+    overflow: Path | None = None,
+) -> None:
     if (shared := job_variables().images) and not has_many():
         with contextlib.suppress(OSError):
             if os.path.ismount(mounted := Path(shared, mount_name(image))):
@@ -151,9 +163,24 @@ async def mount_image(image: Image, folder: Path, tools: Tools, children: Childr
     try:
         await children.run([tools.program("squashfuse_ll"), "-o", fuse_options(image, owner), image.path, folder])
     except HelperError:
-        await unpack(image, folder, tools, children)
+        await unpack(image, folder, tools, children, overflow)
 
 
-async def unpack(image: Image, folder: Path, tools: Tools, children: Children) -> None:
+async def unpack(
+    image: Image, folder: Path, tools: Tools, children: Children, overflow: Path | None = None
+) -> Path | None:
+    """A large image that would land in memory goes below `overflow` instead, and is bound here. Returns that place."""
+    copy = None
+    if overflow and await would_fill_memory(image, folder, tools, children):
+        overflow.mkdir(0o700, exist_ok=True)
+        (copy := overflow / f"image-{os.urandom(4).hex()}").mkdir(0o755)
+        linux.mount(copy, folder, flags=linux.MS_BIND)
     flags = ["-force", "-no-progress", "-no-xattrs", "-no-exit-code", "-processors", "2", "-offset", str(image.offset)]
-    await children.run([tools.program("unsquashfs"), *flags, "-dest", folder, image.path])
+    try:
+        await children.run([tools.program("unsquashfs"), *flags, "-dest", folder, image.path])
+    except HelperError:
+        if copy:  # The next try makes another, and the shared filesystem has a quota.
+            linux.unmount(folder)
+            await in_thread(remove_tree, copy)
+        raise
+    return copy

@@ -32,6 +32,7 @@ async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: Po
     if parallel and parallel.launcher == "once":  # Its mpirun must find itself in Slurm's list of nodes.
         plan = dataclasses.replace(plan, hostname=os.uname().nodename)
     tools = Tools(Path(plan.tools))
+    roots = Roots(scratch, tools, children, overflow=folder.shared)
     # Ranks see none of the agent's mounts.
     open_image = functools.partial(
         mount_image if has_parent and not parallel else unpack, tools=tools, children=children
@@ -41,13 +42,13 @@ async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: Po
         volumes = PodVolumes(folder.shared_volumes, folder.shared_volumes, mounts=False, open_image=open_image)
     else:
         if has_parent and any(volume.kind == "empty" for volume in plan.volumes) and _is_noexec(scratch):
-            await Roots(scratch, tools, children).allow_programs(scratch / "volumes")
+            await roots.allow_programs(scratch / "volumes")
         volumes = PodVolumes(scratch / "volumes", scratch / "run/volumes", mounts=has_parent, open_image=open_image)
     runtime: Runtime
     if has_parent:
         from hpk.agent.runtime.crun.runtime import CrunRuntime
 
-        runtime = CrunRuntime(plan, scratch, network, children, volumes)
+        runtime = CrunRuntime(plan, scratch, network, children, volumes, roots)
     else:
         from hpk.agent.runtime.apptainer.runtime import ApptainerRuntime
 

@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
+from hpk.agent.runtime.node import linux
 from hpk.agent.runtime.processes import Children, HelperError
 from hpk.base.libc import memfd_create
 from hpk.model.plan import Image
 from hpk.tools.paths import Tools
+
+LARGEST_IN_MEMORY = 128 << 20
 
 
 async def read_image(
@@ -21,10 +25,13 @@ async def read_image(
     return True
 
 
-async def unpacked_size(image: Image, tools: Tools, children: Children) -> int:
-    """The bytes in all its files. Raises HelperError."""
+async def would_fill_memory(image: Image, folder: Path, tools: Tools, children: Children) -> bool:
+    """Whether unpacking the image there would take much of the job's memory. Raises HelperError."""
+    if not linux.is_in_memory(folder):
+        return False
     command = [str(tools.program("unsquashfs")), "-lln", "-processors", "1", "-offset", str(image.offset), image.path]
     with open(memfd_create("listing"), "r+b") as listing:
         await children.run(command, output=listing.fileno())
         listing.seek(0)
-        return sum(int(found[1]) for line in listing if (found := re.match(rb"-\S+ +\S+ +(\d+) ", line)))
+        size = sum(int(found[1]) for line in listing if (found := re.match(rb"-\S+ +\S+ +(\d+) ", line)))
+    return size > LARGEST_IN_MEMORY

@@ -7,21 +7,18 @@ job's memory, so Apptainer mounts the image itself, and only a few of its paths 
 import os
 from pathlib import Path
 
-from hpk.agent.runtime.node import linux
 from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.rootfs import unpack
-from hpk.agent.runtime.squashfs import read_image, unpacked_size
+from hpk.agent.runtime.squashfs import read_image, would_fill_memory
 from hpk.model.plan import Container, Image
 from hpk.tools.paths import Tools
-
-LARGEST_IN_MEMORY = 128 << 20
 
 
 async def fill_root(
     container: Container, image: Image, root: Path, tools: Tools, children: Children
 ) -> tuple[str, ...] | None:
     """None if `root` has the whole image. Otherwise, its folders that are to be bound over the mounted image."""
-    if not linux.is_in_memory(root.parent) or await unpacked_size(image, tools, children) <= LARGEST_IN_MEMORY:
+    if not await would_fill_memory(image, root.parent, tools, children):
         await unpack(image, root, tools, children)
         return None
     root.mkdir()

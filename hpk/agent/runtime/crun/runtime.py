@@ -66,7 +66,9 @@ class Bundle:
 
 
 class CrunRuntime:
-    def __init__(self, plan: Plan, scratch: Path, network: PodNetwork, children: Children, volumes: PodVolumes) -> None:
+    def __init__(
+        self, plan: Plan, scratch: Path, network: PodNetwork, children: Children, volumes: PodVolumes, roots: Roots
+    ) -> None:
         self._plan, self._network, self._volumes = plan, network, volumes
         self._memory = scratch / "run"
         linux.mount_tmpfs(self._memory, 0o700)
@@ -74,7 +76,7 @@ class CrunRuntime:
         self._tasks = TaskSet()
         self._sandbox = Sandbox(plan, self._memory, network)
         self._system = SystemFolders(self._memory, network.namespace)
-        self._roots = Roots(scratch, tools, children)
+        self._roots = roots
         self._crun = Crun(tools.program("crun"), self._memory, children)
         self._users = PodUsers(plan, network)
         self._runs = Runs(plan, volumes, self._memory / "shm")
