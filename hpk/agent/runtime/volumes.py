@@ -37,7 +37,7 @@ class PodVolumes:
         memory: Path,
         *,
         mounts: bool,
-        open_image: Callable[[Image, Path], Awaitable[None]] | None = None,
+        open_image: Callable[[Image, Path], Awaitable[object]] | None = None,
     ) -> None:
         self._open_image = open_image
         self._disk = disk
