@@ -9,7 +9,7 @@ import pytest
 from hpk.agent.runtime.interface import NotReadyError
 from hpk.agent.runtime.node import scratch
 from hpk.agent.runtime.node.paths import Bind, disk_usage, in_mount_order, in_root, make_mount_points
-from hpk.agent.runtime.users import User, find_user
+from hpk.agent.runtime.users import User, find_user, groups_of
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.model.plan import File, Mount, Security, Volume
 
@@ -126,6 +126,15 @@ def test_users(tmp_path, security, image_user, expected):
     (tmp_path / "etc/passwd").write_text("junk\nroot:x:0:0::/root:/bin/sh\r\napp:x:1000:50::/home/app:/bin/sh")
     (tmp_path / "etc/group").write_text("staff:x:60:\n")
     assert find_user(tmp_path, security, image_user) == expected
+
+
+def test_groups_come_from_the_image_and_the_pod(tmp_path):
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/passwd").write_text("app:x:1000:50::/:/bin/sh\n")
+    (tmp_path / "etc/group").write_text("own:x:50:app\nstaff:x:60:other,app\r\nnear:x:70:apple\nshort:x:80\n")
+    assert groups_of(tmp_path, User(1000, 50, "/"), Security(groups=(7, 60))) == [50, 60, 7]
+    assert groups_of(tmp_path, User(1000, 50, "/"), Security(groups=(7,), image_groups=False)) == [50, 7]
+    assert groups_of(tmp_path, User(5, 0, "/"), Security()) == [0]
 
 
 def test_an_unknown_user_is_named(tmp_path):
