@@ -115,7 +115,7 @@ class Pod:
         if plan.network.host_network and not plan.parallel:  # The pod's own name would not resolve there.
             plan = dataclasses.replace(plan, hostname=os.uname().nodename)
         network = await open_network(plan, self._folder, self._scratch, link.send)
-        runtime = await open_runtime(plan, self._folder, self._scratch, network)
+        runtime = await open_runtime(plan, self._folder, self._scratch, network, self._warn)
         self._deps = PodDependencies(self._folder, runtime, network, self._reporter, {}, self._changed, self._spawn)
         streams = Streams(self._deps.running, network, link)
         self._uplink.listen(network.receive)
@@ -188,7 +188,7 @@ class Pod:
             await deps.runtime.prepare(plan)
         except NotReadyError as error:
             self._mount_problem = error.cause
-            self._reporter.event(error.cause.reason, error.cause.message, warning=True)
+            self._warn(error.cause)
         else:
             self._prepared, self._mounted = plan, True
 
@@ -221,6 +221,9 @@ class Pod:
             self._reporter.event(SCRATCH_PURGED, self._watch.problem, warning=True)
             self.stop(Cause(SCRATCH_PURGED, self._watch.problem), 0)
         return self._leave_at < math.inf
+
+    def _warn(self, cause: Cause) -> None:
+        self._reporter.event(cause.reason, cause.message, warning=True)
 
     def _idle(self) -> bool:
         return all(runner.idle.is_set() for runner in self._runners.values())

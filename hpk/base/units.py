@@ -1,4 +1,4 @@
-"""Sizes, durations and quantities, as people, Slurm and Kubernetes write them."""
+"""Sizes, durations, quantities and switches, as people, Slurm and Kubernetes write them."""
 
 import math
 import re
@@ -65,6 +65,12 @@ def parse_quantity(text: str | int) -> Fraction:
     if suffix.endswith("i"):
         return Fraction(number) * Fraction(1024) ** ("KMGTPE".index(suffix[0]) + 1)
     return Fraction(number) * Fraction(1000) ** _DECIMAL[suffix]
+
+
+def parse_switch(text: str) -> bool | None:
+    """None for a word that means neither on nor off."""
+    word = text.strip().strip("'\"").lower()
+    return True if word in ("true", "yes", "on", "1") else False if word in ("false", "no", "off", "0") else None
 
 
 def format_size(size: int) -> str:

@@ -225,6 +225,8 @@ class RuntimeSettings(Section):
     A node without user namespaces always gets `none`."""
     users: Literal["one", "many"] = "one"
     """`many` gives containers real users, groups and owners, from your subuid range. Their files are then not yours."""
+    gpu_fabric: bool = True
+    """Whether a container with GPUs gets the node's [fabric devices](fabrics.md) without asking."""
 
 
 def registry_name(host: str) -> str:

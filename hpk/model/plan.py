@@ -106,6 +106,7 @@ class Security:
     drop_capabilities: tuple[str, ...] = ()
     no_new_privileges: bool = False
     unmasked_proc: bool = False
+    privileged: bool = False
 
 
 @frozen
@@ -149,6 +150,7 @@ class Container:
     resources: Resources | None = None  # those that it was granted, which a resize that is pending leaves as they are
     restart_to_resize: tuple[str, ...] = ()  # cpu, memory or both
     gpus: dict[str, int] = field(default_factory=dict)  # by resource name, such as nvidia.com/gpu
+    fabric: bool = False  # It gets the node's InfiniBand or Slingshot devices.
     stop_signal: str = "SIGTERM"
     message_path: str = "/dev/termination-log"
     message_from_logs: bool = False
@@ -193,6 +195,8 @@ class Plan:
     parallel: Parallel | None = None
     share: Share = Share()
     share_processes: bool = False
+    host_ipc: bool = False
+    needs_fabric: bool = False  # It asked for one outright, so a node without one is worth a warning.
     many_users: bool = False  # the user's subordinate ids are mapped too
     sysctls: dict[str, str] = field(default_factory=dict)
     grace: int = 30

@@ -1,8 +1,9 @@
-"""GPUs, with stand-ins: the lab's devices are /dev/null, and the driver is a library and a program built here."""
+"""GPUs and fabrics, with stand-ins: the devices are /dev/null, and the driver is a library and a program built here."""
 
 import pytest
 
 from tests.harness.cluster import BUSYBOX, pod_manifest
+from tests.harness.waiting import eventually
 
 # The node gets NVIDIA's devices, a driver in its loader's cache, and nvidia-smi on the path.
 DRIVER = """
@@ -19,6 +20,14 @@ AMD = "mkdir /dev/dri; for device in kfd dri/renderD128; do mknod -m 666 /dev/$d
 SHOW = (
     "echo ${CUDA_VISIBLE_DEVICES-none} ${ROCR_VISIBLE_DEVICES-none} $(ls /dev /dev/dri 2>&- | grep -E 'gpu|nv|kfd|ren')"
 )
+FABRIC = """
+mkdir /dev/infiniband; for device in infiniband/uverbs0 cxi0; do mknod -m 666 /dev/$device c 1 3; done
+mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_0; echo 4 >/sys/class/infiniband/mlx5_0/state
+"""
+# What a centre's module for MPI in containers does.
+MODULE = "export APPTAINER_BIND=/run/driver/bin:/opt/site:ro APPTAINERENV_SITE_MPI=cray FI_PROVIDER=cxi UCX_TLS=rc"
+DEVICES = "echo $(ls -d /dev/infiniband/* /dev/cxi* /dev/fuse /dev/net/tun 2>&-)"
+FABRIC_DEVICES = "/dev/cxi0 /dev/infiniband/uverbs0"
 NVIDIA_DEVICES = "nvidia-uvm nvidia0 nvidia1 nvidiactl"
 
 
@@ -33,9 +42,9 @@ def on(node, flags=""):
 @pytest.fixture(scope="module")
 def site(module_make):
     lab = module_make.lab()
-    lab.sh(DRIVER, node="n1", user="root")
-    lab.sh(AMD, node="n2", user="root")
-    cluster = module_make.cluster(lab=lab)
+    lab.sh(DRIVER + FABRIC, node="n1", user="root")
+    lab.sh(f"mkdir -p /run/driver/bin; {AMD}", node="n2", user="root")
+    cluster = module_make.cluster({"runtime.prologue": MODULE}, lab=lab)
     one = {"nvidia.com/gpu": 1}
     containers = [container("first", one), container("plain"), container("second", one, f"{SHOW}; sleep 3600")]
     cluster.apply(
@@ -72,3 +81,36 @@ def test_gpus_asked_for_by_flags_alone_go_to_the_main_container(site):
     site.apply(pod_manifest("flags", f"{SHOW}; true", on("n2", "--gres=gpu:2")))
     site.wait_phase("flags", "Succeeded")
     assert site.logs("flags").strip() == "none 0,1 gpu0 gpu1 kfd renderD128"
+
+
+def test_fabric_devices_go_to_the_containers_that_ask_or_have_gpus(site):
+    state = "cat /sys/class/infiniband/mlx5_0/state; echo ${FI_PROVIDER-unset}; df -k /dev/shm | awk 'END {print $2}'"
+    containers = [
+        container("plain", None, DEVICES),
+        container("rdma", {"rdma/hca": 1}, f"{DEVICES}; {state}"),
+        container("privileged", None, DEVICES) | {"securityContext": {"privileged": True}},
+    ]
+    site.apply(
+        pod_manifest("fabric", "", on("n1"), containers=containers, hostIPC=True),
+        pod_manifest("absent", "true", on("n2") | {"slurm-job.hpk.io/fabric": "true"}),
+    )
+    site.wait_phase("fabric", "Succeeded")
+    assert site.exec("shared", DEVICES, "-c", "second") == FABRIC_DEVICES
+    assert site.logs("fabric", "-c", "plain").strip() == ""
+    assert site.logs("fabric", "-c", "privileged").split() == sorted(
+        [*FABRIC_DEVICES.split(), "/dev/fuse", "/dev/net/tun"]
+    )
+    *seen, shm = site.logs("fabric", "-c", "rdma").splitlines()
+    assert seen == [FABRIC_DEVICES, "4", "unset"] and int(shm) > 65536
+    eventually(lambda: any(event["reason"] == "NoFabric" for event in site.events("absent")))
+
+
+def test_ranks_and_a_container_that_runs_once_get_the_sites_mpi(site):
+    script = "test -c /dev/cxi0; echo $SITE_MPI $FI_PROVIDER $UCX_TLS $(ls /opt/site)"
+    for launch in ("ranks", "once"):
+        manifest = pod_manifest(launch, script, on("n1", "--ntasks=2") | {"slurm-job.hpk.io/launch": launch})
+        manifest["spec"]["containers"][0]["env"] = [{"name": "UCX_TLS", "value": "own"}]
+        site.apply(manifest)
+    for launch, count in (("ranks", 2), ("once", 1)):
+        site.wait_phase(launch, "Succeeded")
+        assert site.logs(launch).splitlines() == ["cray cxi own nvidia-smi"] * count

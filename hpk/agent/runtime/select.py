@@ -4,14 +4,17 @@ import asyncio
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from hpk.agent.runtime.interface import Runtime
+from hpk.agent.runtime.node.fabric import has_fabric
 from hpk.agent.runtime.node.scratch import sweep
 from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.rootfs import Roots, mount_image, unpack
 from hpk.agent.runtime.volumes import PodVolumes
 from hpk.base.shortage import start_thread_soon
+from hpk.model.cause import Cause
 from hpk.model.plan import Plan
 from hpk.model.variables import job_variables
 from hpk.podnet.interface import PodNetwork
@@ -25,7 +28,11 @@ def _is_noexec(folder: Path) -> bool:
     return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
 
 
-async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: PodNetwork) -> Runtime:
+async def open_runtime(
+    plan: Plan, folder: PodFolder, scratch: Path, network: PodNetwork, warn: Callable[[Cause], None]
+) -> Runtime:
+    if plan.needs_fabric and not has_fabric():
+        warn(Cause("NoFabric", f"Node {job_variables().node} has no InfiniBand or Slingshot device to give the pod"))
     children = Children()
     has_parent = job_variables().parent != "none"
     parallel = plan.parallel
@@ -58,4 +65,4 @@ async def open_runtime(plan: Plan, folder: PodFolder, scratch: Path, network: Po
         return runtime
     from hpk.agent.runtime.mpi.runtime import FirstNode, ParallelRuntime
 
-    return ParallelRuntime(parallel, FirstNode(runtime, folder, scratch, network, children, volumes, tools))
+    return ParallelRuntime(parallel, FirstNode(runtime, folder, scratch, network, children, volumes, tools, warn))

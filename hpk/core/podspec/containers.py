@@ -133,6 +133,7 @@ def _security(pod: Json, spec: Json, image: Image) -> Security:
         drop_capabilities=() if context.get("privileged") else dropped,
         no_new_privileges=context.get("allowPrivilegeEscalation") is False,
         unmasked_proc=bool(context.get("privileged")) or context.get("procMount") == "Unmasked",
+        privileged=bool(context.get("privileged")),
     )
 
 

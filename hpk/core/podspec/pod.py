@@ -25,6 +25,7 @@ def plan_pod(pod: Json, sources: Sources, previous: Plan | None) -> Plan:
         ),
         volumes=tuple(_volume(pod, volume, sources, previous) for volume in mounted_volumes(pod)),
         share_processes=spec.get("shareProcessNamespace", False),
+        host_ipc=spec.get("hostIPC", False),
         many_users=sources.many_users,
         sysctls=_sysctls(spec),
         grace=spec.get("terminationGracePeriodSeconds", 30),

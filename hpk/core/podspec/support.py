@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hpk.base.records import Json
+from hpk.core.podspec.fabric import RDMA
 from hpk.core.podspec.resources import GPU_RESOURCES, gpu_limit_names, mig_profiles
 from hpk.core.podspec.sources import claim_name, containers_of, mounted_volumes
 from hpk.core.podspec.volumes import KINDS, kind_of
@@ -63,9 +64,10 @@ def _refusals(pod: Json, joined: bool) -> Iterator[str]:
 
 def _ignored(pod: Json) -> Iterator[str]:
     spec = pod["spec"]
-    for key in ("hostPID", "hostIPC"):
-        if spec.get(key):
-            yield f"spec.{key} is ignored: a pod sees only its own processes and IPC objects"
+    if spec.get("hostPID"):
+        yield "spec.hostPID is ignored: a pod sees only its own processes"
+    if spec.get("hostIPC"):
+        yield "spec.hostIPC only lifts the limit on /dev/shm: a pod sees only its own IPC objects"
     if spec.get("runtimeClassName"):
         yield "spec.runtimeClassName is ignored: hpk has one runtime"
     yield from _ignored_security("spec.securityContext", spec.get("securityContext", {}))
@@ -73,7 +75,7 @@ def _ignored(pod: Json) -> Iterator[str]:
         field = f"containers[{container['name']}]"
         yield from _ignored_security(f"{field}.securityContext", container.get("securityContext", {}))
         for name in sorted(container.get("resources", {}).get("limits", {}).keys() - _RESOURCES):
-            if not name.startswith(MIG):
+            if not name.startswith((MIG, RDMA)):
                 yield f"{field}.resources.limits.{name} is ignored: ask Slurm for it with the flags annotation"
         if not spec.get("hostNetwork") and any(port.get("hostPort") for port in container.get("ports", ())):
             yield f"{field}.ports.hostPort is ignored: use a Service, or hostNetwork"

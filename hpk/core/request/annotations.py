@@ -20,6 +20,7 @@ _NAMES = (
     "network",
     "fast-path",
     "users",
+    "fabric",
     "pool",
     "flavor",
     "continue",

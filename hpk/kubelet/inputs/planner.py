@@ -10,6 +10,7 @@ from pathlib import Path
 from hpk.base.backoff import Backoff
 from hpk.base.records import Json
 from hpk.core.facts import Planned
+from hpk.core.podspec.fabric import fabric_choice, with_fabric
 from hpk.core.podspec.ownership import wants_many_users
 from hpk.core.podspec.pod import barred_as_root, can_begin, plan_pod, with_gpus
 from hpk.core.podspec.sources import (
@@ -195,7 +196,7 @@ class Planner:
         parallel = settled.parallel if settled else parallel_for(pod, request)
         network = self._network_plan(pod, parallel, settled)
         many_users = settled.many_users if settled else wants_many_users(pod, defaults, info.settings.runtime.users)
-        warnings = request.warnings
+        fabric, warnings = fabric_choice(request.annotations), request.warnings
         if many_users and (parallel or network.mode == "cni"):
             many_users, warnings = False, (*warnings, _ONE_USER)
         warnings += tuple(
@@ -210,7 +211,8 @@ class Planner:
             plan = replace(plan, log_size=logs.log_size, log_files=logs.log_files)
             plan = self._with_time_limits(plan, pod, defaults, request, settled)
             gpus = 0 if request.resources.gpu_limits else request.resources.gpus
-            return with_gpus(plan, main_container(pod), gpus) if gpus else plan
+            plan = with_gpus(plan, main_container(pod), gpus) if gpus else plan
+            return with_fabric(plan, pod, fabric, for_gpus=info.settings.runtime.gpu_fabric)
 
         try:
             sources = await self._sources(pod, gathered, previous, request, network, many_users=many_users)

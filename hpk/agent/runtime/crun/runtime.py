@@ -15,6 +15,7 @@ from hpk.agent.runtime.crun.system import SystemFolders
 from hpk.agent.runtime.crun.users import PodUsers
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux, owners, procfs
+from hpk.agent.runtime.node.fabric import device_binds
 from hpk.agent.runtime.node.paths import Bind, make_folder
 from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.rootfs import Root, Roots
@@ -154,6 +155,7 @@ class CrunRuntime:
 
             access = gpu_access(self._plan, container, root)
             binds, env = binds + list(access.binds), access.environment(env)
+        binds += [bind for bind in device_binds(container) if bind not in binds]
         configuration = oci_configuration(
             container, user, env, root=root, binds=binds, hostname=hostname, namespaces=namespaces
         )
@@ -200,7 +202,7 @@ class Sandbox:
         self._network = network
         self._pause: asyncio.Task[subprocess.Popen[bytes]] | None = None
         self._sysctls_set = not plan.sysctls
-        linux.mount_tmpfs(folder / "shm", 0o1777, _SHM_SIZE)
+        linux.mount_tmpfs(folder / "shm", 0o1777, None if plan.host_ipc else _SHM_SIZE)
         (folder / "hostname").write_text(plan.hostname + "\n")
         (folder / "mqueue").mkdir()
         with contextlib.suppress(OSError):  # Not every kernel has message queues.

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hpk.agent.runtime.node import linux, procfs
 from hpk.agent.runtime.node.cgroups import UNIFIED, CgroupFiles, hierarchies
+from hpk.agent.runtime.node.fabric import sysfs_folders
 from hpk.agent.runtime.node.paths import Bind
 from hpk.base import libc
 from hpk.base.records import Json
@@ -52,6 +53,8 @@ class SystemFolders:
         files = CgroupFiles(bundle / "cgroup", self._hierarchies)
         files.show_limits(container, plan.share)
         binds = [Bind(str(self._sys), "/sys")]
+        if container.fabric:
+            binds += [Bind(f"/sys/{each}", f"/sys/{each}") for each in sysfs_folders() if (self._sys / each).is_dir()]
         if not any(_CGROUPS.is_relative_to(mount.path) for mount in container.mounts):
             binds += self._cgroup_binds(files)
             if self._has_namespace:

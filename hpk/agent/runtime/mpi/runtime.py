@@ -19,6 +19,7 @@ from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer
 from hpk.agent.runtime.mpi import argo, rank, steps, sweeper
 from hpk.agent.runtime.mpi.calls import MOUNT_PATH, SrunCall, SrunCalls
 from hpk.agent.runtime.mpi.rank import Ranks
+from hpk.agent.runtime.mpi.site import site_binds, with_site_variables
 from hpk.agent.runtime.mpi.steps import Command, LauncherClient
 from hpk.agent.runtime.node.memory import KILLED, Watchdog
 from hpk.agent.runtime.node.paths import (
@@ -40,6 +41,7 @@ from hpk.base.frozen import frozen
 from hpk.base.machine import DEFAULT_PATH
 from hpk.base.tasks import TaskSet
 from hpk.base.threads import in_thread
+from hpk.model.cause import Cause
 from hpk.model.network import API_NAME
 from hpk.model.plan import Container, Mount, Parallel, Plan, Volume
 from hpk.podnet.interface import PodNetwork
@@ -68,6 +70,7 @@ class FirstNode:
     children: Children
     volumes: PodVolumes
     tools: Tools
+    warn: Callable[[Cause], None]
 
 
 async def describe(container: Container, node: FirstNode, record: Path, *, member_socket: str, by_srun: bool) -> Ranks:
@@ -86,6 +89,7 @@ async def describe(container: Container, node: FirstNode, record: Path, *, membe
     tables = node.scratch / "tables" / record.stem
     make_folder(tables, node.scratch)
     await read(["-force", "-dest", str(tables)], ["etc/passwd", "etc/group"])
+    container = replace(container, env=with_site_variables(container, os.environ))
     env = environment(container, find_user(tables, container.security, image.user), "", tty=False)
     env |= {name: value for name, value in api.items() if name in env}
     if "HOSTNAME" not in container.env:
@@ -122,7 +126,7 @@ def _on_the_nodes_network(node: FirstNode) -> tuple[bytes, dict[str, str]]:
 
 
 def _binds(container: Container, node: FirstNode, record: Path, hosts: bytes | None) -> list[Bind]:
-    binds = []
+    binds = site_binds(os.environ)
     if hosts:
         write_atomically(record.with_suffix(".hosts"), hosts)
         binds.append(Bind(str(record.with_suffix(".hosts")), "/etc/hosts"))
@@ -144,6 +148,7 @@ class ParallelRuntime:
         self._base = str(node.scratch.parent)
         self._mpi: str | None = None
         self._volumes: Sequence[Volume] = ()
+        self._site_binds: dict[str, Bind] = {}  # by the names of volumes
         self._member_socket = ""
         self._held = contextlib.ExitStack()
         self._tasks = TaskSet()
@@ -153,6 +158,9 @@ class ParallelRuntime:
     async def prepare(self, plan: Plan) -> None:
         self._volumes = plan.volumes
         paths = {_CALLS: str(self._calls.folder), _SHM: "/dev/shm"} if self._calls else {}
+        if self._calls:  # The first node's ranks run in that container itself.
+            self._site_binds = {f"hpk.site.{place}": bind for place, bind in enumerate(site_binds(os.environ))}
+            paths |= {name: bind.source for name, bind in self._site_binds.items()}
         own = (Volume(name, "host", path=path) for name, path in paths.items())
         await self._node.runtime.prepare(replace(plan, volumes=(*plan.volumes, *own)))
 
@@ -164,7 +172,9 @@ class ParallelRuntime:
         if "SLURM_JOB_ID" not in os.environ:
             raise StartError("MPI ranks are started by Slurm, and this pod is not in a Slurm job")
         if self._mpi is None and self._parallel.launcher == "srun":
-            self._mpi = await steps.default_mpi(self._parallel.flags, self._launcher)
+            self._mpi, problem = await steps.default_mpi(self._parallel.flags, self._launcher)
+            if problem:
+                self._node.warn(Cause("PmixUnavailable", problem))
         record, child = await self._launch(container, steps.launcher_words(self._parallel, self._mpi, os.environ))
 
         async def execute(argv: Sequence[str], *, stdin: bool, tty: bool) -> Process:
@@ -183,9 +193,10 @@ class ParallelRuntime:
         await self._node.runtime.close()
 
     async def _start_once(self, container: Container, attempt: int) -> RunningContainer:
-        env = _OPEN_MPI | rank.launcher_variables(os.environ) | container.env
+        env = _OPEN_MPI | rank.launcher_variables(os.environ) | with_site_variables(container, os.environ)
         env["PATH"] = f"{MOUNT_PATH}/bin:{env.get('PATH', DEFAULT_PATH)}"
-        mounts = (*container.mounts, Mount(_CALLS, MOUNT_PATH), Mount(_SHM, "/dev/shm"))
+        of_site = (Mount(name, bind.target, bind.read_only) for name, bind in self._site_binds.items())
+        mounts = (*of_site, *container.mounts, Mount(_CALLS, MOUNT_PATH), Mount(_SHM, "/dev/shm"))
         run = await self._node.runtime.start(replace(container, env=env, mounts=mounts), attempt, None)
         self._caller = container, run
         return run

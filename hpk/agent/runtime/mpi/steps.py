@@ -102,14 +102,22 @@ def offered(listing: str) -> list[str]:
     return [kind for kind in _PREFERRED if kind in words]
 
 
-async def default_mpi(flags: Sequence[str], client: LauncherClient) -> str:
+async def default_mpi(flags: Sequence[str], client: LauncherClient) -> tuple[str, str]:
+    """Return the value for --mpi, and a warning if hpk would have chosen PMIx and could not."""
     if any(flag == "--mpi" or flag.startswith("--mpi=") for flag in flags):
-        return ""
+        return "", ""
     if chosen := job_variables().mpi:
-        return chosen
-    for kind in offered((await client.output(["srun", "--mpi=list"]))[1]):
+        return chosen, ""
+    kinds, why = offered((await client.output(["srun", "--mpi=list"]))[1]), "srun does not offer it"
+    if "pmix" in kinds:
         # Slurm lists its pmix plugin even where the library that it needs is missing.
-        trial = [*on_each_node({}), f"--mpi={kind}", "true"]
-        if kind != "pmix" or (await client.output(trial))[0] == 0:
-            return kind
-    return ""
+        code, printed = await client.output([*on_each_node({}), "--mpi=pmix", "true"])
+        if code == 0:
+            return "pmix", ""
+        why = f"a trial step failed: {' '.join(printed.split())[:300]}"
+    kind = "pmi2" if "pmi2" in kinds else ""
+    effect = "With Open MPI, each rank may run alone as rank 0. Set slurm.mpi to choose"
+    return (
+        kind,
+        f"The ranks start with {'PMI2' if kind else 'the default of the site'} and not PMIx, since {why}. {effect}.",
+    )
