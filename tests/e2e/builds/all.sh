@@ -4,7 +4,7 @@ hpk() { python -m hpk "$@"; }
 check() { # IMAGE COMMAND...
     hpk image export "$1" image.sif
     shift
-    PATH=$(echo "$HPK_TOOLS/$(uname -m)"-*/bin):$PATH apptainer --silent exec image.sif "$@"
+    PATH=$(echo "$HPK_TOOLS/$(uname -m)"-*/bin):$PATH apptainer --silent exec --unsquash image.sif "$@"
     printf '\nit works\n'
 }
 
