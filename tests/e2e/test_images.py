@@ -71,10 +71,10 @@ def test_conversion_runs_as_a_job(make: Factory) -> None:
     assert len(jobs) >= 2 and all("JobState=COMPLETED Partition=debug" in job for job in jobs)
 
 
-@pytest.mark.parametrize("room", ["600k", "1600k"], ids=["for the download", "for the conversion"])
+@pytest.mark.parametrize("room", ["600k", "1280k"], ids=["for the download", "for the conversion"])
 def test_a_full_disk_is_named_and_given_back(make: Factory, room: str) -> None:
     folder = Path(f"/tmp/small-{os.getpid()}-{room}")
-    home = offline_home(make, folder=str(folder))
+    home = offline_home(make, folder=str(folder), compression="lz4")  # so that the image outgrows its download
     home.run("mount", "--mkdir", "-t", "tmpfs", "-o", f"size={room}", "small", folder, user="root")
     make.callback(home.run, "umount", folder, user="root")
     assert re.search("No space left|quota full", home.hpk("image", "pull", BUSYBOX, check=False).stderr)
