@@ -54,6 +54,8 @@ def fresh(path: Path) -> Path:
 def read_record(path: Path, kind: type[T]) -> T | None:
     """None if there is no such file. Raises BadRecordError, which names the file, if it is damaged."""
     try:
+        with contextlib.suppress(FileNotFoundError):  # For a file that is there, `fresh` would only cost a call.
+            return records.loads(kind, path.read_bytes())
         return records.loads(kind, fresh(path).read_bytes())
     except FileNotFoundError:
         return None
