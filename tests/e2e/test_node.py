@@ -12,7 +12,7 @@ SCRATCH = {
     "n3": "mount -t tmpfs -o mode=1777,noexec noexec /run/scratch",
 }
 USE_SCRATCH = """
-rm -r /var /root; mkdir /var /root; touch /var/new /root/new
+rm -r /home /root; mkdir /home /root; touch /home/new /root/new
 cp /bin/busybox /work/true; /work/true
 awk '$2 == "/" {print $3}' /proc/mounts
 """
