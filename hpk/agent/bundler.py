@@ -5,7 +5,7 @@ import marshal
 import os
 import sys
 from collections.abc import Iterator
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from types import CodeType
 
 import hpk.base.bundle
@@ -26,6 +26,9 @@ def main() -> None:
         waiting = [name for module, code in found.items() if module.startswith("hpk.") for name in _named_in(code)]
     loader = marshal.dumps(compiled.pop(hpk.base.bundle.__name__))
     modules = {name: (code.co_filename, marshal.dumps(code)) for name, code in compiled.items()}
+    for name, module in sys.modules.items():
+        if isinstance(extension := getattr(module, "__loader__", None), ExtensionFileLoader) and extension.name == name:
+            modules[name] = extension.path, b""
     sys.stdout.buffer.write(marshal.dumps((sys.implementation.cache_tag, loader, sys.version, modules)))
 
 

@@ -17,7 +17,7 @@ TYPE_CHECKING = False  # as in `typing`
 if TYPE_CHECKING:
     from types import CodeType
 
-Modules = dict[str, tuple[str, bytes]]  # for each name, its source's path and its marshalled code
+Modules = dict[str, tuple[str, bytes]]  # for each name, its file's path and its code; an extension module has no code
 
 
 class _Loader(SourceFileLoader):
@@ -38,8 +38,11 @@ class _Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self._modules:
             return None
+        file, code = self._modules[name]
+        if not code:  # Knowing its path saves the search, which costs NFS an operation for each module.
+            return spec_from_file_location(name, file)
         loader = _Loader(name, self._bundle, self._modules)
-        return spec_from_file_location(name, loader.path, loader=loader)
+        return spec_from_file_location(name, file, loader=loader)
 
 
 def install(bundle: str, version: str, modules: Modules) -> None:
