@@ -26,7 +26,7 @@ MISSING = ContainerReport("main", waiting=Cause(IMAGE_MISSING))
 
 @pytest.fixture
 def site(tmp_path, caplog):
-    yield Site(tmp_path)
+    yield Site(tmp_path, pools={"pack": "off"})  # These tests are about pods with jobs of their own.
     assert not [record.exc_text for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
 
 

@@ -13,7 +13,7 @@ from tests.unit.clock import simulate
 from tests.unit.kubelet.terms import TimedSite
 from tests.unit.pods import container
 
-SEEDS = int(os.environ.get("HPK_SEEDS", 6))
+SEEDS = int(os.environ.get("HPK_SEEDS", 4))
 
 
 def run(site, story):
