@@ -42,10 +42,10 @@ def test_ddp_passes_two_time_limits_and_ends_with_the_weights_of_an_unbroken_run
     operators.pytorch(Path(PYTORCH)).load(site)
     manifest = site.kubectl("kustomize", EXAMPLES / "pytorch").stdout
     unbroken = manifest.replace('"0.3"', '"0"').replace('time: "3"', 'time: "30"')
-    results = []
-    for text in (unbroken, manifest):
-        cluster = site.in_new_namespace()
+    results, clusters = [], [site.in_new_namespace(), site.in_new_namespace()]
+    for cluster, text in zip(clusters, (unbroken, manifest), strict=True):
         cluster.apply(text)
+    for cluster in clusters:
         eventually(lambda cluster=cluster: cluster.get("job/ddp")["status"]["conditions"], PATIENCE)
         assert not cluster.get("job/ddp")["status"].get("failed"), cluster.logs("-l", "job-name=ddp", "--tail=40")
         pods = wait_pods(cluster, "job-name=ddp", 2, "Succeeded")
