@@ -43,7 +43,8 @@ def slurm_settings(user) -> dict[str, object]:
 
 
 def test_the_strict_sites_have_every_rule():
-    assert set(RULES) - set(f"{WHOLE_NODES} {FILTERED} {CLOSED}".split()) == {"no-userns"}  # apparmor includes it
+    """apparmor includes no-userns. subuid forbids nothing, and test_users_many.py has it."""
+    assert set(RULES) - set(f"{WHOLE_NODES} {FILTERED} {CLOSED}".split()) == {"no-userns", "subuid"}
 
 
 def test_whole_nodes_behind_a_wrapper_with_two_accounts_and_a_limited_login_node(make: Factory):

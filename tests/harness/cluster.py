@@ -19,6 +19,7 @@ from tests.harness.waiting import eventually
 
 BUSYBOX = "busybox:1.36"
 MIRROR = {"images.mirrors": {"docker.io": f"http://{REGISTRY}"}}
+BRIEF_KUBECTL = {"GOGC": 800, "GOMAXPROCS": 1}  # Thousands of short calls each take a quarter less CPU with these.
 
 
 def pod_manifest(name: str, script: str = "sleep 3600", annotations: Mapping[str, str] = {}, **spec: Any) -> Json:
@@ -61,6 +62,7 @@ class Cluster:
         return self.run("hpk", *arguments, **options)
 
     def kubectl(self, *arguments: Word, **options: Any) -> Result:
+        options["env"] = BRIEF_KUBECTL | options.get("env", {})
         return self.run("kubectl", f"--namespace={self.namespace}", *arguments, **options)
 
     def python(self, script: str | Path, *arguments: Word, **options: Any) -> Result:

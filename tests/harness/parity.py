@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from tests.harness.cluster import Cluster
+from tests.harness.cluster import BRIEF_KUBECTL, Cluster
 from tests.harness.lab import CHECKOUT, REGISTRY, ROOT
 
 FOLDER = ROOT / "tests/parity/cases"
@@ -39,7 +39,7 @@ def running_cases(request: pytest.FixtureRequest, cluster: Cluster) -> Iterator[
         cluster.lab.run("python3", images, cluster.lab.images, "--python", "--push", REGISTRY, user="root")
 
     def run(case: str) -> tuple[int, str]:
-        env = {"PARITY_HOST_DIR": host_dir, "PARITY_WAIT": 150}
+        env = {"PARITY_HOST_DIR": host_dir, "PARITY_WAIT": 150, **BRIEF_KUBECTL}
         result = cluster.run(CHECKOUT / "tests/parity/run", "--timeout=450", case, env=env, check=False, timeout=580)
         return result.returncode, result.stdout + result.stderr
 
