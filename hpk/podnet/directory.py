@@ -37,19 +37,25 @@ class _Slot:
 
 
 class Directory:
-    """`get` is for any thread, and the rest for the event loop."""
+    """`get` and `last_known` are for any thread, and the rest for the event loop."""
 
-    def __init__(self, folder: ClusterFolder, send: Send) -> None:
+    def __init__(self, folder: ClusterFolder, send: Send | None) -> None:
+        """Without `send` there is no link, and all entries come from the state folder."""
         self.on_change: Callable[[str, DirectoryEntry], None] = lambda key, entry: None
-        self._folder, self._send = folder, send
+        self._folder, self._send = folder, send or (lambda message: None)
         self._slots: dict[str, _Slot] = {}
-        self._answering = True
+        self._answering = send is not None
 
     def get(self, key: str) -> DirectoryEntry:
         slot = self._slots.get(key)
         if not slot or slot.entry is None or slot.expires < time.monotonic():
             raise UnknownError(key)
         return slot.entry
+
+    def last_known(self, key: str) -> DirectoryEntry:
+        """The entry, however old it is."""
+        slot = self._slots.get(key)
+        return (slot and slot.entry) or DirectoryEntry()
 
     async def fetch(self, key: str) -> DirectoryEntry:
         """Bring the entry up to date. Concurrent calls share one request."""

@@ -11,5 +11,13 @@ SHELL = "shell-"  # The link id of `hpk shell` begins with this. That of a furth
 # These keys are not IP addresses.
 HOSTS = "hosts"  # every name, for pods that have no cluster DNS
 MEMBER_NAMES = "shares"  # the names of the member addresses of parallel jobs
-NODE_PORTS = "node-ports"  # one Service that has every NodePort
+NODE_PORTS = "node-ports"  # one Service that has every NodePort, for running agents that do not know FRONTENDS
 NODES = "nodes"  # the address of each node that has run a pod, under the name "nodes"
+# A frontend is a NodePort, a hostPort, or a port of an externalIP or a load balancer. Under its name, this entry has
+# the address and the port that it stands for, which are a Service's or a pod's.
+FRONTENDS = "frontends"
+ANY_NODE = "*"
+
+
+def frontend_name(protocol: str, ip: str, port: int) -> str:
+    return f"{protocol} {ip}:{port}"

@@ -8,10 +8,10 @@ from typing import Literal, TypeVar
 
 from hpk.base.addresses import is_ip, number_of, span, within
 from hpk.base.frozen import frozen
-from hpk.model.network import NetworkPlan, Peer, Service
+from hpk.model.network import DirectoryEntry, NetworkPlan, Peer, Service
 from hpk.model.policy import PodIdentity
 from hpk.podnet.directory import Directory, UnknownError
-from hpk.podnet.protocol import NODE_PORTS, NODES
+from hpk.podnet.protocol import ANY_NODE, FRONTENDS, NODES, frontend_name
 from hpk.state.layout import Contact
 
 T = TypeVar("T")
@@ -25,7 +25,6 @@ _DNS = PodIdentity(
     {"kubernetes.io/metadata.name": "kube-system"},
     (("dns", "UDP", DNS_PORT), ("dns-tcp", "TCP", DNS_PORT)),
 )
-_NODE_PORTS = range(30000, 32768)
 _NEVER_OUTSIDE = "0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3"
 
 
@@ -63,10 +62,8 @@ class Router:
         if protocol == "TCP" and (ip, port) in self._api:
             allowed = any(self.policy.lets_out(protocol, port, ip, None) for ip, port in self._api)
             return Route("relay", self._gateway_ip, API_PORT) if allowed else DROP
+        ip, port = self.behind(protocol, ip, port, self._directory.get)
         number = number_of(ip)
-        may_be_node = port in _NODE_PORTS and number not in self._pods and number not in self._services
-        if may_be_node and (endpoint := self._behind_node_port(protocol, ip, port)):
-            return self._to_endpoint(protocol, *endpoint)
         if number in self._services or (self._plan.joined and number not in self._pods):
             if service := self._directory.get(ip).service:
                 endpoint = self._pick(service, protocol, ip, port)
@@ -74,6 +71,17 @@ class Router:
             if number in self._services and not self._plan.joined:
                 raise UnknownError(ip)
         return self._to_endpoint(protocol, ip, port)
+
+    def behind(self, protocol: str, ip: str, port: int, entry: Callable[[str], DirectoryEntry]) -> tuple[str, int]:
+        """What a frontend stands for. Any other address stands for itself. `entry` reads the directory."""
+        number = number_of(ip)
+        if not port or number in self._pods or number in self._services:
+            return ip, port
+        frontends = entry(FRONTENDS).names
+        target = frontends.get(frontend_name(protocol, ip, port))
+        if not target and (on_nodes := frontends.get(frontend_name(protocol, ANY_NODE, port))):
+            target = on_nodes if ip in self._nodes or ip in entry(NODES).names.get(NODES, ()) else None
+        return (target[0], int(target[1])) if target else (ip, port)
 
     def admits(self, protocol: str, source_ip: str, port: int) -> bool:
         policy = self.policy
@@ -99,13 +107,6 @@ class Router:
                     await self._directory.changed(missed, 0.25)
                 missed = error.key
             await self._directory.lookup(missed)
-
-    def _behind_node_port(self, protocol: str, ip: str, port: int) -> tuple[str, int] | None:
-        service = self._directory.get(NODE_PORTS).service
-        if not (service and service.endpoints(protocol, port)):
-            return None
-        is_node = ip in self._nodes or ip in self._directory.get(NODES).names.get(NODES, ())
-        return self._pick(service, protocol, ip, port) if is_node else None
 
     def _to_endpoint(self, protocol: str, ip: str, port: int) -> Route:
         if ip == self.ip:

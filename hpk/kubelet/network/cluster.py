@@ -12,6 +12,7 @@ from hpk.base.threads import in_thread
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.network import addresses, planning
 from hpk.kubelet.network.directory import NOTHING, DirectoryPublisher, Members, read_entries
+from hpk.kubelet.network.frontends import Frontends
 from hpk.kubelet.network.proxy import NetworkProxy
 from hpk.kubelet.network.services import HomeEndpoints, Names, Services, cluster_ip_of
 from hpk.model.messages import Disconnected, EntryWanted, MemberJoin, MemberWelcome, Message
@@ -54,6 +55,9 @@ class ClusterNetwork:
         if self._info.joined:
             slices.listen(HomeEndpoints(self._info.settings.node.name, self._common.pod_cidr, self._publisher).on_slice)
         self._services = Services(services, slices, self._publisher, self._hosts_stale.set)
+        frontends = Frontends(self._publisher)
+        services.listen(frontends.on_service)
+        deps.pods.listen(frontends.on_pod)
         deps.links.subscribe(self._on_message)
         deps.spawn(self._publisher.write_files())
         deps.spawn(self._keep_hosts())

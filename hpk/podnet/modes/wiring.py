@@ -12,9 +12,10 @@ from hpk.podnet.gateway.gateway import Gateway
 from hpk.podnet.gateway.slirp import Slirp
 from hpk.podnet.overlay import tunnels
 from hpk.podnet.overlay.forwarder import DevicePort, Forwarder, Port
-from hpk.podnet.overlay.packets import NAMES
+from hpk.podnet.overlay.packets import ICMP, NAMES
 from hpk.podnet.overlay.tracker import GATEWAY, HOME_PORT, OUTSIDE, POD, Way
 from hpk.podnet.overlay.tunnels import Tunnel
+from hpk.podnet.protocol import FRONTENDS
 from hpk.podnet.router import Router
 from hpk.state.layout import ClusterFolder
 from hpk.tools.paths import Tools
@@ -53,16 +54,21 @@ class Wiring:
         self._forwarder.post(lambda: self._forwarder.attach(tunnel.peer, tunnel))
 
     def _on_entry(self, key: str, entry: DirectoryEntry) -> None:
-        """Decide again on a Service's datagram flows that were refused, or whose endpoint has left the Service."""
+        """Decide again on the datagram flows that were refused, or that no longer lead where their address does."""
+        known = self._directory.last_known
 
         def stale(way: Way) -> bool:
-            protocol, ends = way.key
-            if not way.to or ends[4:8] != socket.inet_aton(key):
+            if way.key[0] == ICMP or (way.hop is POD and not way.to):  # The second has come in.
                 return False
-            endpoints = entry.service.endpoints(NAMES[protocol], int.from_bytes(ends[10:])) if entry.service else ()
-            return way.flow.endpoint not in endpoints
+            protocol, ends = NAMES[way.key[0]], way.key[1]
+            asked = socket.inet_ntoa(ends[4:8]), int.from_bytes(ends[10:])
+            ip, port = self._router.behind(protocol, *asked, known)
+            if key not in (ip, FRONTENDS) or way.flow.endpoint[0] == self._plan.network.gateway_ip:
+                return False
+            service = known(ip).service
+            return way.flow.endpoint not in (service.endpoints(protocol, port) if service else ((ip, port),))
 
-        if is_ip(key) and not entry.peer:
+        if key == FRONTENDS or (is_ip(key) and not entry.peer):
             self._forwarder.post(lambda: self._forwarder.tracker.flows.remove_datagrams(stale))
 
     async def _open_port(self, hop: bytes) -> Port:
