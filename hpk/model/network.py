@@ -3,7 +3,7 @@
 from dataclasses import field
 from typing import Literal
 
-from hpk.base.addresses import nth
+from hpk.base.addresses import nth, within
 from hpk.base.frozen import frozen
 from hpk.base.records import stored_as
 from hpk.model.policy import PodIdentity, Policy
@@ -52,6 +52,9 @@ class NetworkPlan:
     @property
     def dns_ip(self) -> str:
         return nth(self.service_cidr, 10)
+
+    def is_inside(self, ip: str) -> bool:
+        return within(ip, self.pod_cidr) or within(ip, self.service_cidr)
 
 
 @frozen

@@ -1,6 +1,7 @@
 """What an agent needs of its pod's network, whichever mode provides it."""
 
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from hpk.model.messages import Message
 from hpk.model.plan import Plan
 from hpk.podnet import node
 from hpk.podnet.directory import Directory, Send
+from hpk.podnet.protocol import HOSTS
 from hpk.state.layout import ClusterFolder
 
 if TYPE_CHECKING:
@@ -35,6 +37,10 @@ class PodNetwork:
     def receive(self, message: Message) -> None:
         """Take a message from the link. Those that do not concern the directory are ignored."""
         self._directory.receive(message)
+
+    async def cluster_names(self) -> Mapping[str, tuple[str, ...]]:
+        """Every name of the cluster, for programs that have no cluster DNS."""
+        return (await self._directory.lookup(HOSTS)).names
 
     async def connect(self, host: str, port: int) -> socket.socket:
         """Open a non-blocking TCP connection from inside the pod, for a probe or a port-forward. Raises OSError."""

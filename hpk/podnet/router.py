@@ -74,8 +74,7 @@ class Router:
 
     def behind(self, protocol: str, ip: str, port: int, entry: Callable[[str], DirectoryEntry]) -> tuple[str, int]:
         """What a frontend stands for. Any other address stands for itself. `entry` reads the directory."""
-        number = number_of(ip)
-        if not port or number in self._pods or number in self._services:
+        if not port or self._plan.is_inside(ip):
             return ip, port
         frontends = entry(FRONTENDS).names
         target = frontends.get(frontend_name(protocol, ip, port))

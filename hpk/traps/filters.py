@@ -32,7 +32,7 @@ def program(machine: Machine, names: Collection[str], action: int, own_sigaction
     code = _load(_ARCH)
     for table in machine.tables:
         block = [*_load(_NUMBER), (_AND, 0, 0, ~X32_BIT & 0xFFFFFFFF)]
-        if "connect" in names:  # io_uring could connect unseen. Programs do without it when they get ENOSYS.
+        if "accept" in names:  # io_uring could accept a decoy unseen. Programs do without it when they get ENOSYS.
             block += _when(IO_URING_SETUP, _NO_SUCH_CALL)
         for name, number in table.numbers.items():
             if name in names:

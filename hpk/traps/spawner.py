@@ -38,7 +38,7 @@ def spawn_for_root() -> Spawn:
     check_tracing()
     if not filters.knows(filters.TSYNC_ESRCH):
         return _spawn_traced()
-    spawner = Spawner(sockets=False)
+    spawner = Spawner(frozenset())
 
     def serve() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -68,9 +68,9 @@ def _spawn_traced() -> Spawn:
 class Spawner:
     """One thread starts the containers, so that they inherit one filter. As their parent, it must outlive them."""
 
-    def __init__(self, *, sockets: bool) -> None:
-        names = numbers.SOCKET_CALLS if sockets else frozenset()
-        if not user_namespaces.has_many():
+    def __init__(self, names: frozenset[str], *, ids: bool = True) -> None:
+        """Trap the named calls, and with `ids` those by which a container leaves root."""
+        if ids and not user_namespaces.has_many():
             names |= numbers.USER_CALLS
         flags = filters.NEW_LISTENER
         if filters.knows(flags | filters.WAIT_KILLABLE_RECV):

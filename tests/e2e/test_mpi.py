@@ -7,6 +7,7 @@ import pytest
 
 from hpk.agent.runtime.mpi.steps import on_each_node
 from tests.harness.cluster import BUSYBOX, pod_manifest
+from tests.harness.network import service, web_pod
 from tests.harness.waiting import eventually
 from tests.images import mpi
 
@@ -25,6 +26,13 @@ MEET = """
 echo "rank $RANK of $WORLD_SIZE is $LOCAL_RANK on $(hostname) with $MASTER_PORT"
 if [ $RANK = 0 ]; then for _ in 1 2; do nc -l -p $MASTER_PORT -e echo met; done
 else until nc $MASTER_ADDR $MASTER_PORT </dev/null 2>/dev/null | grep met; do sleep 0.3; done; fi
+"""
+# The Service is made after the ranks have started.
+CLIENT = """
+echo "rank $SLURM_PROCID begun"
+until page=$(timeout 20 wget -qO- http://store:9000 2>/dev/null); do sleep 0.5; done
+echo "rank $SLURM_PROCID on $(hostname) got $page"
+wget -qO- http://store:9001 2>&1 | grep -o 'Connection refused'
 """
 NAMES = """
 echo "share $(ip -4 -o address show eth0 | awk '{print $4}') is $(nslookup -type=a pod$SLURM_NODEID.$NAME | tail -2)"
@@ -53,6 +61,13 @@ def whole():
         "volumes": [{"name": "work", "emptyDir": {}}, {"name": "settings", "configMap": {"name": "settings"}}],
         "terminationGracePeriodSeconds": 100,
     }
+    return manifest
+
+
+def client_with_init_container():
+    """The pod then has a network of its own, which its ranks do not share."""
+    manifest = parallel("mixed-client", CLIENT, ACROSS)
+    manifest["spec"]["initContainers"] = [{"name": "first", "image": BUSYBOX, "command": ["true"]}]
     return manifest
 
 
@@ -125,6 +140,21 @@ def test_ranks_get_pytorchs_variables(pods):
     ranks = sorted(re.findall(r"rank (\d) of 3 is (\d) on (n\d) with (2\d{4})", log(pods, "torch")))
     assert [rank[0] for rank in ranks] == ["0", "1", "2"] and len({rank[1:3] for rank in ranks}) == 3
     assert log(pods, "torch").count("met") == 2
+
+
+def test_ranks_use_a_service_by_its_name(pods):
+    clients = ("client", "mixed-client")
+    pods.apply(web_pod("store", "n1"), parallel("client", CLIENT, ACROSS), client_with_init_container())
+    for name in clients:
+        pods.wait_phase(name, "Running", 300)
+        eventually(lambda name=name: log(pods, name).count("begun") == 3)
+    ports = [{"name": "open", "port": 9000, "targetPort": 80}, {"name": "closed", "port": 9001}]
+    pods.apply(service("store", "store", 9000, ports=ports))
+    for name in clients:
+        pods.wait_phase(name, "Succeeded", 300)
+        nodes = re.findall(r"rank \d on (n\d) got store", log(pods, name))
+        assert (len(nodes), set(nodes), log(pods, name).count("Connection refused")) == (3, {"n1", "n2"}, 3)
+    pods.kubectl("delete", "pod", "store", "--wait=false")
 
 
 def test_one_failing_rank_ends_them_all_with_its_code(pods):

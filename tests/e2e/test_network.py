@@ -128,6 +128,19 @@ def test_a_pod_on_the_nodes_network_serves_and_knows_the_clusters_names(net: Clu
     assert f"web.{net.namespace}.svc.cluster.local" in net.exec("on-node", "cat /etc/hosts")
 
 
+def test_a_pod_on_the_nodes_network_reaches_pods_and_every_address_of_a_service(net: Cluster) -> None:
+    net.apply(service("outer", "server", 80, type="NodePort", externalIPs=["192.0.2.80"]), service("none", "none", 80))
+    node_port = f"{net.pod('server')['status']['hostIP']}:{net.get('service/outer')['spec']['ports'][0]['nodePort']}"
+    for target in (ip_of(net, "server"), "web:8000", node_port, "192.0.2.80"):
+        eventually(lambda target=target: fetch(net, "on-node", target) == "server")
+    node_web, none = (net.get(f"service/{name}")["spec"]["clusterIP"] for name in ("node-web", "none"))
+    eventually(lambda: fetch(net, "on-node", node_web) == "on-node")
+    net.exec("on-node", "nc 10.96.0.1 443 -e true")
+    failures = {none: "refused", f"{ip_of(net, 'server')}:82": "refused", ip_of(net, "plain"): "No route to host"}
+    for target, complaint in failures.items():
+        assert complaint in net.exec("on-node", f"wget -qO- {target} 2>&1 || true")
+
+
 def test_ingress_policies_follow_labels(net: Cluster) -> None:
     party = {
         "namespaceSelector": {"matchLabels": {"trusted": "yes"}},

@@ -33,6 +33,6 @@ def parity(request: pytest.FixtureRequest, module_make: Factory) -> Iterator[Cal
         yield check
 
 
-@each_case("network/", quick=QUICK)
+@each_case("network/", quick=QUICK, without=("network/host-network-to-service",))  # That needs the fast path.
 def test_case(parity: Callable[[str], None], case: str) -> None:
     parity(case)

@@ -78,7 +78,7 @@ def _ignored(pod: Json) -> Iterator[str]:
             if not name.startswith((MIG, RDMA)):
                 yield f"{field}.resources.limits.{name} is ignored: ask Slurm for it with the flags annotation"
         if not spec.get("hostNetwork") and any(port.get("hostPort") for port in container.get("ports", ())):
-            yield f"{field}.ports.hostPort is ignored: use a Service, or hostNetwork"
+            yield f"{field}.ports.hostPort is ignored outside the pod network: no port opens on the real node"
         if any(mount.get("mountPropagation") == "Bidirectional" for mount in container.get("volumeMounts", ())):
             yield f"{field}.volumeMounts.mountPropagation is ignored: a container's mounts never reach the node"
         if any(mount.get("recursiveReadOnly") == "Enabled" for mount in container.get("volumeMounts", ())):

@@ -82,7 +82,8 @@ class ClusterNetwork:
         )
         if plan.mode != "overlay":
             self._ensure_hosts()
-            return plan
+            # On the node's network, the fast path only serves to reach the overlay.
+            return plan if self._common.mode == "overlay" else dataclasses.replace(plan, fast_path=False)
         if previous:
             self.adopt(uid, previous)
         ips = self._members.assign(uid, nodes)

@@ -57,7 +57,8 @@ def _administers_network(spec: Json) -> bool:
     """Such a pod gets no fast path, whose connections would bypass the pod's own routes and firewall rules."""
     contexts = [entry.get("securityContext", {}) for entry in spec.get("initContainers", []) + spec["containers"]]
     added = {name.upper().removeprefix("CAP_") for c in contexts for name in c.get("capabilities", {}).get("add", ())}
-    return any(context.get("privileged") for context in contexts) or bool(added & {"NET_ADMIN", "ALL"})
+    capable = any(context.get("privileged") for context in contexts) or bool(added & {"NET_ADMIN", "ALL"})
+    return capable and not spec.get("hostNetwork")  # No container can change the node's network.
 
 
 def _egress_rules(settings: NetworkSettings) -> tuple[tuple[bool, Rule], ...]:

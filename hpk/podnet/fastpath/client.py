@@ -10,45 +10,47 @@ from hpk.podnet import handshake
 from hpk.podnet.fastpath import sockets
 from hpk.podnet.fastpath.descriptor import Descriptor
 from hpk.podnet.fastpath.loop import Task, events_of, receive
-from hpk.podnet.fastpath.sockets import MAPPED, SocketNames
+from hpk.podnet.fastpath.sockaddr import name_in, target_of
+from hpk.podnet.fastpath.sockets import SocketNames
 from hpk.podnet.fastpath.state import STEP_TIMEOUT, CoolDown, FastPathState
 from hpk.podnet.handshake import Address, FastPathChallenge
 from hpk.traps.calls import TrappedCall
 
-_LONGEST_ADDRESS = 128
 _IN_A_ROW = 0.02  # Connections that are fewer seconds apart than this count as a series.
 
 
 class Connector:
     def __init__(self, state: FastPathState, interface: int) -> None:
-        self._state = state
+        self.state = state
         self._dialler = Dialler(interface)
         self._silent = CoolDown()
 
     def connect(self, call: TrappedCall) -> Task[None]:
         with call.socket() as original:
-            if names := self._state.switched.find(original):
+            if names := self.state.switched.find(original):
                 self._connect_again(call, original, names)
                 return
-            if not self._state.is_pod_tcp(original):
+            if not self.state.is_pod_tcp(original):
                 return
-            family, target = _target(call)
-            if target is None or target[0].startswith("127.") or not self._is_plain(original, family):
-                return
-            route = yield from self._state.ask_router(lambda: self._state.router.route("TCP", *target))
-            if route.kind != "pod" or route.peer is None or not route.peer.contact.switch_port:
-                return
-            agent = route.peer.contact.address, route.peer.contact.switch_port
-            if agent in self._silent:
-                return
-            names = SocketNames(family, (self._state.ip, original.getsockname()[1]), target, announced=False)
-            try:
-                yield from self._switch(call, original, names, agent, (route.ip, route.port))
-            except TimeoutError:
-                self._silent.add(agent)
+            family, target = target_of(call)
+            if target and not target[0].startswith("127.") and self._is_plain(original, family):
+                yield from self._connect_fresh(call, original, family, target)
 
     def close(self) -> None:
         self._dialler.close()
+
+    def _connect_fresh(self, call: TrappedCall, original: socket.socket, family: int, target: Address) -> Task[None]:
+        route = yield from self.state.ask_router(lambda: self.state.router.route("TCP", *target))
+        if route.kind != "pod" or route.peer is None or not route.peer.contact.switch_port:
+            return
+        agent = route.peer.contact.address, route.peer.contact.switch_port
+        if agent in self._silent:
+            return
+        names = SocketNames(family, (self.state.ip, original.getsockname()[1]), target, announced=False)
+        try:
+            yield from self._switch(call, original, names, agent, (route.ip, route.port))
+        except TimeoutError:
+            self._silent.add(agent)
 
     def _is_plain(self, sock: socket.socket, family: int) -> bool:
         return (
@@ -56,7 +58,7 @@ class Connector:
             and sockets.is_fresh(sock)
             and not sockets.is_ipv6_only(sock)
             and not sockets.needs_overlay(sock)
-            and sockets.plain_address(sock.getsockname())[0] in ("0.0.0.0", "::", self._state.ip)
+            and sockets.plain_address(sock.getsockname())[0] in ("0.0.0.0", "::", self.state.ip)
         )
 
     def _switch(
@@ -64,17 +66,17 @@ class Connector:
     ) -> Task[None]:
         with self._dialler.take(agent, names.family) as sock:
             descriptor = Descriptor(call, original)
-            names.local = self._state.ip, names.local[1] or sock.getsockname()[1]
+            names.local = self.state.ip, names.local[1] or sock.getsockname()[1]
             nonce = yield from self._dialler.greeting(sock, agent, names.family)
-            challenge = FastPathChallenge(self._state.key, agent, nonce)
+            challenge = FastPathChallenge(self.state.key, agent, nonce)
             sock.send(challenge.request(names.local, end))
             # The slow checks are made while the other agent works.
             if descriptor.status & os.O_ASYNC or not descriptor.survey():
                 return
-            changes = self._state.options.changes(original, names.family)
+            changes = self.state.options.changes(original, names.family)
             if not challenge.is_consent((yield from receive(sock, handshake.PROOF_SIZE, STEP_TIMEOUT))):
                 return
-            self._state.switched.add(sock, names)
+            self.state.switched.add(sock, names)
             if not descriptor.replace(sock):
                 return
             try:
@@ -92,7 +94,7 @@ class Connector:
     def _connect_again(self, call: TrappedCall, sock: socket.socket, names: SocketNames) -> None:
         """Answer a connect on a switched socket. Left to the kernel, it could reconnect the socket from the node."""
         try:
-            if _target(call)[0] == socket.AF_UNSPEC:
+            if target_of(call)[0] == socket.AF_UNSPEC:
                 self._disconnect(call, sock, names)
             elif names.announced:
                 call.finish(errno.EISCONN)
@@ -103,18 +105,13 @@ class Connector:
 
     def _disconnect(self, call: TrappedCall, sock: socket.socket, names: SocketNames) -> None:
         descriptor = Descriptor(call, sock)
-        with self._state.namespace.run(lambda: socket.socket(names.family)) as fresh:
-            sockets.apply_options(fresh, self._state.options.changes(sock, names.family))
+        with self.state.in_pod(lambda: socket.socket(names.family)) as fresh:
+            sockets.apply_options(fresh, self.state.options.changes(sock, names.family))
             if not descriptor.survey():
                 call.finish(errno.EBUSY)
                 return
             sockets.reset_on_close(sock)
             call.finish(0 if descriptor.replace(fresh) else errno.EBUSY)
-
-
-def _target(call: TrappedCall) -> tuple[int, Address | None]:
-    size = call.integer(2)
-    return sockets.decode_address(call.read(call.arguments[1], size) if 0 < size <= _LONGEST_ADDRESS else b"")
 
 
 class Dialler:
@@ -135,7 +132,7 @@ class Dialler:
     def greeting(self, sock: socket.socket, agent: Address, family: int) -> Task[bytes]:
         nonce = yield from receive(sock, handshake.NONCE_SIZE, STEP_TIMEOUT)
         # Until connect has reported success, a reset would leave the socket free to connect elsewhere.
-        sock.connect(_name(agent, family))
+        sock.connect(name_in(family, agent))
         return nonce
 
     def prepare(self, agent: Address, family: int) -> None:
@@ -158,13 +155,9 @@ class Dialler:
             sockets.confine(sock, self._interface)
             if family == socket.AF_INET6:
                 sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-            if (code := sock.connect_ex(_name(agent, family))) != errno.EINPROGRESS:
+            if (code := sock.connect_ex(name_in(family, agent))) != errno.EINPROGRESS:
                 raise OSError(code, f"cannot reach {agent}")
         except OSError:
             sock.close()
             raise
         return sock
-
-
-def _name(agent: Address, family: int) -> Address:
-    return agent if family == socket.AF_INET else (MAPPED + agent[0], agent[1])

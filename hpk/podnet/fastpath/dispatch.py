@@ -2,15 +2,13 @@
 
 import contextlib
 import errno
-import socket
 import struct
 
-from hpk.podnet.fastpath import sockets
 from hpk.podnet.fastpath.client import Connector
 from hpk.podnet.fastpath.loop import READ, Task
 from hpk.podnet.fastpath.server import Acceptor, AgentListener
+from hpk.podnet.fastpath.sockaddr import encode_address
 from hpk.podnet.fastpath.state import FastPathState
-from hpk.podnet.handshake import Address
 from hpk.traps.calls import TrappedCall, wake_on_same_cpu
 from hpk.traps.spawner import Spawner
 
@@ -19,20 +17,18 @@ _TRACER_TIMEOUT = 10.0
 
 
 class Dispatcher:
-    def __init__(
-        self, state: FastPathState, spawner: Spawner, listener: socket.socket, address: Address, interface: int
-    ) -> None:
-        self._state, self._spawner = state, spawner
-        self._client = Connector(state, interface)
-        self._server = AgentListener(state, listener, address)
-        self._acceptor = Acceptor(self._state, self._server)
+    def __init__(self, state: FastPathState, spawner: Spawner, client: Connector, server: AgentListener | None) -> None:
+        """Programs on the node's own network have no `server`."""
+        self._state, self._spawner, self._client, self._server = state, spawner, client, server
+        self._acceptor = Acceptor(state, server) if server else None
 
     def run(self, stop: int, first: TrappedCall | None) -> None:
         """`first` is a call that has been received already."""
         loop = self._state.loop
         wake_on_same_cpu(self._spawner.notifier)
         loop.on_readable(self._spawner.notifier, self._receive)
-        loop.start(self._server.serve())
+        if self._server:
+            loop.start(self._server.serve())
         if first:
             loop.start(self._answer(first))
         try:
@@ -40,7 +36,8 @@ class Dispatcher:
         finally:
             self._state.close()
             self._client.close()
-            self._server.close()
+            if self._server:
+                self._server.close()
 
     def _receive(self) -> None:
         if call := self._spawner.receive():
@@ -52,16 +49,16 @@ class Dispatcher:
                 call.unwrap()
                 if call.name == "connect":
                     yield from self._client.connect(call)
-                elif call.name in ("accept", "accept4"):
+                elif call.name in ("accept", "accept4") and self._acceptor:
                     yield from self._acceptor.accept(call)
-                elif call.name == "listen":
+                elif call.name == "listen" and self._acceptor:
                     self._acceptor.listen(call)
                 elif call.name == "sigaction":
                     handler, flags = struct.unpack("QQ", call.read(call.arguments[1], 16))
                     if handler > _SIG_IGN and not flags & _SA_RESTART:
                         with self._spawner.tracer.ask("signals", call.thread) as done:
                             yield done.fileno(), READ, _TRACER_TIMEOUT
-                elif self._state.switched:
+                elif call.name in ("getsockname", "getpeername") and self._state.switched:
                     self._answer_name(call)
         finally:
             if not call.answered:
@@ -77,7 +74,7 @@ class Dispatcher:
                 if call.name == "getpeername":
                     sock.getpeername()  # This fails once the connection has gone.
                 name = names.peer if call.name == "getpeername" else names.local
-                call.write_address(sockets.encode_address(names.family, name))
+                call.write_address(encode_address(names.family, name))
             except OSError as failure:
                 error = failure.errno or errno.EFAULT
         call.finish(error)  # Our copy is closed first, so that the program's close is the last.

@@ -102,6 +102,14 @@ def receive(sock: socket.socket, size: int, seconds: float) -> Task[bytes]:
     return sock.recv(size, socket.MSG_DONTWAIT)
 
 
+def pause(seconds: float) -> Task[None]:
+    never = os.eventfd(0)
+    try:
+        yield never, READ, seconds
+    finally:
+        os.close(never)
+
+
 def result_of(future: Future[T], seconds: float) -> Task[T]:
     """Wait for a future that another thread completes. Raises TimeoutError."""
     bell = os.eventfd(0)

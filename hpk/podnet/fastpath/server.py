@@ -17,6 +17,7 @@ from hpk.base.shortage import start_thread
 from hpk.podnet import handshake
 from hpk.podnet.fastpath import kernel, sockets
 from hpk.podnet.fastpath.loop import READ, WRITE, Task, events_of, receive
+from hpk.podnet.fastpath.sockaddr import encode_address
 from hpk.podnet.fastpath.sockets import SocketNames
 from hpk.podnet.fastpath.state import STEP_TIMEOUT, FastPathState
 from hpk.podnet.handshake import Address, FastPathChallenge
@@ -124,7 +125,7 @@ class AgentListener:
     def _take_decoy(self) -> socket.socket:
         if not self._decoys:
             kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
-            self._decoys = self._state.namespace.run(
+            self._decoys = self._state.in_pod(
                 lambda: [socket.socket(socket.AF_INET, kind) for _ in range(_SPARE_DECOYS)]
             )
         return self._decoys.pop()
@@ -235,7 +236,7 @@ class Acceptor:
         try:
             os.set_blocking(sock.fileno(), not flags & os.O_NONBLOCK)
             if call.arguments[1]:
-                call.write_address(sockets.encode_address(names.family, names.peer))
+                call.write_address(encode_address(names.family, names.peer))
             call.return_descriptor(sock.fileno(), flags & os.O_CLOEXEC)
         except OSError:  # The program is out of descriptors or was killed, so keep the connection for the next accept.
             arrival = Arrival(sock, names.peer, committed=True, switched=switched)

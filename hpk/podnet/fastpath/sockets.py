@@ -10,12 +10,10 @@ from socket import IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET
 
 from hpk.podnet.fastpath.kernel import SO_BINDTOIFINDEX, SO_BUF_LOCK
 from hpk.podnet.fastpath.loop import READ, events_of
+from hpk.podnet.fastpath.sockaddr import MAPPED
 from hpk.podnet.handshake import Address
 from hpk.traps.numbers import TCP_CLOSE
 
-MAPPED = "::ffff:"
-_MAPPED_BYTES = bytes(10) + b"\xff\xff"
-_FAMILY = struct.Struct("H")
 _FIRST_SWEEP = 1024
 
 _SO_TIMESTAMP, _SO_TIMESTAMPNS, _SO_TIMESTAMPING, _SO_PEEK_OFF, _SO_BUSY_POLL = 29, 35, 37, 42, 46
@@ -38,25 +36,6 @@ _CARRIED_IPV6 = (*_CARRIED, (IPPROTO_IPV6, socket.IPV6_TCLASS))
 _OVERLAY_ONLY = ((SOL_SOCKET, SO_BINDTOIFINDEX), (IPPROTO_TCP, _TCP_FASTOPEN_CONNECT), (IPPROTO_TCP, _TCP_ULP))
 
 Changes = list[tuple[int, int, bytes]]
-
-
-def encode_address(family: int, address: Address) -> bytes:
-    ip, port = address
-    head = _FAMILY.pack(family) + port.to_bytes(2)
-    if family == socket.AF_INET:
-        return head + socket.inet_aton(ip) + bytes(8)
-    ip, _, scope = (ip if ":" in ip else MAPPED + ip).partition("%")
-    return head + bytes(4) + socket.inet_pton(family, ip) + struct.pack("I", int(scope or 0))
-
-
-def decode_address(raw: bytes) -> tuple[int, Address | None]:
-    """Return a sockaddr's family, and its address if it is an IPv4 one, plain or mapped."""
-    family = _FAMILY.unpack_from(raw)[0] if len(raw) >= 2 else -1
-    if family == socket.AF_INET and len(raw) >= 16:
-        return family, (socket.inet_ntoa(raw[4:8]), int.from_bytes(raw[2:4]))
-    if family == socket.AF_INET6 and len(raw) >= 24 and raw[8:20] == _MAPPED_BYTES:
-        return family, (socket.inet_ntoa(raw[20:24]), int.from_bytes(raw[2:4]))
-    return family, None
 
 
 def plain_address(name: tuple[str, int] | tuple[str, int, int, int]) -> Address:

@@ -8,11 +8,12 @@ import socket
 
 from hpk.base.errors import HpkError
 from hpk.base.shortage import start_thread
+from hpk.model.network import NetworkPlan
 from hpk.podnet.fastpath import kernel
 from hpk.podnet.namespace import Namespace
 from hpk.podnet.node import interface_address
 from hpk.podnet.router import Router
-from hpk.traps import filters, threads
+from hpk.traps import filters, numbers, threads
 from hpk.traps.spawner import Spawner, check_tracing
 
 
@@ -28,6 +29,17 @@ def open_fast_path(
         if wanted:
             raise HpkError(f"the fast path cannot run on this node: {error}") from error
         return None
+
+
+def serves_host(plan: NetworkPlan) -> bool:
+    """Whether programs on this node's own network get the fast path. Raises OSError if it is wanted in vain."""
+    if plan.fast_path is False or (plan.fast_path is None and not is_default()):
+        return False
+    for _, name in socket.if_nameindex():
+        if (ip := interface_address(name)) and plan.is_inside(ip):  # MPI's own connections would go astray.
+            raise OSError(f"this node's address {ip} lies in network.pod_cidr or network.service_cidr")
+    _check_kernel()
+    return True
 
 
 def is_default() -> bool:
@@ -48,7 +60,7 @@ class FastPath:
         self.port: int = self._listener.getsockname()[1]
         with contextlib.ExitStack() as undo:
             undo.callback(self._listener.close)
-            self.spawner = Spawner(sockets=True)
+            self.spawner = Spawner(numbers.SOCKET_CALLS)
             undo.callback(self.spawner.close)
             self._stop, self._closing = os.eventfd(0), False
             self._dispatching = start_thread(self._dispatch)
@@ -67,12 +79,14 @@ class FastPath:
         try:
             first = self.spawner.wait_for_socket_call(self._listener.fileno(), self._stop)
             if not self._closing:
+                from hpk.podnet.fastpath.client import Connector
                 from hpk.podnet.fastpath.dispatch import Dispatcher
+                from hpk.podnet.fastpath.server import AgentListener
                 from hpk.podnet.fastpath.state import FastPathState
 
                 state = FastPathState(self._router, self._namespace, self._key, self._loop)
-                address = self._host_ip, self.port
-                Dispatcher(state, self.spawner, self._listener, address, self._interface).run(self._stop, first)
+                server = AgentListener(state, self._listener, (self._host_ip, self.port))
+                Dispatcher(state, self.spawner, Connector(state, self._interface), server).run(self._stop, first)
         finally:
             os.close(self.spawner.notifier)  # Trapped calls then fail, and do not hang.
 

@@ -1,6 +1,7 @@
 """The state that the connecting and the listening end of the fast path share."""
 
 import asyncio
+import contextlib
 import socket
 import time
 from collections.abc import Callable
@@ -33,15 +34,21 @@ class CoolDown:
 
 
 class FastPathState:
-    def __init__(self, router: Router, namespace: Namespace, key: bytes, agent_loop: asyncio.AbstractEventLoop) -> None:
-        self.router, self.namespace, self.key, self.ip = router, namespace, key, router.ip
+    def __init__(
+        self, router: Router, namespace: Namespace | None, key: bytes, agent_loop: asyncio.AbstractEventLoop
+    ) -> None:
+        """`namespace` is None for programs on the node's own network."""
+        self.router, self._namespace, self.key, self.ip = router, namespace, key, router.ip
         self._agent_loop = agent_loop
         self.loop = GeneratorLoop()
         self.switched = SwitchedSockets()
         self.options = sockets.CarriedOptions()
         self._missing = CoolDown()
-        with namespace.run(socket.socket) as sample:
+        with self.in_pod(socket.socket) as sample:
             self._namespace_cookie = sockets.namespace_of(sample)
+
+    def in_pod(self, work: Callable[[], T]) -> T:
+        return self._namespace.run(work) if self._namespace else work()
 
     def is_pod_tcp(self, sock: socket.socket) -> bool:
         """A socket in a network namespace that a container has made for itself does not count."""
@@ -55,12 +62,18 @@ class FastPathState:
             key = error.key
         if key in self._missing:  # Otherwise each try to reach a pod that has gone would hold the program up.
             raise TimeoutError
-        answer = asyncio.run_coroutine_threadsafe(self.router.settle(decide), self._agent_loop)
         try:
-            return (yield from result_of(answer, STEP_TIMEOUT / 2))
+            return (yield from self.wait_for_router(decide, STEP_TIMEOUT / 2))
         except (UnknownError, TimeoutError) as error:
             self._missing.add(key)
             raise TimeoutError from error
+
+    def wait_for_router(self, decide: Callable[[], T], seconds: float) -> Task[T]:
+        """Raises TimeoutError, or UnknownError if the directory lacks an entry."""
+        with contextlib.suppress(UnknownError):
+            return decide()
+        answer = asyncio.run_coroutine_threadsafe(self.router.settle(decide), self._agent_loop)
+        return (yield from result_of(answer, seconds))
 
     def close(self) -> None:
         self.loop.close()

@@ -70,4 +70,6 @@ async def _open_host(plan: Plan, folder: PodFolder, scratch: Path, send: Send, h
 
     network = HostNetwork(plan, folder, scratch, send, pod_ip=host_ip, host_ip=host_ip)
     await network.start()
+    if plan.network.mode == "host":
+        network.reach_overlay(folder.cluster)
     return network

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpk.podnet.fastpath import sockets
+from hpk.podnet.fastpath import sockaddr, sockets
 from hpk.podnet.handshake import REQUEST_SIZE, FastPathChallenge
 
 KEY, AGENT, NONCE = b"k" * 32, ("192.0.2.1", 4000), b"n" * 16
@@ -40,11 +40,11 @@ def test_changed_or_cut_request_is_refused():
 
 @given(st.sampled_from([socket.AF_INET, socket.AF_INET6]), ADDRESSES, st.integers(0, 15))
 def test_addresses_round_trip_and_short_ones_are_none(family, address, length):
-    raw = sockets.encode_address(family, address)
-    assert sockets.decode_address(raw) == (family, address)
-    assert sockets.decode_address(raw[:length])[1] is None
+    raw = sockaddr.encode_address(family, address)
+    assert sockaddr.decode_address(raw) == (family, address)
+    assert sockaddr.decode_address(raw[:length])[1] is None
 
 
 def test_link_local_address_keeps_its_scope():
-    raw = sockets.encode_address(socket.AF_INET6, sockets.plain_address(("fe80::1", 80, 0, 7)))
-    assert (sockets.decode_address(raw), raw[24:]) == ((socket.AF_INET6, None), struct.pack("I", 7))
+    raw = sockaddr.encode_address(socket.AF_INET6, sockets.plain_address(("fe80::1", 80, 0, 7)))
+    assert (sockaddr.decode_address(raw), raw[24:]) == ((socket.AF_INET6, None), struct.pack("I", 7))

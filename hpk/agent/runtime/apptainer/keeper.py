@@ -6,11 +6,12 @@ The end of the pipe means that the agent has gone.
 
 import contextlib
 import fcntl
+import operator
 import os
 import signal
 import sys
 import termios
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hpk.agent.runtime.node import linux, procfs
@@ -24,6 +25,7 @@ CONTROL, RECORD = 3, 4  # descriptors: the pipe, and a file that holds the Launc
 START_ERROR = 128
 # Slurm and a terminal send these to the container's processes themselves.
 _BROADCAST = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_IGNORED = (signal.SIGPIPE, signal.SIGXFSZ)  # by Python
 _HELPERS = (b"starter", b"squashfuse", b"fuse-overlayfs", b"apptainer", b"singularity")
 
 
@@ -104,13 +106,15 @@ class Keeper:
             if self._pid and not self._ended:
                 os.kill(self._pid, number)
 
-    def run(self, launch: Launch, *, stdin: bool) -> tuple[int, int]:
+    def run(
+        self, launch: Launch, *, stdin: bool, spawn: Callable[[Callable[[], int]], int] = operator.call
+    ) -> tuple[int, int]:
         """Return the exit code and the peak resident size. Descriptors that a launcher has opened for PMI stay open."""
         actions = [] if stdin else [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         argv = command(launch)
         try:
-            self._pid = os.posix_spawnp(
-                argv[0], argv, environment(launch), file_actions=actions, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
+            self._pid = spawn(
+                lambda: os.posix_spawnp(argv[0], argv, environment(launch), file_actions=actions, setsigdef=_IGNORED)
             )
         except OSError as error:
             print(f"hpk: cannot run {argv[0]} on {os.uname().nodename}: {error.strerror}", file=sys.stderr)

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import operator
 import os
 import signal
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from hpk.agent.runtime.apptainer.keeper import START_ERROR, Keeper, Launch, contained
@@ -16,7 +17,9 @@ from hpk.agent.runtime.node.paths import Bind, in_mount_order
 from hpk.agent.runtime.node.scratch import base_on_this_node, end_when_purged, scratch_folder
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
+from hpk.model.network import NetworkPlan
 from hpk.state.files import fresh, read_record
+from hpk.state.layout import ClusterFolder
 
 OUT_OF_MEMORY = "oom"
 _MOST_COMPRESSION = 4
@@ -51,6 +54,8 @@ class Ranks:
     emissary: argo.Emissary | None = None
     memory_mounts: tuple[str, ...] = ()  # the paths of Memory emptyDirs
     master: tuple[str, ...] = ()  # the address and the port at which PyTorch's ranks meet, unless the tasks are daemons
+    overlay: NetworkPlan | None = None  # what ranks on the nodes' own network reach through the fast path
+    cluster_folder: str = ""
 
 
 def launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
@@ -142,6 +147,18 @@ def _meter(ranks: Ranks, folder: Path) -> Meter:
     return Meter(lambda: contained(os.getpid()), ranks.memory_limit, APPTAINER_PEAK + image, Storage(mounts, sources))
 
 
+def _spawn_for(ranks: Ranks) -> Callable[[Callable[[], int]], int]:
+    """Return what starts the rank: under the fast path's filter, if that is its way to the pod network."""
+    if ranks.overlay:
+        from hpk.podnet.fastpath.host import open_for_rank
+
+        try:
+            return open_for_rank(ranks.overlay, ClusterFolder(Path(ranks.cluster_folder))).spawner.spawn
+        except OSError as error:
+            print(f"hpk: rank {rank_number(os.environ)} reaches neither ClusterIPs nor pods: {error}", file=sys.stderr)
+    return operator.call
+
+
 def _run(ranks: Ranks, keeper: Keeper, failure: Path) -> int:
     killed: list[bool] = []
 
@@ -164,7 +181,7 @@ def _run(ranks: Ranks, keeper: Keeper, failure: Path) -> int:
         if ranks.memory_limit:
             Watchdog().watch(meter, kill)
         end_when_purged(folder, lambda: keeper.signal(signal.SIGKILL))
-        code, peak = keeper.run(launch, stdin=False)
+        code, peak = keeper.run(launch, stdin=False, spawn=_spawn_for(ranks))
         by_kernel = kills.settle(kills.mark, failed=code != 0, suspect=code == KILLED and not keeper.asked_to_stop)
         out_of_memory = bool(killed) or by_kernel or meter.peaked_over(peak)
         if code or out_of_memory:

@@ -16,7 +16,7 @@ from pathlib import Path
 from hpk.agent.runtime.apptainer.keeper import Launch
 from hpk.agent.runtime.apptainer.runtime import find_apptainer
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, Runtime, StartError
-from hpk.agent.runtime.mpi import argo, rank, steps, sweeper
+from hpk.agent.runtime.mpi import argo, host_network, rank, steps, sweeper
 from hpk.agent.runtime.mpi.calls import MOUNT_PATH, SrunCall, SrunCalls
 from hpk.agent.runtime.mpi.rank import Ranks
 from hpk.agent.runtime.mpi.site import site_binds, with_site_variables
@@ -36,23 +36,20 @@ from hpk.agent.runtime.running import Parts, StartedContainer, memory_mounts
 from hpk.agent.runtime.squashfs import read_image
 from hpk.agent.runtime.users import environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes
-from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
 from hpk.base.machine import DEFAULT_PATH
 from hpk.base.tasks import TaskSet
 from hpk.base.threads import in_thread
 from hpk.model.cause import Cause
-from hpk.model.network import API_NAME
 from hpk.model.plan import Container, Mount, Parallel, Plan, Volume
 from hpk.podnet.interface import PodNetwork
-from hpk.podnet.modes.names import node_file
-from hpk.podnet.node import read_contact
+from hpk.podnet.modes.names import rewrite
 from hpk.state.files import write_atomically, write_record
 from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
 
 _KILL_SECONDS = 5
-_RELAY_SECONDS = 2
+_RELAY_SECONDS = _HOSTS_SECONDS = 2
 _MASTER_PORTS = range(20000, 30000)  # below those that the kernel hands out
 _CALLS, _SHM = "hpk.srun", "hpk.shm"  # No volume of a pod can have these names.
 # Open MPI refuses to run as root, which here is only the user. It would also use ssh, which cannot enter a container.
@@ -73,11 +70,14 @@ class FirstNode:
     warn: Callable[[Cause], None]
 
 
-async def describe(container: Container, node: FirstNode, record: Path, *, member_socket: str, by_srun: bool) -> Ranks:
+async def describe(
+    container: Container, node: FirstNode, record: Path, *, namespace: str, member_socket: str, by_srun: bool
+) -> Ranks:
     """`record` is where the result will be written. `member_socket` is empty on the nodes' own network."""
     image = runnable_image(container)
     make_folder(record.parent, node.folder.root)
-    hosts, api = (None, {}) if member_socket else _on_the_nodes_network(node)
+    hosts = None if member_socket else await host_network.hosts(node.network, node.folder, namespace)
+    api = {} if member_socket else host_network.api_variables(node.network, node.folder)
     binds = _binds(container, node, record, hosts)
     if emissary := argo.find(container.argv, container.name, binds):
         binds.append(argo.hide_end(emissary))
@@ -112,23 +112,10 @@ async def describe(container: Container, node: FirstNode, record: Path, *, membe
     )
 
 
-def _on_the_nodes_network(node: FirstNode) -> tuple[bytes, dict[str, str]]:
-    """Return the ranks' /etc/hosts, and the variables that lead them to the API."""
-    if not node.network.namespace:
-        return node.network.hosts.read_bytes(), {}
-    try:
-        contact = read_contact(node.folder.cluster)
-    except HpkError as error:
-        raise NotReadyError("CreateContainerError", str(error)) from error
-    ports = dict.fromkeys(("KUBERNETES_SERVICE_PORT", "KUBERNETES_SERVICE_PORT_HTTPS"), str(contact.api_port))
-    hosts = f"{node_file('hosts')}\n{contact.addresses[0]} {API_NAME}\n"
-    return hosts.encode(), {"KUBERNETES_SERVICE_HOST": API_NAME} | ports
-
-
-def _binds(container: Container, node: FirstNode, record: Path, hosts: bytes | None) -> list[Bind]:
+def _binds(container: Container, node: FirstNode, record: Path, hosts: str | None) -> list[Bind]:
     binds = site_binds(os.environ)
     if hosts:
-        write_atomically(record.with_suffix(".hosts"), hosts)
+        write_atomically(record.with_suffix(".hosts"), hosts.encode())
         binds.append(Bind(str(record.with_suffix(".hosts")), "/etc/hosts"))
     # MPI's shared memory belongs in the node's own /dev/shm, not in an emptyDir on the shared filesystem.
     binds += [node.volumes.resolve(mount) for mount in container.mounts if mount.path.rstrip("/") != "/dev/shm"]
@@ -147,7 +134,6 @@ class ParallelRuntime:
         self._launcher = LauncherClient(node.scratch)
         self._base = str(node.scratch.parent)
         self._mpi: str | None = None
-        self._volumes: Sequence[Volume] = ()
         self._site_binds: dict[str, Bind] = {}  # by the names of volumes
         self._member_socket = ""
         self._held = contextlib.ExitStack()
@@ -156,7 +142,7 @@ class ParallelRuntime:
         self._caller: tuple[Container, RunningContainer] | None = None
 
     async def prepare(self, plan: Plan) -> None:
-        self._volumes = plan.volumes
+        self._plan = plan
         paths = {_CALLS: str(self._calls.folder), _SHM: "/dev/shm"} if self._calls else {}
         if self._calls:  # The first node's ranks run in that container itself.
             self._site_binds = {f"hpk.site.{place}": bind for place, bind in enumerate(site_binds(os.environ))}
@@ -242,9 +228,18 @@ class ParallelRuntime:
         record = self._node.folder.ranks / f"{os.urandom(6).hex()}.json"
         try:
             await self._start_members()
-            ranks = await describe(container, self._node, record, member_socket=self._member_socket, by_srun=by_srun)
-            in_memory = (path for path, is_memory in memory_mounts(self._volumes, container).items() if is_memory)
+            ranks = await describe(
+                container,
+                self._node,
+                record,
+                namespace=self._plan.namespace,
+                member_socket=self._member_socket,
+                by_srun=by_srun,
+            )
+            in_memory = (path for path, is_memory in memory_mounts(self._plan.volumes, container).items() if is_memory)
             ranks = replace(ranks, memory_mounts=tuple(map(os.path.normpath, in_memory)), master=self._master())
+            if not self._member_socket and self._reaches_overlay(ranks.launch):
+                ranks = replace(ranks, overlay=self._plan.network, cluster_folder=str(self._node.folder.cluster.root))
             write_record(record, ranks)
         except OSError as error:
             raise NotReadyError("CreateContainerError", str(error)) from error
@@ -257,7 +252,25 @@ class ParallelRuntime:
         child = Child(stdio, ended, _signaller(command, None if control is None else signal_writer(control, ended)))
         if ranks.emissary:
             self._tasks.spawn(_relay(ranks.emissary, child))
+        if not self._member_socket:
+            self._tasks.spawn(self._keep_hosts(record.with_suffix(".hosts"), child))
         return record, await child.connect()
+
+    def _reaches_overlay(self, launch: Launch) -> bool:
+        try:
+            return host_network.gets_fast_path(self._plan.network, launch.apptainer)
+        except OSError as error:
+            self._node.warn(Cause("NetworkDegraded", f"the ranks reach neither ClusterIPs nor overlay pods: {error}"))
+            return False
+
+    async def _keep_hosts(self, path: Path, ranks: Child) -> None:
+        written = ""
+        while not (await asyncio.wait([ranks.ended], timeout=_HOSTS_SECONDS))[0]:
+            with contextlib.suppress(OSError, NotReadyError):
+                text = await host_network.hosts(self._node.network, self._node.folder, self._plan.namespace)
+                if text != written:
+                    await in_thread(rewrite, path, text)
+                    written = text
 
     def _master(self) -> tuple[str, ...]:
         """Rank 0 is on this node. Other jobs share the node's ports, so each start draws one of its own."""
