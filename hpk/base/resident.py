@@ -1,4 +1,4 @@
-"""A thread whose state differs from the rest of the process."""
+"""A thread whose state differs from the rest of the process. Each rank imports this, so it does without asyncio."""
 
 import queue
 from collections.abc import Callable
@@ -6,9 +6,17 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from hpk.base.shortage import start_thread
-from hpk.base.threads import fulfil
 
 T = TypeVar("T")
+
+
+def fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    """Make the call unless the future is cancelled, and leave its result or its error there for another thread."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:  # noqa: BLE001 - raised again in the caller
+            future.set_exception(error)
 
 
 class Resident:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from hpk.base.resident import fulfil
 from hpk.base.shortage import start_thread_soon
 from hpk.base.tasks import now
 
@@ -41,15 +42,6 @@ async def on_own_thread(work: Callable[[], T]) -> T:
     result: Future[T] = Future()
     start_thread_soon(lambda: fulfil(result, work))
     return await asyncio.wrap_future(result)
-
-
-def fulfil(future: Future[T], call: Callable[[], T]) -> None:
-    """Make the call unless the future is cancelled, and leave its result or its error there for another thread."""
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(call())
-        except BaseException as error:  # noqa: BLE001 - raised again in the caller
-            future.set_exception(error)
 
 
 class Refreshed(Generic[T]):

@@ -99,7 +99,7 @@ class Rig:
             self.publisher.receive(ip, message)
 
         ip = f"10.244.0.{len(self.pods) + 2}"
-        plan = Plan(ip, "default", "p", "p", (), network=NetworkPlan("overlay", ip, fast_path=False, **fields))
+        plan = Plan(ip, "default", "p", "p", (), network=NetworkPlan("overlay", ip, **{"fast_path": False} | fields))
         (scratch := self.folder.root / ip).mkdir()
         network = await open_network(plan, self.folder.pod(ip), scratch, ask)
         pod = self.pods[ip] = Pod(plan, network, PodIdentity("default", labels or {}))
