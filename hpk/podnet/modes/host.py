@@ -52,6 +52,7 @@ class HostNetwork(PodNetwork):
             self._fast_path.close()
         self._following.cancel()
 
-    def _write_hosts(self, _key: str, entry: DirectoryEntry) -> None:
-        cluster = names.cluster_hosts_text(entry.names, self._plan.namespace)
-        names.rewrite(self.hosts, self._own_hosts + cluster + self._node_hosts)
+    def _write_hosts(self, key: str, entry: DirectoryEntry) -> None:
+        if key == HOSTS:  # The fast path looks up other entries.
+            cluster = names.cluster_hosts_text(entry.names, self._plan.namespace)
+            names.rewrite(self.hosts, self._own_hosts + cluster + self._node_hosts)
