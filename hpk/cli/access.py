@@ -6,10 +6,9 @@ import sys
 import click
 
 from hpk.cli.options import namespace_option, set_option
-from hpk.cli.ui import say, table
+from hpk.cli.ui import say
 from hpk.commands.env import choose_namespace, variables
 from hpk.commands.home import Home
-from hpk.commands.progress import note
 from hpk.controlplane.folder import read_info
 from hpk.tools.paths import Tools
 
@@ -70,31 +69,3 @@ def shell(namespace: str | None, argv: tuple[str, ...]) -> None:
 
     home = Home.find()
     sys.exit(run_shell(home, choose_namespace(home.cluster, namespace), argv))
-
-
-@click.command()
-@namespace_option
-@click.option("--port", default="", help="The Service's port, by number or name. By default, each TCP port.")
-@click.option("--remove", is_flag=True, help="Close the way in.")
-@click.argument("service", required=False)
-def expose(namespace: str | None, port: str, remove: bool, service: str | None) -> None:
-    """Open a way in to a Service from your own computer.
-
-    It prints the ssh command to run there. The way in is a Unix socket that only you can open. It follows the
-    Service's pods, and stays across restarts until you remove it. Without SERVICE, list what is exposed.
-    """
-    from hpk.commands.expose import expose_service, list_exposed, local_port, remove_exposed, ssh_line
-
-    home = Home.find()
-    folder, namespace, info = home.cluster, choose_namespace(home.cluster, namespace), home.running()
-    if service is None:
-        if remove:
-            raise click.UsageError("say which Service to remove")
-        table(("NAMESPACE", "SERVICE", "PORT", "FROM YOUR COMPUTER"), list_exposed(folder, info))
-    elif remove:
-        remove_exposed(folder, info, namespace, service, port)
-    else:
-        added = expose_service(folder, info, namespace, service, port)
-        note("On your own computer, run:\n")
-        say(ssh_line(added, info))
-        note(f"\nThen open {' or '.join(f'http://localhost:{local_port(item)}' for item in added)}")

@@ -88,7 +88,7 @@ def logs(component: str | None, follow: bool, tail: int | None) -> None:
 def join(
     kubeconfig: Path | None, node_name: str | None, assignments: tuple[str, ...], leave: bool, tunnel: bool
 ) -> None:
-    """Add this Slurm site to an existing Kubernetes, as a tainted Node.
+    """Add this Slurm site to another Kubernetes, as a tainted Node.
 
     The Node's state is in $HPK_HOME/joined/NAME. With HPK_HOME set to that, `hpk status`, `hpk logs` and `hpk down`
     work on it.

@@ -12,13 +12,13 @@ from hpk.base.errors import HpkError
 
 COMMANDS = [
     *("up", "down", "delete", "backup", "restore", "env", "status", "usage", "logs", "doctor"),
-    *("run", "plan", "shell", "expose", "pool", "image", "join", "tools"),
+    *("run", "interactive", "plan", "shell", "expose", "pool", "image", "join", "tools", "completion"),
 ]
 # These modules hold several commands, each under its name. Any other is `command` in a module of its own name.
 MODULES = {
     "cluster": ("up", "down", "delete", "logs", "join", "tools"),
     "backups": ("backup", "restore"),
-    "access": ("env", "run", "shell", "expose"),
+    "access": ("env", "run", "shell"),
 }
 LIKELY = {"start": "up", "stop": "down", "help": "--help", "version": "--version", "ssh": "shell"}
 

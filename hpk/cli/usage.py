@@ -23,7 +23,7 @@ _COST = ("CORE-HOURS", "GPU-HOURS")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON with every row, for scripts.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE.svg", help="Draw a timeline.")
 def command(since: str | None, as_json: bool, plot: Path | None) -> None:
-    """Show what pods have cost, deleted ones too, and suggest better requests."""
+    """Show what pods have cost, and suggest better requests."""
     if plot and plot.suffix.lower() != ".svg":
         raise HpkError(f"--plot writes SVG, so the file's name must end in .svg: {plot}")
     start = 0 if since is None else parse_since(since)

@@ -5,6 +5,7 @@ import getpass
 import re
 import shlex
 import socket
+from pathlib import Path
 
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
@@ -90,7 +91,21 @@ def local_port(exposure: Exposure) -> int:
 
 
 def ssh_line(exposures: list[Exposure], info: ClusterInfo) -> str:
-    forwards = [word for item in exposures for word in ("-L", f"{local_port(item)}:{item.socket(info.sockets)}")]
-    here, there = (f"{getpass.getuser()}@{socket.getfqdn(host)}" for host in (socket.gethostname(), info.host))
+    return forwarding([(local_port(item), item.socket(info.sockets)) for item in exposures], info)
+
+
+def forwarding(forwards: list[tuple[int, Path]], info: ClusterInfo) -> str:
+    """The ssh command that leads from ports of the user's computer to sockets of the control plane."""
+    flags = [word for port, path in forwards for word in ("-L", f"{port}:{path}")]
+    here, there = login_here(), f"{getpass.getuser()}@{socket.getfqdn(info.host)}"
     jump = () if here == there else ("-J", here)  # a compute node, or a login node that only its neighbours reach
-    return shlex.join(["ssh", *forwards, "-N", *jump, there])
+    return shlex.join(["ssh", *flags, "-N", *jump, there])
+
+
+def login_here() -> str:
+    return f"{getpass.getuser()}@{socket.getfqdn(socket.gethostname())}"
+
+
+def check_own_cluster(info: ClusterInfo) -> None:
+    if info.joined:
+        raise HpkError("this Node has joined another cluster, whose API server and Ingresses are its own")

@@ -2,5 +2,6 @@
 
 They share one process, and keep their state in the API server, so every step may be repeated. The scheduler binds
 each pod to hpk's Node whatever its size, since Slurm does the real scheduling. The provisioner gives each claim a
-folder. bootstrap.py makes a cluster's first objects. Read scheduler.py next.
+folder. bootstrap.py makes a cluster's first objects, and ingress.py runs Traefik once there is an Ingress.
+Read scheduler.py next.
 """

@@ -1,4 +1,4 @@
-"""The scheduler, the Service webhook and the volume provisioner: `python -m hpk.controllers CLUSTER_DIR`."""
+"""The scheduler, the webhook, the provisioner and Ingress: `python -m hpk.controllers CLUSTER_DIR`."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from hpk.base.python import module_command
 from hpk.base.threads import in_thread
 from hpk.config.cluster import ClusterInfo
 from hpk.controllers import bootstrap, operator
+from hpk.controllers.ingress import IngressController
 from hpk.controllers.relocation import repoint_volumes
 from hpk.controllers.scheduler import PodScheduler
 from hpk.etcd import upkeep
@@ -29,8 +30,9 @@ async def serve(folder: ClusterFolder) -> None:
         scheduler = tasks.create_task(PodScheduler(api, info.settings.node.name).run())
         announcer = tasks.create_task(bootstrap.announce(api, info))
         keeper = tasks.create_task(upkeep.run(folder, info))
+        ingress = tasks.create_task(IngressController(api, folder, info).run())
         await operator.run(api, folder, info)
-        for task in (scheduler, announcer, keeper, sweeper):
+        for task in (scheduler, announcer, keeper, ingress, sweeper):
             task.cancel()
 
 

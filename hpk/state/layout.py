@@ -140,6 +140,7 @@ class ClusterFolder:
         self.notices = root / "notices"
         # Commands write these.
         self.exposed = self.network / "exposed.json"  # hpk expose
+        self.laptop_kubeconfig = root / "laptop.kubeconfig"  # hpk expose --api
         self.handover = root / "handover.json"  # hpk up, for the jobs of --as-job; a hpk.config.cluster.Handover
         self.backup_wanted = root / "backup-wanted"  # hpk backup, on another host; the controllers remove it
         self.spared = root / "spared"  # hpk restore; an empty file for each pod folder that a backup may not know

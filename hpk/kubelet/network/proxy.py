@@ -21,7 +21,7 @@ from hpk.kubelet.network.directory import NOTHING, DirectoryPublisher, Members
 from hpk.kubelet.network.services import Services
 from hpk.model.messages import ConnectRequest
 from hpk.model.network import DOMAIN, Service
-from hpk.podnet.exposed import EGRESS_SOCKET, RELOAD, Exposure, read_exposed
+from hpk.podnet.exposed import API_SOCKET, EGRESS_SOCKET, RELOAD, Exposure, read_exposed
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ class NetworkProxy:
 
     async def start(self) -> None:
         self._server = await self._listen(self._deps.info.sockets / EGRESS_SOCKET, self._serve_request)
+        self._api_server = await self._listen(self._deps.info.sockets / API_SOCKET, self._serve_api)
         try:
             await self._reload()
         except (OSError, HpkError) as error:
@@ -81,6 +82,10 @@ class NetworkProxy:
     async def _serve_exposed(self, exposure: Exposure, stream: Stream) -> None:
         carry = await self._dial(f"{exposure.service}.{exposure.namespace}.svc", exposure.port, sticky=True)
         await carry(stream)
+
+    async def _serve_api(self, stream: Stream) -> None:
+        """The API server's port can change with a restart, and this socket's path does not."""
+        await join(stream, await asyncio.open_connection("127.0.0.1", self._deps.info.ports.apiserver))
 
     async def _serve_request(self, stream: Stream) -> None:
         reader, writer = stream

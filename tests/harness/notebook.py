@@ -1,0 +1,52 @@
+"""Has a Chromium run a cell in a new notebook of JupyterLab, and prints its output: notebook.py PORT URL CODE."""
+
+import asyncio
+import contextlib
+import itertools
+import sys
+
+import aiohttp
+
+NEW_NOTEBOOK = "document.querySelector('.jp-LauncherCard[data-category=Notebook]')"
+IDLE = "document.querySelector('.jp-Notebook-ExecutionIndicator[data-status=idle]')"
+EDITOR = "document.querySelector('.jp-Notebook .cm-content')"
+OUTPUT = "document.querySelector('.jp-OutputArea-output')?.innerText"
+SHIFT = 8
+
+
+async def open_tab(session: aiohttp.ClientSession, port: str) -> aiohttp.ClientWebSocketResponse:
+    while True:
+        with contextlib.suppress(aiohttp.ClientConnectionError):
+            tab = await (await session.put(f"http://127.0.0.1:{port}/json/new")).json()
+            return await session.ws_connect(tab["webSocketDebuggerUrl"])
+        await asyncio.sleep(0.5)
+
+
+async def main(port: str, url: str, code: str) -> None:
+    numbers = itertools.count(1)
+
+    async def call(method: str, **params: object) -> dict:
+        number = next(numbers)
+        await tab.send_json({"id": number, "method": method, "params": params})
+        while (reply := await tab.receive_json()).get("id") != number:
+            pass
+        return reply.get("result", {})
+
+    async def until(expression: str) -> object:
+        while not (value := (await call("Runtime.evaluate", expression=expression)).get("result", {}).get("value")):
+            await asyncio.sleep(0.5)
+        return value
+
+    async with aiohttp.ClientSession() as session:
+        tab = await open_tab(session, port)
+        await call("Page.navigate", url=url)
+        await until(f"({NEW_NOTEBOOK}.click(), true)")
+        await until(f"!!{IDLE} && ({EDITOR}.focus(), true)")
+        await call("Input.insertText", text=code)
+        for kind in ("rawKeyDown", "keyUp"):
+            await call("Input.dispatchKeyEvent", type=kind, key="Enter", windowsVirtualKeyCode=13, modifiers=SHIFT)
+        print(await until(OUTPUT))
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
