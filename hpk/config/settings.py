@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from hpk.base.machine import architecture_name, this_architecture
-from hpk.base.units import parse_duration, parse_size
+from hpk.base.units import parse_duration, parse_size, parse_switch
 from hpk.model.flags import FlagError, join_flags, parse_flags
 from hpk.model.policy import Ports
 
@@ -169,7 +169,7 @@ class SlurmSettings(Section):
 def _auto_or_off(value: object) -> object:
     """YAML reads a bare `off` as false."""
     word = str(value).strip().lower()
-    return "off" if word in ("false", "no", "0") else "auto" if word in ("true", "yes", "on", "1") else word
+    return {None: word, True: "auto", False: "off"}[parse_switch(word)]
 
 
 class PoolSettings(Section):

@@ -13,6 +13,7 @@ from hpk.base.tasks import Alarm, now
 from hpk.base.threads import in_thread
 from hpk.base.times import seconds_of
 from hpk.core.podspec import resources
+from hpk.core.request.time_limits import controller_of
 from hpk.core.usage.journal import DAY, Line, Stay, Total
 from hpk.core.usage.summary import SEEN_EVERY
 from hpk.kubelet.dependencies import Dependencies, KnownPod
@@ -159,8 +160,7 @@ class Accounts:
 
 def workload_of(pod: Json) -> str:
     """The object that a user would name. Controllers' own objects are told by their names, which saves reading them."""
-    about = pod["metadata"]
-    owner = next((each for each in about.get("ownerReferences", ()) if each.get("controller")), None)
+    about, owner = pod["metadata"], controller_of(pod)
     if not owner:
         return f"Pod/{about['name']}"
     stem, _, suffix = owner["name"].rpartition("-")

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from hpk.base.errors import HpkError
 from hpk.base.frozen import frozen
+from hpk.base.units import parse_switch
 from hpk.core.request import placement, sizes
 from hpk.core.request.annotations import PREFIX
 from hpk.core.request.forms import excluding
@@ -24,9 +25,6 @@ from hpk.model.flags import Flags, merge_flags
 from hpk.model.site import Site, hosts_of
 
 INCOMPLETE, SPLIT = "GangIncomplete", "NoGang"  # why a member is held: for the others, or until it asks for its own job
-_CHOICES = (
-    {"": None} | dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-)
 _MARGIN = 60  # seconds beyond the members' deadlines, so that those stop them and not the time limit
 _SIZE_FLAGS = {"nodes", "use-min-nodes", "cpus-per-task", "cpus-per-gpu", "tres-per-task", *sizes.MEMORY_FLAGS}
 _NAMED = 5  # missing pods in one message
@@ -82,10 +80,10 @@ class Seating:
 def gang_choice(annotations: Mapping[str, str]) -> bool | None:
     """Whether a pod's annotations ask for a gang. None leaves it to hpk. Raises RefusedError."""
     word = annotations.get("gang", "").strip("\"' ").lower()
-    if word not in _CHOICES:
+    if word and parse_switch(word) is None:
         raise RefusedError("InvalidGang", f'annotation {PREFIX}gang must be "true" or "false", not {word[:40]!r}')
     names_a_pool = annotations.get("pool", "").lower() not in ("", "none", "no", "off", "false")
-    return False if names_a_pool and not word else _CHOICES[word]
+    return False if names_a_pool and not word else parse_switch(word)
 
 
 def gang_flags(members: Sequence[tuple[str, JobRequest]], site: Site) -> tuple[Flags, Seating]:

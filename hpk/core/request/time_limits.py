@@ -1,13 +1,13 @@
 """What a pod's annotation and its controller say about its time limit, and about what follows that limit."""
 
 from hpk.base.records import Json
+from hpk.base.units import parse_switch
 from hpk.core.request.annotations import PREFIX
 from hpk.model.cause import RefusedError
 
 CONTINUE = f"{PREFIX}continue"
 ANY_NUMBER = 1 << 30  # of jobs
 _REPLACERS = ("ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet")
-_WORDS = dict.fromkeys(("true", "yes", "on"), ANY_NUMBER) | dict.fromkeys(("false", "no", "off", "0"), 1)
 
 
 def controller_of(pod: Json) -> Json:
@@ -20,10 +20,10 @@ def most_jobs(pod: Json, annotation: str) -> int:
     word = annotation.strip("\ufeff\"' \t\r\n").lower()
     if not word:
         return ANY_NUMBER if controller_of(pod).get("kind") in _REPLACERS else 1
-    if word in _WORDS:
-        return _WORDS[word]
     if word.isascii() and word.isdecimal() and len(word) < 10:
         return max(int(word), 1)
+    if (wanted := parse_switch(word)) is not None:
+        return ANY_NUMBER if wanted else 1
     problem = f'{annotation[:40]!r} is not "true", "false" or the most jobs that the pod may have, such as "3"'
     raise RefusedError("InvalidFlags", f"annotation {CONTINUE}: {problem}")
 
