@@ -166,14 +166,15 @@ def _status(info: ClusterInfo, site: Site, before: Json) -> Json:
         times = {"lastHeartbeatTime": now, "lastTransitionTime": since}
         conditions[kind] = {"type": kind, "status": status, "reason": reason, "message": message} | times
     address, port = info.node_endpoint or (info.address, info.ports.kubelet)
-    # In someone else's cluster, the API server and metrics-server may prefer this to the address, so it must resolve.
-    hostname = address if info.joined else info.settings.node.name
+    addresses = [{"type": "InternalIP", "address": address}]
+    if not info.joined:  # Someone else's API server may prefer the name to the address, and could not resolve it.
+        addresses.append({"type": "Hostname", "address": info.settings.node.name})
     capacity = {"cpu": str(site.cpus), "memory": f"{site.memory >> 10}Ki", "pods": str(MAX_PODS)}
     capacity |= {"ephemeral-storage": "1Pi"} | {name: str(count) for name, count in site.gpus.items()}
     return {
         "capacity": capacity,
         "allocatable": capacity,
-        "addresses": [{"type": "InternalIP", "address": address}, {"type": "Hostname", "address": hostname}],
+        "addresses": addresses,
         "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
         "conditions": list(conditions.values()),
         "nodeInfo": {

@@ -15,7 +15,7 @@ from hpk.core.request.partitions import Forms, fit
 from hpk.model.flags import Flags, merge_flags
 from hpk.model.site import Site
 
-RANK_MEMORY = 24 << 20  # for the processes that start a rank and mount its image, which take about 20 MB
+RANK_MEMORY = 32 << 20  # for the processes that start a rank and mount its image, which take 20 to 26 MB
 _MEGABYTE = 1 << 20
 _TRIES = 16  # numbers of nodes, from the fewest that hold the ranks alone
 

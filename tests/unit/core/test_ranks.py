@@ -18,7 +18,7 @@ def sized(name, cpu, megabytes):
 
 def request(flags, *helpers, site=SITE, **spec):
     about = {"annotations": {"slurm-job.hpk.io/flags": flags}}
-    return job_request(pod(*helpers, sized("main", "1", 1000), metadata=about, **spec), {}, Settings(), site)
+    return job_request(pod(*helpers, sized("main", "1", 992), metadata=about, **spec), {}, Settings(), site)
 
 
 @pytest.mark.parametrize(

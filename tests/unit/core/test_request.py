@@ -54,8 +54,8 @@ def test_resources_are_summed_as_kubernetes_sums():
 def test_cpu_and_memory_are_for_each_rank(text, tasks, nodes):
     found = request({OURS + "flags": text}, containers=[container({"cpu": "2"}, {"memory": "1Gi"})])
     assert (found.tasks, found.nodes) == (tasks, nodes)
-    # Each rank has 24 MiB for its launcher, and the ranks of a node share the agent's 64.
-    memory = math.ceil(math.ceil(1024 + 24 + 64 / (tasks // nodes)) / 2)
+    # Each rank has 32 MiB for its launcher, and the ranks of a node share the agent's 64.
+    memory = math.ceil(math.ceil(1024 + 32 + 64 / (tasks // nodes)) / 2)
     assert found.flags == parse_flags(f"-c2 --mem-per-cpu={memory}M {text}")
 
 
@@ -153,7 +153,7 @@ def test_settings_read_as_sbatch_would_and_survive_a_round_trip():
         ("--mem-per-cpu=1G --tres-per-task=cpu=2", 2, 2048),
         ("--mem-per-gpu=8G --gres=gpu:2", 1, 16384),
         ("--cpus-per-gpu=4 -G2 --mem-per-cpu=100", 8, 800),
-        ("-n4", 1, 512 + 24 + 64 // 4),
+        ("-n4", 1, 512 + 32 + 64 // 4),
         ("-N2 -n8 --mem=4G", 1, 1024),
         ("-N2 -n4 -G4 --cpus-per-gpu=3 --mem-per-gpu=1G", 3, 1024),
         ("-N2 -n4 --gpus-per-node=1 --cpus-per-gpu=4 --mem-per-gpu=1G", 2, 512),
