@@ -11,17 +11,11 @@ from tests.harness.parity import SPREAD, each_case, running_cases
 QUICK = (
     "network/api-access",
     "network/cluster-ip",
-    "network/external-name",
-    "network/headless-service",
-    "network/host-aliases",
     "network/own-address",
     "network/ping",
     "network/pod-to-pod",
     "network/ready-endpoints",
-    "network/resolv-conf",
     "network/same-port",
-    "network/service-env",
-    "network/statefulset-names",
     "network/udp",
 )
 

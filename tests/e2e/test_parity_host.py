@@ -7,6 +7,16 @@ import pytest
 from tests.harness.factory import Factory
 from tests.harness.parity import each_case, running_cases
 
+# What can depend on the pod's network. The rest is the same code as with the overlay.
+QUICK = (
+    "core/deployment",
+    "core/env-exact",
+    "core/env-field-refs",
+    "core/hostname",
+    "core/logs-follow",
+    "core/running-status",
+)
+
 
 @pytest.fixture(scope="module")
 def parity(request: pytest.FixtureRequest, module_make: Factory) -> Iterator[Callable[[str], None]]:
@@ -15,6 +25,6 @@ def parity(request: pytest.FixtureRequest, module_make: Factory) -> Iterator[Cal
         yield check
 
 
-@each_case("core/")
+@each_case("core/", quick=QUICK)
 def test_case(parity: Callable[[str], None], case: str) -> None:
     parity(case)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.harness.cluster import BUSYBOX, pod_manifest
+from tests.harness.lab import ROOT
 from tests.harness.waiting import eventually
 
 FLAGS = "slurm-job.hpk.io/flags"
@@ -53,3 +54,23 @@ def test_usage_counts_deleted_and_running_pods(cluster):
     assert pod["core_hours"] == pytest.approx(2 * pod["gpu_hours"], abs=1e-5) != 0
     assert "Pod/work" in cluster.hpk("usage", "--plot", cluster.home / "pods.svg").stdout
     assert f"{cluster.namespace}/work" in cluster.lab.outside(cluster.home / "pods.svg").read_text()
+
+
+@pytest.mark.slow
+def test_pods_that_cannot_run_hold_nothing_and_say_why(make):
+    cluster = make.cluster({"pods.release_after": "15s"}, lab=make.lab())
+    cluster.apply((ROOT / "tests/e2e/stuck-pods.yaml").read_text())
+
+    def let_go():
+        assert {name for _, name in cluster.lab.jobs(columns="%i %j")} <= {"queued", "toobig"}
+        shown = {name.partition("-")[0]: reason for name, reason in column(cluster).items() if name != "queued"}
+        assert shown == {
+            "crash": "CrashLoopBackOff",
+            "nodir": "FailedMount",
+            "nonroot": "CreateContainerConfigError",
+            "nosecret": "CreateContainerConfigError",
+            "toobig": "SlurmRefused",
+        }
+        return True
+
+    eventually(let_go)

@@ -83,6 +83,7 @@ def test_dask_scales_up_and_down(cluster: Cluster) -> None:
     assert compute(1) == "workers=1 sum=333333833333500000"
 
 
+@pytest.mark.slow
 def test_jupyterlab_runs_a_cell_through_expose(cluster: Cluster) -> None:
     workloads.jupyter.load(cluster)
     cluster.kubectl("create", "secret", "generic", "jupyter", "--from-literal=token=sesame")
@@ -96,6 +97,7 @@ def test_jupyterlab_runs_a_cell_through_expose(cluster: Cluster) -> None:
     cluster.hpk("expose", "-n", cluster.namespace, "--remove", "jupyter")
 
 
+@pytest.mark.slow
 def test_operator_admits_and_reconciles(cluster: Cluster) -> None:
     factorings = f"/apis/example.hpk.io/v1/namespaces/{cluster.namespace}/factorings"
 
@@ -112,6 +114,7 @@ def test_operator_admits_and_reconciles(cluster: Cluster) -> None:
     helm(cluster, "uninstall", "factoring")
 
 
+@pytest.mark.slow
 def test_model_server_answers_through_its_service(cluster: Cluster) -> None:
     workloads.scikit_learn.load(cluster)
     cluster.kubectl("apply", "-k", EXAMPLES / "model-server")
