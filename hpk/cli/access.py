@@ -58,14 +58,15 @@ def run(manifests: tuple[str, ...], assignments: tuple[str, ...], program: tuple
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @namespace_option
+@click.option("--name", help="A name in cluster DNS by which pods reach it.")
 @click.argument("argv", nargs=-1, metavar="[-- COMMAND [ARGUMENT]...]")
-def shell(namespace: str | None, argv: tuple[str, ...]) -> None:
+def shell(namespace: str | None, name: str | None, argv: tuple[str, ...]) -> None:
     """Run your shell, or a command, inside the pod network.
 
     It runs on this host, as you and with your files. It reaches pods and Services by address and by name, and kubectl
-    is on its PATH.
+    is on its PATH. In a Slurm job, pods reach it as NODE.job-ID.
     """
     from hpk.commands.shell import run_shell
 
     home = Home.find()
-    sys.exit(run_shell(home, choose_namespace(home.cluster, namespace), argv))
+    sys.exit(run_shell(home, choose_namespace(home.cluster, namespace), argv, name))

@@ -21,7 +21,7 @@ from hpk.images.builder import Builder
 from hpk.images.catalog import Catalog, StoredImage
 from hpk.images.errors import InvalidNameError, PullError
 from hpk.images.importer import Importer
-from hpk.model.plan import Image
+from hpk.model.plan import Image, is_host_image
 from hpk.tools.paths import Tools
 
 if TYPE_CHECKING:
@@ -73,6 +73,8 @@ class ImageStore:
     async def pull(self, name: str, pull_secrets: Sequence[Json] = ()) -> Image:
         """Asks the registry what the name stands for now. Calls with the same name and logins share one pull."""
         with _explained(f"cannot pull {name}"):
+            if is_host_image(name):
+                raise PullError("it stands for the compute node itself, and only a pod can use it")
             if path := names.sif_path(name):
                 return await in_thread(self._file, path)
             request = names.parse(name), credentials.from_secrets(pull_secrets)

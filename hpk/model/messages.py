@@ -153,6 +153,7 @@ class MemberJoin(Message):
     namespace: str | None = None
     ip: str | None = None
     contact: str | None = None
+    names: tuple[str, ...] | None = None  # a shell's names in cluster DNS, less the part from the namespace on
 
 
 @frozen

@@ -13,9 +13,15 @@ POD_IP = "\0pod-ip\0"
 HOST_IP = "\0host-ip\0"
 JOB_END = "\0job-end\0"  # likewise, for the value of the next
 ENDS_AT = "slurm-job.hpk.io/ends-at"  # the annotation that says when the pod's job ends
+HOST_IMAGE = "hpk.internal/host"  # stands for the compute node itself
 
 Restart = Literal["Always", "OnFailure", "Never"]
 Role = Literal["init", "sidecar", "main", "ephemeral"]
+
+
+def is_host_image(name: str) -> bool:
+    """Any tag will do, since most charts add one."""
+    return name.strip().removeprefix("docker://").partition("@")[0].partition(":")[0].lower() == HOST_IMAGE
 
 
 @frozen
@@ -34,6 +40,11 @@ class Image:
     architecture: str = ""
     owners: bool = False  # its files have the owners that its layers gave them
     volumes: tuple[str, ...] | None = None  # its VOLUME paths; None in a record from before hpk kept them
+
+    @property
+    def is_host(self) -> bool:
+        """Whether it is HOST_IMAGE, which has no file."""
+        return not self.path
 
 
 @frozen
@@ -218,7 +229,7 @@ class Plan:
 
     def image_files(self) -> set[str]:
         images = [each.image for each in self.containers] + [each.image for each in self.volumes]
-        return {image.path for image in images if image}
+        return {image.path for image in images if image and not image.is_host}
 
     def container(self, name: str) -> Container:
         return next(container for container in self.containers if container.name == name)

@@ -10,7 +10,7 @@ SHELL = "shell-"  # The link id of `hpk shell` begins with this. That of a furth
 
 # These keys are not IP addresses.
 HOSTS = "hosts"  # every name, for pods that have no cluster DNS
-MEMBER_NAMES = "shares"  # the names of the member addresses of parallel jobs
+MEMBER_NAMES = "shares"  # the names of the member addresses of parallel jobs, and of shells
 NODE_PORTS = "node-ports"  # one Service that has every NodePort, for running agents that do not know FRONTENDS
 NODES = "nodes"  # the address of each node that has run a pod, under the name "nodes"
 # A frontend is a NodePort, a hostPort, or a port of an externalIP or a load balancer. Under its name, this entry has

@@ -85,7 +85,7 @@ def gpu_access(plan: Plan, container: Container, root: Path) -> GpuAccess:
         raise NotReadyError("CreateContainerError", f"the container asks for a GPU, and has none on {os.uname()[1]}")
     binds = [Bind(path, path) for path in dict.fromkeys(devices) if os.path.exists(path)]
     paths: dict[str, list[str]] = {"LD_LIBRARY_PATH": [], "PATH": []}
-    for vendor in vendors:
+    for vendor in () if container.image and container.image.is_host else vendors:  # The node has its own driver.
         programs = {name: path for name in vendor.programs if (path := shutil.which(name))}
         for variable, folder, files in (
             ("LD_LIBRARY_PATH", "lib64", _libraries(vendor, root)),

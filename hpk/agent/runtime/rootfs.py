@@ -26,6 +26,8 @@ def runnable_image(container: Container, opened: Collection[str] = ()) -> Image:
     """`opened` has the paths of images whose files are no longer needed. Raises NotReadyError or StartError."""
     image = container.image
     assert image, "a blocked container is never started"
+    if image.is_host:  # Only the runtime for nodes without them asks.
+        raise StartError(f"{image.id} needs user namespaces, which node {os.uname().nodename} does not give this pod")
     machine = os.uname().machine
     node = architecture_name(machine)
     if image.architecture not in ("", node, machine):
@@ -89,6 +91,16 @@ class Roots:
         except (OSError, HelperError) as error:
             await root.remove()
             raise NotReadyError("CreateContainerError", f"cannot mount the image {image.path}: {error}") from error
+        return root
+
+    def make_empty(self, name: str) -> Root:
+        """A plain folder, all of which counts as the writable layer. Raises NotReadyError."""
+        root = Root(self._scratch / "roots" / name)
+        root.changes = root.path
+        try:
+            make_folder(root.path, self._scratch, 0o755)
+        except OSError as error:
+            raise NotReadyError("CreateContainerError", str(error)) from error
         return root
 
     async def _open(self, image: Image, owner: Pair | None) -> Path:

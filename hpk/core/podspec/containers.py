@@ -77,7 +77,7 @@ def _with_image(container: Container, pod: Json, spec: Json, image: Image, sourc
         container,
         image=image,
         argv=argv,
-        env={"PATH": DEFAULT_PATH} | image_env | variables,
+        env=({} if image.is_host else {"PATH": DEFAULT_PATH}) | image_env | variables,
         working_dir=spec.get("workingDir") or image.working_dir or "/",
         mounts=tuple(_mount(mount, volumes[mount["name"]], variables) for mount in spec.get("volumeMounts", ())),
         security=_security(pod, spec, image),
@@ -117,6 +117,8 @@ def _mount(mount: Json, volume: Json, variables: dict[str, str]) -> Mount:
 
 def _security(pod: Json, spec: Json, image: Image) -> Security:
     context = pod["spec"].get("securityContext", {}) | spec.get("securityContext", {})
+    if image.is_host:
+        context |= {"runAsUser": None, "runAsGroup": None}
     if context.get("runAsNonRoot"):
         _check_not_root(context.get("runAsUser"), image.user.partition(":")[0])
     added, dropped = (

@@ -1,7 +1,9 @@
 """Gathers what a pod's plan and its job's request are made from, and has hpk.core make them."""
 
 import functools
+import getpass
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +13,7 @@ from hpk.base.backoff import Backoff
 from hpk.base.records import Json
 from hpk.core.facts import Planned
 from hpk.core.podspec.fabric import fabric_choice, with_fabric
+from hpk.core.podspec.host_image import Account, host_images, host_warnings, uses_host_image
 from hpk.core.podspec.ownership import wants_many_users
 from hpk.core.podspec.pod import barred_as_root, can_begin, plan_pod, with_gpus
 from hpk.core.podspec.sources import (
@@ -48,11 +51,12 @@ from hpk.kubelet.inputs.tokens import Tokens
 from hpk.kubelet.network.cluster import ClusterNetwork
 from hpk.model.cause import Cause, RefusedError
 from hpk.model.network import NetworkPlan
-from hpk.model.plan import Parallel, Plan, Share
+from hpk.model.plan import HOST_IMAGE, Parallel, Plan, Share
 from hpk.model.report import Report
 
 REFUSAL_RETRY = 60  # An address may become free, or the site may change, and no trigger says so.
 _ONE_USER = Cause("OneUser", "this pod has one user: many cannot be had with ranks, or in network.mode cni")
+_HOST_USER = Cause("OneUser", f"this pod has one user: many cannot be had with {HOST_IMAGE}")
 RESIZE_RETRY = 5  # for room in a pool
 _MakeRequest = Callable[[Hosts], JobRequest]
 
@@ -199,6 +203,10 @@ class Planner:
         fabric, warnings = fabric_choice(request.annotations), request.warnings
         if many_users and (parallel or network.mode == "cni"):
             many_users, warnings = False, (*warnings, _ONE_USER)
+        if uses_host_image(pod):
+            warnings += tuple(host_warnings(pod, self._account))
+            if many_users and not settled:
+                many_users, warnings = False, (*warnings, _HOST_USER)
         warnings += tuple(
             support_warnings(pod, joined=info.joined, local=info.backend == "local", many_users=many_users)
         )
@@ -216,7 +224,7 @@ class Planner:
 
         try:
             sources = await self._sources(pod, gathered, previous, request, network, many_users=many_users)
-            sources = replace(sources, home=str(self._home))
+            sources = self._with_host_images(pod, replace(sources, home=str(self._home)), parallel)
             plan = make_plan()
             if not submitted:
                 await check_host_paths(plan.volumes, (self._home, self._deps.folder.root.parent, info.volumes))
@@ -253,6 +261,18 @@ class Planner:
             retry_at=retry_at,
             inputs=digest(pod, sources),
         )
+
+    @functools.cached_property
+    def _account(self) -> Account:
+        return Account(getpass.getuser(), os.getuid(), os.getgid(), str(self._home))
+
+    def _with_host_images(self, pod: Json, sources: Sources, parallel: Parallel | None) -> Sources:
+        if not uses_host_image(pod):
+            return sources
+        namespace = self._deps.informer("namespaces").get("", pod["metadata"]["namespace"]) or {}
+        labels, ranks = namespace.get("metadata", {}).get("labels", {}), parallel.container if parallel else ""
+        images = host_images(pod, self._account, labels, ranks=ranks, many_users=sources.many_users)
+        return replace(sources, images={**sources.images, **images})
 
     def _with_time_limits(
         self, plan: Plan, pod: Json, defaults: dict[str, str], request: JobRequest, settled: Plan | None

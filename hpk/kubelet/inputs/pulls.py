@@ -16,7 +16,7 @@ from hpk.images.errors import InvalidNameError
 from hpk.images.store import ImageStore
 from hpk.kubelet.events import Events
 from hpk.model.cause import Cause
-from hpk.model.plan import Image, Plan
+from hpk.model.plan import Image, Plan, is_host_image
 from hpk.model.report import IMAGE_MISSING
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,8 @@ class Pulls:
         mounted = {volume_key(volume.name): volume.image for volume in previous.volumes} if previous else {}
         found: dict[str, Image | Cause] = {}
         for spec in image_users(pod):
+            if is_host_image(spec["image"]):
+                continue
             key = spec["name"], spec["image"]
             if path := self._lost.pop(spec["name"], None):
                 message = f'The file of image "{spec["image"]}" is gone: {path}'

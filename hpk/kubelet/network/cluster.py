@@ -157,6 +157,19 @@ class ClusterNetwork:
         self._member_names[pod["metadata"]["uid"]] = names | {domain: ips}
         self._publisher.publish(MEMBER_NAMES, DirectoryEntry(names=_merged(self._member_names)))
 
+    def _name_shell(self, shell: str, names: Names) -> None:
+        """Without names, withdraw those that it has."""
+        in_overlay = self._common.mode == "overlay"
+        known = self._member_names if in_overlay else self._pod_names
+        if names:
+            known[shell] = names
+        elif not known.pop(shell, None):
+            return
+        if in_overlay:
+            self._publisher.publish(MEMBER_NAMES, DirectoryEntry(names=_merged(known)))
+        else:
+            self._hosts_stale.set()
+
     def _keep_finding(self, finding: Finding) -> None:
         """Keep the first finding of this run. One node that allows the overlay outweighs those that do not."""
         if self._finding and (finding.obstacle or not self._finding.obstacle):
@@ -178,6 +191,7 @@ class ClusterNetwork:
             self._join(sender, message)
         elif isinstance(message, Disconnected) and sender.startswith(SHELL):
             self._members.release(sender)
+            self._name_shell(sender, {})
         self._publisher.receive(sender, message)
 
     def _join(self, sender: str, message: MemberJoin) -> None:
@@ -194,6 +208,9 @@ class ClusterNetwork:
             if plan.mode != "overlay":
                 plan = dataclasses.replace(plan, mode="host", host_network=True)
             self._deps.links.send(sender, MemberWelcome(plan))
+            if message.ip and message.names:
+                address = ip if plan.mode == "overlay" else message.ip
+                self._name_shell(sender, {f"{name}.{message.namespace}.svc": (address,) for name in message.names})
         if message.contact:
             self._members.locate(owner, int(index or 0), records.loads(AgentContact, message.contact.encode()))
 
@@ -216,4 +233,9 @@ class ClusterNetwork:
 
 
 def _merged(groups: dict[str, Names]) -> Names:
-    return {name: ips for names in groups.values() for name, ips in names.items()}
+    """A name that several have, as the shells of one job do, leads to them all."""
+    merged: dict[str, dict[str, None]] = {}
+    for names in groups.values():
+        for name, ips in names.items():
+            merged.setdefault(name, {}).update(dict.fromkeys(ips))
+    return {name: tuple(ips) for name, ips in merged.items()}

@@ -24,16 +24,18 @@ PLAN_SECONDS = 5
 class Member:
     """Keeps a link of its own, on which it tells the kubelet where it is."""
 
-    def __init__(self, folder: PodFolder, name: str, namespace: str | None = None) -> None:
+    def __init__(self, folder: PodFolder, name: str, introduction: MemberJoin | None = None) -> None:
         self.welcome: asyncio.Future[NetworkPlan] = asyncio.get_running_loop().create_future()  # the answer to a shell
-        self._folder, self._introduction = folder, MemberJoin(namespace)
+        self._folder, self._introduction = folder, introduction or MemberJoin()
         self._link = LinkClient(folder.cluster, name, self._receive, self._refuse)
         self._network: PodNetwork | None = None
         self._linking = asyncio.create_task(self._link.run())
 
     async def open(self, plan: Plan, scratch: Path) -> PodNetwork:
         self._network = await open_network(plan, self._folder, scratch, self._link.send)
-        self._introduction = MemberJoin(self._introduction.namespace, self._network.pod_ip, self._network.contact)
+        self._introduction = dataclasses.replace(
+            self._introduction, ip=self._network.pod_ip, contact=self._network.contact
+        )
         self._link.send(self._introduction)
         return self._network
 

@@ -1,6 +1,7 @@
 """A pod's /etc/hosts and /etc/resolv.conf."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -24,6 +25,17 @@ def node_file(name: str) -> str:
         return Path("/etc", name).read_text(errors="replace")
     except OSError:
         return ""
+
+
+def switch_text() -> str:
+    """nsswitch.conf for the node's own programs in the pod network. systemd-resolved would ask the node's servers."""
+    return re.sub(r"(?m)^hosts:.*", "hosts: files dns", node_file("nsswitch.conf"))
+
+
+def resolver_variables(resolv_conf: Path) -> dict[str, str]:
+    """For those programs too. With LOCALDOMAIN set, glibc does not ask nscd, which knows no name of the cluster."""
+    searches = re.search(r"(?m)^search (.*)", resolv_conf.read_text())
+    return {"LOCALDOMAIN": searches[1] if searches else ""}
 
 
 def rewrite(path: Path, text: str) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import re
 import signal
 import socket
 import sys
@@ -17,6 +16,7 @@ from hpk.base.errors import HpkError
 from hpk.base.libc import CLONE_NEWNET, CLONE_NEWNS, LIBC, checked, setns, unshare
 from hpk.base.records import Json
 from hpk.base.threads import in_thread
+from hpk.model.messages import MemberJoin
 from hpk.model.plan import Plan
 from hpk.podnet.interface import PodNetwork
 from hpk.podnet.modes import names
@@ -29,7 +29,9 @@ JOIN_SECONDS = 30
 _MS_BIND = 0x1000
 
 
-def run_inside(folder: ClusterFolder, tools: Path, namespace: str, argv: Sequence[str], env: Mapping[str, str]) -> int:
+def run_inside(
+    folder: ClusterFolder, tools: Path, join: MemberJoin, argv: Sequence[str], env: Mapping[str, str]
+) -> int:
     """Returns the command's exit status, as a shell gives it. The process must have one thread."""
     uid, gid = os.geteuid(), os.getegid()
     enter_user_namespace(0, 0)
@@ -39,18 +41,18 @@ def run_inside(folder: ClusterFolder, tools: Path, namespace: str, argv: Sequenc
         _exec_when_ready(setup, uid, gid, argv, env)
     os.close(setup)
     with tempfile.TemporaryDirectory(prefix="hpk-shell-") as scratch:
-        return asyncio.run(_attend(child, setup_end, folder, tools, namespace, Path(scratch)))
+        return asyncio.run(_attend(child, setup_end, folder, tools, join, Path(scratch)))
 
 
-async def _attend(child: int, setup: int, folder: ClusterFolder, tools: Path, namespace: str, scratch: Path) -> int:
+async def _attend(child: int, setup: int, folder: ClusterFolder, tools: Path, join: MemberJoin, scratch: Path) -> int:
     loop, name = asyncio.get_running_loop(), SHELL + os.urandom(8).hex()
-    async with contextlib.aclosing(Member(folder.pod(name), name, namespace)) as member:
+    async with contextlib.aclosing(Member(folder.pod(name), name, join)) as member:
         with open(setup, "w") as pipe:
             try:
                 place = await asyncio.wait_for(member.welcome, JOIN_SECONDS)
             except TimeoutError:
                 raise HpkError("the kubelet does not answer; see `hpk status`") from None
-            plan = Plan(name, namespace, name, socket.gethostname(), (), network=place, tools=str(tools))
+            plan = Plan(name, join.namespace or "", name, socket.gethostname(), (), network=place, tools=str(tools))
             network = await member.open(plan, scratch)
             for warning in network.warnings:
                 print(f"warning: {warning}", file=sys.stderr)
@@ -70,12 +72,10 @@ def _signal(child: int, number: int) -> None:
 
 def _setup_for(network: PodNetwork, scratch: Path) -> Json:
     """The node's /etc/hosts stays where there is cluster DNS, since Slurm's commands may depend on it."""
-    switch = scratch / "nsswitch.conf"  # Otherwise systemd-resolved would ask the node's servers.
-    switch.write_text(re.sub(r"(?m)^hosts:.*", "hosts: files dns", names.node_file(switch.name)))
+    switch = scratch / "nsswitch.conf"
+    switch.write_text(names.switch_text())
     files = [switch, network.resolv_conf if network.namespace else network.hosts]
-    searches = re.search(r"(?m)^search (.*)", network.resolv_conf.read_text())
-    # With LOCALDOMAIN set, glibc does not ask nscd, which knows no name of the cluster.
-    env = {"LOCALDOMAIN": searches[1] if searches else "", "HPK_SHELL_IP": network.pod_ip}
+    env = names.resolver_variables(network.resolv_conf) | {"HPK_SHELL_IP": network.pod_ip}
     return {"namespace": network.namespace, "files": list(map(str, files)), "env": env}
 
 

@@ -8,6 +8,7 @@ import signal
 import stat
 import subprocess
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hpk.agent.runtime.crun.command import Crun, oci_configuration, oci_process
@@ -20,17 +21,18 @@ from hpk.agent.runtime.node.paths import Bind, make_folder
 from hpk.agent.runtime.processes import Children
 from hpk.agent.runtime.rootfs import Root, Roots
 from hpk.agent.runtime.running import Parts, Runs, StartedContainer
-from hpk.agent.runtime.users import TERMINAL, environment, find_user
+from hpk.agent.runtime.users import TERMINAL, User, environment, find_user
 from hpk.agent.runtime.volumes import PodVolumes, declared_volumes
 from hpk.base import libc
 from hpk.base.tasks import TaskSet
-from hpk.base.threads import on_own_thread
+from hpk.base.threads import in_thread, on_own_thread
 from hpk.model.plan import Container, Plan
 from hpk.podnet.interface import PodNetwork
 from hpk.state.files import remove_tree
 from hpk.tools.paths import Tools
 
 _REMOVE_AFTER = 0.5
+_RELAY_SECONDS = 10
 _SHM_SIZE = 64 << 20
 _CGROUPS = Path("/sys/fs/cgroup")
 _SAFE = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
@@ -43,6 +45,7 @@ class Bundle:
         self.folder = folder
         self.root = root
         self.mounts: list[Path] = []
+        self.held = contextlib.ExitStack()
         self._state = state
 
     def pin(self, descriptor: int) -> Path:
@@ -57,6 +60,7 @@ class Bundle:
         return target
 
     async def remove(self) -> None:
+        self.held.close()
         # If a volume cannot be unmounted, the bundle stays: removing it would reach into the volume.
         with contextlib.suppress(OSError):
             for target in self.mounts:
@@ -74,7 +78,7 @@ class CrunRuntime:
         self._memory = scratch / "run"
         linux.mount_tmpfs(self._memory, 0o700)
         tools = Tools(Path(plan.tools))
-        self._tasks = TaskSet()
+        self._children, self._tasks, self._relays = children, TaskSet(), TaskSet()
         self._sandbox = Sandbox(plan, self._memory, network)
         self._system = SystemFolders(self._memory, network.namespace)
         self._roots = roots
@@ -105,10 +109,13 @@ class CrunRuntime:
 
     async def close(self) -> None:
         """Every process and mount ends with the agent, and the batch script clears the scratch folder."""
+        await self._relays.wait(_RELAY_SECONDS)  # An srun that is killed would leave its allocation behind.
 
     async def _make_root(self, container: Container, name: str) -> Root:
         """An image that was stored without its owners belongs to the container's user, as in a pod with one."""
         assert container.image
+        if container.image.is_host:
+            return self._roots.make_empty(name)
         root = await self._roots.make(container, name)
         if not self._users.many or container.image.owners:
             return root
@@ -129,12 +136,27 @@ class CrunRuntime:
             return f"/proc/{target.parts.pid}/ns/pid"
         return ""
 
+    async def _host_binds(self, bundle: Bundle, user: User) -> list[Bind]:
+        from hpk.agent.runtime.crun import host_image, host_srun
+
+        folder = bundle.folder / "host"
+        binds = host_image.node_files(self._network, folder)
+        if self._network.namespace:
+            bundle.held.enter_context(host_srun.serving(folder, user, self._children, self._relays))
+            binds += await in_thread(host_srun.stand_ins, folder)
+        return binds
+
     async def _start(self, container: Container, bundle: Bundle, processes: str) -> Parts:
         assert container.image
         hostname, root = self._plan.hostname, bundle.root.path
         user = find_user(root, container.security, container.image.user)
         make_folder(bundle.folder, self._memory)
         binds = self._sandbox.binds(read_only=container.security.read_only_root)
+        if is_host := container.image.is_host:
+            from hpk.agent.runtime.crun import host_image
+
+            container = replace(container, env=host_image.variables(self._network) | container.env)
+            binds += await self._host_binds(bundle, user)
         binds += declared_volumes(container, root)
         for mount in container.mounts:
             binds.append(Bind(str(bundle.pin(self._volumes.open(mount))), mount.path, mount.read_only))
@@ -159,6 +181,8 @@ class CrunRuntime:
         configuration = oci_configuration(
             container, user, env, root=root, binds=binds, hostname=hostname, namespaces=namespaces
         )
+        if is_host:
+            await in_thread(host_image.add_node, configuration, root, binds)  # One of the node's mounts may hang.
         launch = self._users.spawn_for(user)
         self._users.add_to(configuration, container, user, root)
         await self._system.mount()
@@ -177,7 +201,8 @@ class CrunRuntime:
             asyncio.get_running_loop().call_later(_REMOVE_AFTER, lambda: self._tasks.spawn(bundle.remove()))
 
         message, changes = bundle.root.message, bundle.root.changes
-        return Parts(child, _list_pids(root), execute, remove, message, changes, pid, root=root, cgroup=cgroup)
+        files = None if is_host else root
+        return Parts(child, _list_pids(root), execute, remove, message, changes, pid, root=files, cgroup=cgroup)
 
 
 def _list_pids(root: Path) -> Callable[[], list[int]]:
