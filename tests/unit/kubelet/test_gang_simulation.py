@@ -113,7 +113,7 @@ async def test_a_gang_that_slurm_refuses_is_split(tmp_path):
 @pytest.mark.parametrize("cpus", [8, 16], ids=["after the limit", "ahead of it"])
 @simulated
 async def test_a_whole_gang_continues(tmp_path, cpus):
-    site, training = await started(tmp_path, 500, cpus=cpus, continue_="true", time="5")
+    site, training = await started(tmp_path, 620, cpus=cpus, continue_="true", time="5")
     await finish(site)
     assert len(training.created) == 4, "no pod failed"
     assert [cpus_of(job) for job in site.slurm.jobs.values()] == [8] * 3
