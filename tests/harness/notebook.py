@@ -8,7 +8,7 @@ import sys
 import aiohttp
 
 NEW_NOTEBOOK = "document.querySelector('.jp-LauncherCard[data-category=Notebook]')"
-IDLE = "document.querySelector('.jp-Notebook-ExecutionIndicator[data-status=idle]')"
+IDLE = "document.body.innerText.includes('| Idle')"  # A cell that is run before the kernel is up is passed over.
 EDITOR = "document.querySelector('.jp-Notebook .cm-content')"
 OUTPUT = "document.querySelector('.jp-OutputArea-output')?.innerText"
 SHIFT = 8
@@ -41,7 +41,7 @@ async def main(port: str, url: str, code: str) -> None:
         tab = await open_tab(session, port)
         await call("Page.navigate", url=url)
         await until(f"({NEW_NOTEBOOK}.click(), true)")
-        await until(f"!!{IDLE} && ({EDITOR}.focus(), true)")
+        await until(f"{IDLE} && ({EDITOR}.focus(), true)")
         await call("Input.insertText", text=code)
         for kind in ("rawKeyDown", "keyUp"):
             await call("Input.dispatchKeyEvent", type=kind, key="Enter", windowsVirtualKeyCode=13, modifiers=SHIFT)
