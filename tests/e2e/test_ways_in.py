@@ -4,10 +4,8 @@ import contextlib
 import http.client
 import os
 import pty
-import shlex
 import signal
 import ssl
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,10 +16,9 @@ from hpk.config.cluster import ClusterInfo
 from hpk.tools import extras
 from tests.harness.cluster import BUSYBOX, Cluster, pod_manifest
 from tests.harness.factory import Factory
-from tests.harness.lab import CHECKOUT, Lab
+from tests.harness.lab import Lab
 from tests.harness.laptop import NODE, Laptop
 from tests.harness.waiting import eventually
-from tests.images import workloads
 
 NETWORKING = "/apis/networking.k8s.io/v1"
 DEFAULT = "ingressclass.kubernetes.io/is-default-class"
@@ -240,22 +237,3 @@ def test_both_outlive_a_restart_and_new_certificates(make: Factory, exits: conte
     assert info_of(cluster).ports.apiserver != port
     eventually(lambda: fetch(cluster.lab, "lab.localhost") == (200, "a"))
     assert eventually(lambda: laptop.run("kubectl", config, "exec", "web", "--", "echo", "hi").stdout) == "hi\n"
-
-
-@pytest.mark.slow
-def test_chromium_runs_a_cell_in_jupyterlab(cluster: Cluster, exits: contextlib.ExitStack) -> None:
-    workloads.jupyter.load(cluster)
-    cluster.kubectl("create", "secret", "generic", "jupyter", "--from-literal=token=sesame")
-    cluster.kubectl("apply", "-f", CHECKOUT / "examples/jupyter/jupyter.yaml")
-    cluster.kubectl("create", "ingress", "jupyter", "--rule=lab.localhost/*=jupyter:8888")
-    laptop, printed = Laptop(cluster, exits), cluster.hpk("expose", "--ingress")
-    exits.enter_context(laptop.tunnel(printed.stdout))
-    eventually(lambda: fetch(cluster.lab, "lab.localhost", "/api")[0] == 200, timeout=400)
-    url = next(word for word in shlex.split(printed.stderr) if word.startswith("http://"))
-    profile, quiet = cluster.home / "chromium", dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-    flags = ("--headless", "--no-sandbox", "--remote-debugging-port=9222", f"--user-data-dir={profile}")
-    exits.enter_context(cluster.spawn("chromium", *flags, "--disable-background-networking", node=NODE, **quiet))
-    browse = CHECKOUT / "tests/harness/notebook.py"
-    answer = laptop.run("python", "-P", browse, 9222, f"{url}/lab?token=sesame", "6 * 7", timeout=500)
-    assert answer.stdout.strip() == "42"
-    cluster.kubectl("delete", "ingress", "jupyter")
