@@ -1,6 +1,7 @@
 """The part of a pod's network plan that follows from the pod and the settings alone."""
 
 from hpk.base.records import Json
+from hpk.base.units import parse_switch
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import NetworkSettings, parse_ports
 from hpk.model.cause import RefusedError
@@ -8,7 +9,6 @@ from hpk.model.network import Dns, NetworkPlan
 from hpk.model.policy import Party, Policy, Rule
 
 FAST_PATH = "slurm-job.hpk.io/fast-path"
-_FAST_PATH_VALUES = {"auto": None, "on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
 
 
 def cluster_plan(info: ClusterInfo, api_ip: str) -> NetworkPlan:
@@ -16,7 +16,7 @@ def cluster_plan(info: ClusterInfo, api_ip: str) -> NetworkPlan:
     settings = info.settings.network
     return NetworkPlan(
         mode=info.network.mode,
-        fast_path=_FAST_PATH_VALUES[settings.fast_path],
+        fast_path=parse_switch(settings.fast_path),  # None for auto
         may_fall_back=settings.mode == "auto",
         pod_cidr=settings.pod_cidr,
         service_cidr=settings.service_cidr,
@@ -29,13 +29,13 @@ def cluster_plan(info: ClusterInfo, api_ip: str) -> NetworkPlan:
 
 
 def fast_path_of(pod: Json, namespace: Json, default: bool | None) -> bool | None:
-    """`namespace` is the metadata of the pod's namespace."""
+    """None leaves the choice to the node's kernel. `namespace` is the metadata of the pod's namespace."""
     value = (namespace.get("annotations", {}) | pod["metadata"].get("annotations", {})).get(FAST_PATH)
     if value is None:
         return False if _administers_network(pod["spec"]) else default
-    if value.strip().lower() not in _FAST_PATH_VALUES:
+    if (choice := parse_switch(value)) is None and value.strip().lower() != "auto":
         raise RefusedError("InvalidAnnotation", f"{FAST_PATH} is {value!r}; it must be on, off or auto")
-    return _FAST_PATH_VALUES[value.strip().lower()]
+    return choice
 
 
 def aliases_of(spec: Json) -> tuple[tuple[str, tuple[str, ...]], ...]:

@@ -128,6 +128,13 @@ def test_the_fast_path_follows_the_pod_then_its_namespace_then_the_settings() ->
         wanted("fast")
 
 
+@pytest.mark.parametrize(("words", "choice"), [("on True YES 1", True), ("off false No 0", False), ("auto AUTO", None)])
+def test_the_fast_path_annotation_takes_each_spelling_of_a_switch(words: str, choice: bool | None) -> None:
+    for word in words.split():
+        pod = {"metadata": {"annotations": {FAST_PATH: f" {word}\n"}}, "spec": {"containers": []}}
+        assert fast_path_of(pod, {}, not choice) is choice
+
+
 def test_auto_takes_a_compute_nodes_word_over_this_hosts(tmp_path: Path) -> None:
     def chosen(**network: str) -> tuple[str, bool]:
         choice = choose(Settings.model_validate({"network": network}), folder)
