@@ -57,6 +57,9 @@ class Backend(Protocol):
     def ends_at(self, uid: str) -> float | None:
         """When the allocation that the pod runs in reaches its time limit, if that is known."""
 
+    def gang_grace(self, uid: str) -> int:
+        """The longest grace period among the members of the gang whose job the pod runs in, or else 0."""
+
     def note_start(self, start: Start) -> None:
         """Failures make the owner's pods back off and steer others clear of the node. A success undoes both."""
 

@@ -196,6 +196,11 @@ class Router:
         pool = self._pools.get(entry.record.pool)
         return pool.allocation.ends_at if pool and pool.allocation else entry.ends_at
 
+    def gang_grace(self, uid: str) -> int:
+        entry = self._ledger.entries.get(uid)
+        pool = self._pools.get(entry.record.pool) if entry else None
+        return pool.allocation.grace if pool and pool.allocation else 0
+
     def note_start(self, start: Start) -> None:
         self._gate.note(start)
 

@@ -126,6 +126,7 @@ class PodFacts:
     history: History = _NO_HISTORY
     handover: Handover = field(default_factory=Handover)
     ends_at: float = 0  # the time limit of its allocation, if that is known
+    gang_grace: int = 0  # the longest grace period in its gang, which decides when all members are told to stop
 
     # What has been done already.
     ensured: bool = False  # with the newest result of planning

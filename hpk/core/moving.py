@@ -79,11 +79,12 @@ def _schedule(facts: PodFacts, settings: PodSettings) -> Schedule | None:
     if job.move:
         return Schedule(0, math.inf)
     deadline = report.started_at - facts.history.active + (request.deadline or math.inf)
-    if not facts.ends_at or deadline < facts.ends_at - plan.grace or job.suspended or report.failure:
+    grace = max(plan.grace, facts.gang_grace)
+    if not facts.ends_at or deadline < facts.ends_at - grace or job.suspended or report.failure:
         return None
     waited = facts.history.waited or report.started_at - facts.since.get("queued", math.inf)
     lead = max(settings.successor_lead, 1.5 * waited)  # The successor may wait as long as this job has.
-    return schedule(report.started_at, facts.ends_at, plan.grace, lead, service=facts.always_restarts)
+    return schedule(report.started_at, facts.ends_at, grace, lead, service=facts.always_restarts)
 
 
 def _drained_at(facts: PodFacts) -> float:

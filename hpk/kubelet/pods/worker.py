@@ -22,6 +22,7 @@ from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.events import PodEvents
 from hpk.kubelet.inputs import triggers
 from hpk.kubelet.inputs.planner import Planner
+from hpk.kubelet.inputs.pulls import PULLING
 from hpk.kubelet.pods import files
 from hpk.kubelet.pods.turns import Turns
 from hpk.model.cause import Cause
@@ -232,6 +233,7 @@ class Worker:
     def _see_handover(self) -> None:
         facts, handover, backend = self.facts, self.facts.handover, self._deps.backend
         facts.ends_at = backend.ends_at(self.key) or facts.ends_at or (facts.report.ends_at if facts.report else 0)
+        facts.gang_grace = backend.gang_grace(self.key)
         for other in handover.others():
             other.job = backend.job(self._folder_of(other).uid)
         handover.routed = handover.turn and not facts.stop and self._turns.is_routed(self._uid)
@@ -381,7 +383,8 @@ class Worker:
         finally:
             facts.plan_at = min(facts.plan_at, retry_at)
         facts.planned, facts.ensured, facts.published = planned, False, False
-        facts.history = terms.after_planning(facts.history, planned.inputs if planned.ready else "")
+        if PULLING not in planned.blocked.values():  # A restarted kubelet may pull an image that has not changed.
+            facts.history = terms.after_planning(facts.history, planned.inputs if planned.ready else "")
         for warning in planned.warnings:
             self._emit(warning.message, warning)
         self._emit("plan", planned.refusal or planned.problem)

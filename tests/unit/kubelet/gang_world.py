@@ -77,6 +77,7 @@ class Training:
 
     def __init__(self, api, name, size, work, annotations):
         self.name, self.size, self.left, self.suspended = name, size, work, False
+        self.graces = {}  # by index, where they are not the usual few seconds
         self.running, self.created = {}, {}  # Slurm's job by pod, and the index of each pod
         self._api, self._annotations = api, annotations
 
@@ -109,7 +110,8 @@ class Training:
         about = {"name": name, "uid": name, "ownerReferences": [owner], "annotations": {INDEX: str(index)}}
         about["annotations"] |= self._annotations
         main = container(resources={"limits": {"cpu": "2"}})
-        self._api._store(pod(main, metadata=about, subdomain=self.name, terminationGracePeriodSeconds=3 + 3 * index))
+        grace = self.graces.get(index, 3 + 3 * index)
+        self._api._store(pod(main, metadata=about, subdomain=self.name, terminationGracePeriodSeconds=grace))
 
 
 def _phase(known):

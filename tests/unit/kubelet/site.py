@@ -25,6 +25,10 @@ class Images:
     def find(self, name):
         return replace(IMAGE, path=__file__)  # The kubelet checks that the file is there.
 
+    async def pull(self, name, secrets):
+        await asyncio.sleep(1)
+        return self.find(name)
+
 
 class Network:
     def __init__(self):

@@ -126,6 +126,16 @@ async def test_a_whole_gang_continues(tmp_path, cpus):
 
 
 @simulated
+async def test_the_next_job_starts_before_the_longest_grace_period_stops_the_gang(tmp_path):
+    site = GangSite(tmp_path, cpus=16)
+    site.train("a", 250, continue_="true", time="5").graces[0] = 120
+    await site.restart()
+    await finish(site)
+    first, second = site.slurm.jobs.values()
+    assert second.started < first.started + 300 - 120 - 5
+
+
+@simulated
 async def test_a_whole_gang_continues_after_preemption(tmp_path):
     site, training = await started(tmp_path, 100, continue_="true")
     site.running()[0].end("PREEMPTED")

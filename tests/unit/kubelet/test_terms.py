@@ -176,13 +176,14 @@ def test_a_jobs_deadline_sizes_its_pods_time_limit(tmp_path):
     run(site, story)
 
 
-def test_a_released_pod_backs_off_and_is_tried_at_once_when_its_inputs_change(tmp_path):
+@pytest.mark.parametrize("policy", ["IfNotPresent", "Always"])  # With Always, a restarted kubelet pulls again.
+def test_a_released_pod_backs_off_and_is_tried_at_once_when_its_inputs_change(tmp_path, policy):
     site = TimedSite(tmp_path)
 
     async def story():
         site.api.put("configmaps", "c", data={"a": "1"})
         site.broken.add("p")
-        site.create("p", containers=[container(envFrom=[{"configMapRef": {"name": "c"}}])])
+        site.create("p", containers=[container(envFrom=[{"configMapRef": {"name": "c"}}], imagePullPolicy=policy)])
         await site.wait(400)
         await site.restart()
         await site.wait(1000)
