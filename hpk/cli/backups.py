@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from hpk.base.units import format_size
-from hpk.cli.ui import say
+from hpk.cli.ui import agreed, say
 from hpk.commands.home import Home
 
 _file = click.argument("file", required=False, type=click.Path(path_type=Path))
@@ -37,10 +37,7 @@ def restore(file: Path | None, yes: bool, empty: bool) -> None:
     from hpk.commands.backup import restore as restore_backup
 
     def confirm(question: str) -> bool:
-        try:
-            return yes or click.confirm(question, err=True)
-        except click.Abort:
-            return False
+        return yes or agreed(question)
 
     if file and empty:
         raise click.UsageError("FILE and --empty exclude each other.")

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from hpk.cli.options import SbatchCommand, set_option
-from hpk.cli.ui import say
+from hpk.cli.ui import agreed, say
 from hpk.commands.home import Home
 from hpk.commands.progress import step
 
@@ -52,15 +52,8 @@ def delete(yes: bool) -> None:
     """
     from hpk.commands.down import delete_cluster
 
-    if not delete_cluster(Home.find().cluster, lambda question: yes or _agreed(question)):
+    if not delete_cluster(Home.find().cluster, lambda question: yes or agreed(question)):
         say("There is no cluster.")
-
-
-def _agreed(question: str) -> bool:
-    try:
-        return click.confirm(question, err=True)
-    except click.Abort:
-        return False
 
 
 @click.command()

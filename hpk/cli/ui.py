@@ -9,6 +9,13 @@ def say(text: str = "") -> None:
     click.echo(text)
 
 
+def agreed(question: str) -> bool:
+    try:
+        return click.confirm(question, err=True)
+    except click.Abort:
+        return False
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     lines = [list(headings), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

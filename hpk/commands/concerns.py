@@ -8,6 +8,7 @@ from hpk.base.records import Json
 from hpk.base.units import format_duration
 from hpk.commands.pool import list_pools
 from hpk.commands.usage import read_summary
+from hpk.commands.workloads import STARTING
 from hpk.config.cluster import ClusterInfo
 from hpk.core.status.pod import ORDINARY_WAITS, QUEUED
 from hpk.core.usage.advice import advice_for
@@ -16,7 +17,6 @@ from hpk.state.layout import ClusterFolder
 NAMED = 3  # pods or workloads in one sentence
 NEARLY_SPENT = 0.9
 _ON_ITS_WAY = (QUEUED, *ORDINARY_WAITS, "Continuing")
-_STARTING = ("", "ContainerCreating", "PodInitializing")  # These have a message only if something is missing.
 
 
 def concerns(folder: ClusterFolder, info: ClusterInfo, report: Json) -> list[str]:
@@ -38,7 +38,7 @@ def _caps(report: Json) -> Iterator[str]:
 def _pods(pods: list[Json]) -> Iterator[str]:
     stuck: dict[str, list[Json]] = defaultdict(list)
     for pod in pods:
-        starting = pod["reason"] in _STARTING and not pod["message"]
+        starting = pod["reason"] in ("", *STARTING) and not pod["message"]
         if pod["phase"] == "Pending" and not (pod["crash_looping"] or starting or pod["reason"] in _ON_ITS_WAY):
             stuck[pod["reason"]].append(pod)
     for reason, alike in stuck.items():

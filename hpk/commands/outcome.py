@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hpk.base.errors import HpkError
 from hpk.base.records import Json
 from hpk.base.tasks import Alarm, TaskSet, now
-from hpk.commands.workloads import job_outcome, why
+from hpk.commands.workloads import STARTING, job_outcome, why
 from hpk.kube.api import Api, path_of
 from hpk.kube.informer import Informer
 
@@ -23,7 +23,6 @@ STUCK = {
     "SlurmRefused",
     "Unschedulable",
 }
-STARTING = ("ContainerCreating", "PodInitializing")  # these have a message only if something is missing
 
 
 def can_end(item: Json) -> bool:

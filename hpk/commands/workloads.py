@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Collection
 
 from hpk.base.records import Json
+from hpk.core.request.time_limits import controller_of
 from hpk.kube.api import Api, path_of
 
+STARTING = ("ContainerCreating", "PodInitializing")  # These reasons have a message only if something is missing.
 KINDS = {
     "Deployment": "apps/v1/deployments",
     "StatefulSet": "apps/v1/statefulsets",
@@ -22,7 +24,7 @@ async def to_resubmit(api: Api, adopted: Collection[str]) -> list[str]:
     """A line for each workload that wants more pods than those whose jobs are adopted."""
     lists = await asyncio.gather(*(api.request("GET", path_of(resource)) for resource in KINDS.values()))
     objects = [(kind, item) for kind, found in zip(KINDS, lists, strict=True) for item in found["items"]]
-    parents = {item["metadata"]["uid"]: _controller(item) for _, item in objects}
+    parents = {item["metadata"]["uid"]: controller_of(item).get("uid", "") for _, item in objects}
     covered = dict.fromkeys(parents, 0)
     for uid in adopted:
         for holder in (uid, parents.get(uid, ""), parents.get(parents.get(uid, ""), "")):
@@ -30,14 +32,10 @@ async def to_resubmit(api: Api, adopted: Collection[str]) -> list[str]:
     lines = []
     for kind, item in objects:
         meta, missing = item["metadata"], _wanted(kind, item) - covered[item["metadata"]["uid"]]
-        if missing > 0 and _controller(item) not in parents and "deletionTimestamp" not in meta:
+        if missing > 0 and parents[meta["uid"]] not in parents and "deletionTimestamp" not in meta:
             detail = f"on the schedule {item['spec']['schedule']}" if kind == "CronJob" else f"{missing} pod(s)"
             lines.append(f"{kind} {meta['namespace']}/{meta['name']}: {detail}")
     return lines
-
-
-def _controller(item: Json) -> str:
-    return next((owner["uid"] for owner in item["metadata"].get("ownerReferences", ()) if owner.get("controller")), "")
 
 
 def _wanted(kind: str, item: Json) -> int:

@@ -12,6 +12,7 @@ from typing import Literal
 from hpk.base.frozen import frozen
 from hpk.base.records import Json
 from hpk.core.request.annotations import PREFIX
+from hpk.core.request.time_limits import controller_of
 from hpk.model.cause import RefusedError
 
 MAX_MEMBERS = 10_000
@@ -87,12 +88,10 @@ def _clues(pod: Json, asked: bool) -> Iterator[Clue]:
 
 
 def controller_clue(pod: Json) -> Clue | None:
-    about = pod["metadata"]
-    for owner in about.get("ownerReferences", ()):
-        if owner.get("controller"):
-            resource = f"{owner.get('apiVersion', 'v1')}/{owner['kind'].lower()}s".removeprefix("v1/")
-            return Clue("controller", about["namespace"], owner["kind"], owner["name"], resource, owner["uid"])
-    return None
+    if not (owner := controller_of(pod)):
+        return None
+    resource = f"{owner.get('apiVersion', 'v1')}/{owner['kind'].lower()}s".removeprefix("v1/")
+    return Clue("controller", pod["metadata"]["namespace"], owner["kind"], owner["name"], resource, owner["uid"])
 
 
 def names_a_pod_group(pod: Json) -> bool:

@@ -71,6 +71,22 @@ class Site:
         await self.crash()
         self.kubelet = asyncio.create_task(self._kubelet())
 
+    async def cause_fault(self, number):
+        """The numbers from 0 to 7 stand for faults of the kubelet, Slurm and the API server. Others do nothing."""
+        match number:
+            case 0:
+                await self.crash()
+            case 1 | 2 | 3:
+                await self.restart()
+            case 4:
+                self.slurm.lose_replies += 1
+            case 5:
+                self.slurm.lose_requests += 1
+            case 6:
+                self.slurm.down = self.random.random() < 0.3
+            case 7:
+                self.api.down, self.api.flaky = self.random.random() < 0.3, self.random.random() < 0.5
+
     async def wait(self, seconds=3):
         if (await asyncio.wait([self.kubelet], timeout=seconds))[0]:
             self.kubelet.result()

@@ -152,19 +152,8 @@ async def test_gangs_stay_whole_finish_and_leave_no_job(tmp_path, seed):
     await site.restart()
     for _ in range(40):
         training, running = random.choice(trainings), site.running()
-        match random.randrange(12):
-            case 0:
-                await site.crash()
-            case 1 | 2 | 3:
-                await site.restart()
-            case 4:
-                slurm.lose_replies += 1
-            case 5:
-                slurm.lose_requests += 1
-            case 6:
-                slurm.down = random.random() < 0.3
-            case 7:
-                site.api.down, site.api.flaky = random.random() < 0.3, random.random() < 0.5
+        await site.cause_fault(fault := random.randrange(12))
+        match fault:
             case 8 if training.running:
                 site.doomed.add(random.choice(sorted(training.running)))
             case 9 if running:

@@ -39,20 +39,10 @@ class Simulation(Site):
     async def _mischief(self):
         random, slurm = self.random, self.slurm
         running = [job for job in slurm.live() if job.state == "RUNNING" and job.id in self.agents]
-        match random.randrange(16):
-            case 0:
-                await self.crash()
-            case 1 | 2 | 3:
-                await self.restart()
-            case 4:
-                slurm.lose_replies += 1
-            case 5:
-                slurm.lose_requests += 1
+        await self.cause_fault(fault := random.randrange(16))
+        match fault:
             case 6:
-                slurm.down = random.random() < 0.3
                 slurm.submit_limit = random.choice([None, None, 2])
-            case 7:
-                self.api.down, self.api.flaky = random.random() < 0.3, random.random() < 0.5
             case 8 if self.api.pods:
                 name = random.choice(sorted(self.api.pods))
                 self.deleted.add(name)
