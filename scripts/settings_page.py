@@ -15,7 +15,8 @@ INTRODUCTION = """\
 
 <!-- `make docs` writes this page, from scripts/settings_page.py and the docstrings in hpk/config/. -->
 
-Settings are YAML in `$HPK_HOME/config.yaml` (by default `~/.hpk/config.yaml`):
+This page lists every setting, and says how to change one. Yours are YAML in `$HPK_HOME/config.yaml`, which is
+`~/.hpk/config.yaml` by default. A site can [supply defaults](site-settings.md) for them.
 
 ```yaml
 slurm:
@@ -26,8 +27,8 @@ images:
 ```
 
 `--set KEY=VALUE` on `hpk up` or `hpk doctor` takes a dotted key and a YAML value. If all values are valid, they are
-written to that file, whose comments stay. An unknown key is refused with the nearest known one. On `hpk run`, `--set`
-holds for that run only.
+written to that file, whose comments stay. An unknown key is refused with the nearest known one. On `hpk run` and
+`hpk plan`, `--set` holds for that one command.
 
 ```sh
 hpk up --set slurm.account=my-project --set slurm.memory=2G
@@ -36,13 +37,13 @@ hpk up --set images.mirrors.quay.io=http://login:5001            # changes one e
 hpk up --set slurm.account=                                      # back to the default
 ```
 
-A change applies at the next `hpk up`. If the cluster is running, that restarts its control plane, and pods run on.
+A change applies at the next [`hpk up`](commands.md#hpk-up). Running pods go on.
 
 | Kind | How to write it |
 |---|---|
 | size | `512Mi`, `4G`, `4 GB`. K, M, G and T are powers of 1024, as in Slurm. |
 | duration | `90s`, `1h30m`, `2 days`, or Slurm's `30:00`, `1:30:00` and `1-00:00:00`. |
-| path | `~` and `$NAME` are expanded. A relative one starts at the working folder, or in the file at `$HPK_HOME`. |
+| path | `~` and `$NAME` are expanded. A relative path starts at `$HPK_HOME`, or with `--set` at the working folder. |
 | text | It stays as typed: `no`, `010` and `1.10` need no quotes. |
 
 A bare number is bytes or seconds, unless the key says otherwise."""

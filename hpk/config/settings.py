@@ -119,7 +119,7 @@ class SlurmSettings(Section):
     account: Word = ""
     """The account that jobs are charged to. Empty leaves it to Slurm."""
     partition: Word = ""
-    """The partition for jobs. Empty leaves it to Slurm."""
+    """The partition for jobs. If empty: the default one, or else [one that can hold it](routing.md)."""
     qos: Word = ""
     """The QOS for jobs. Empty leaves it to Slurm."""
     reservation: Annotated[Word, AfterValidator(_one_word)] = ""
@@ -187,7 +187,8 @@ class PoolSettings(Section):
     auto: bool = False
     """Start pools when pods wait, so that many short pods cost few jobs. They end when idle."""
     auto_flags: Flags = "--cpus-per-task=4 --mem=4G"
-    """The sbatch flags of each pool that starts by itself."""
+    """The sbatch flags of each pool that starts by itself. With a `--time` below half of `slurm.time`, it takes only
+    pods that state a time that fits."""
     auto_max: int = Field(default=4, ge=1)
     """The most pools that start by themselves."""
     gang_wait: Duration = 120
