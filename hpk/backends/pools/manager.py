@@ -27,7 +27,8 @@ from hpk.base.threads import in_thread
 from hpk.config.settings import Settings
 from hpk.core.request import packing, sizes
 from hpk.core.request.gangs import Seating
-from hpk.core.request.job import JobRequest, plain_request, pool_request
+from hpk.core.request.job import JobRequest, plain_request, pool_request, warning_lead
+from hpk.core.terms import time_limit
 from hpk.model.cause import Cause
 from hpk.model.flags import Flags, parse_flags
 from hpk.model.job import Job
@@ -181,14 +182,14 @@ class PoolManager:
     def users_pools(self, kind: StepKind) -> list[Pool]:
         """The candidates among the pools that `hpk pool` and pools.auto have started.
 
-        A pool that the pod names, or that the settings describe, tells by its own limit how long its pods usually take.
+        A pod that names a pool has chosen that pool's limit, which so takes the place of its default time.
         """
         return [
             pool
             for pool in self.pools_of("")
             if pool.open and not pool.refusal and kind.pool in ("", pool.name) and pool.could_hold(kind.need)
             if not kind.has_flags and (held := pool.allocation) and held.outlasts(kind.after)
-            for usual in [held.time_limit if kind.pool or pool.spec.automatic else None]
+            for usual in [held.time_limit if kind.pool else None]
             if held.has_time(kind.grace, kind.time_needed(usual), time.time())
         ]
 
@@ -264,12 +265,22 @@ class PoolManager:
         return [pool for pool in self.pools.values() if pool.spec.automatic]
 
     def _automatic_pool_suits(self, kind: StepKind) -> bool:
-        """Automatic pools are all alike, so the newest tells. Before the first, only GPUs rule a pod out."""
+        """Automatic pools are all alike, so the newest tells. Before the first, only GPUs and time rule a pod out."""
+        needed = kind.deadline + 60 if kind.deadline else kind.time_needed()
         pool = next((pool for pool in reversed(self._automatic()) if pool.allocation), None)
         if not pool or not pool.allocation:
-            return not kind.need.gpus or "gpu" in self._settings.pools.auto_flags
-        needed = kind.deadline + 60 if kind.deadline else kind.time_needed(pool.allocation.time_limit)
+            limit = self._automatic_limit()
+            has_time = not limit or needed <= limit - warning_lead(kind.grace, limit)
+            return has_time and (not kind.need.gpus or "gpu" in self._settings.pools.auto_flags)
         return pool.could_hold(kind.need) and pool.allocation.renewed(0).has_time(kind.grace, needed, 0)
+
+    def _automatic_limit(self) -> int:
+        """The seconds that an automatic pool would ask for, or 0 if there is no limit or no such pool."""
+        pools, slurm = self._settings.pools, self._settings.slurm
+        try:
+            return time_limit(pool_request("", parse_flags(pools.auto_flags), slurm), self._site()) if pools.auto else 0
+        except HpkError:  # Its submission says what is wrong.
+            return 0
 
     def _growing(self) -> bool:
         return any(pool.open and not pool.allocation and not pool.entry.delay for pool in self._automatic())

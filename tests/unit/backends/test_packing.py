@@ -349,6 +349,25 @@ def test_a_pool_that_stays_busy_is_put_down_to_the_pod_furthest_beyond_its_reque
 
 
 @simulated
+async def test_a_short_automatic_pool_takes_only_pods_that_can_finish_or_that_name_it(bench, sruns):
+    await bench.start(pools={"auto": True, "auto_flags": "-c1 --mem=4G --time=4"})
+    bench.ensure("early")  # Its own job would get 10 minutes.
+    await bench.wait(5)
+    assert [job.uid for job in bench.slurm.live()] == ["early"]
+    bench.ensure("brief", deadline=30)
+    await bench.wait(5)
+    _, pool = bench.slurm.live()
+    pool.start()
+    pool.claim()
+    await bench.wait(5)
+    bench.ensure("late")
+    bench.ensure("named", annotations={"pool": "auto1"})
+    await bench.wait(5)
+    assert set(sruns) == {"brief", "named"}
+    assert [job.uid for job in bench.slurm.live()] == ["early", pool.uid, "late"]
+
+
+@simulated
 async def test_a_pod_that_states_a_short_time_does_not_get_what_is_left_of_it(bench, sruns):
     bench.slurm.partitions = EXCLUSIVE
     await bench.start()
