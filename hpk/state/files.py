@@ -35,6 +35,15 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: boo
         raise
 
 
+def rewrite(path: Path, text: str) -> None:
+    """Change a file that is mounted in containers or held open there. It stays the same file, and is never empty."""
+    data = text.encode()
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+        os.fchmod(file.fileno(), 0o644)
+        file.write(data.ljust(os.fstat(file.fileno()).st_size, b"\n"))
+        file.truncate(len(data))
+
+
 def write_record(path: Path, record: Any, *, durable: bool = False) -> None:
     write_atomically(path, records.dumps(record), durable=durable)
 

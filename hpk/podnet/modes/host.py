@@ -10,6 +10,7 @@ from hpk.podnet.directory import Send
 from hpk.podnet.interface import PodNetwork
 from hpk.podnet.modes import names
 from hpk.podnet.protocol import HOSTS
+from hpk.state.files import rewrite
 from hpk.state.layout import ClusterFolder, PodFolder
 
 if TYPE_CHECKING:
@@ -55,4 +56,4 @@ class HostNetwork(PodNetwork):
     def _write_hosts(self, key: str, entry: DirectoryEntry) -> None:
         if key == HOSTS:  # The fast path looks up other entries.
             cluster = names.cluster_hosts_text(entry.names, self._plan.namespace)
-            names.rewrite(self.hosts, self._own_hosts + cluster + self._node_hosts)
+            rewrite(self.hosts, self._own_hosts + cluster + self._node_hosts)

@@ -1,12 +1,12 @@
 """A pod's /etc/hosts and /etc/resolv.conf."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from hpk.model.network import DOMAIN, NODE_DNS
 from hpk.model.plan import Plan
+from hpk.state.files import rewrite
 
 _STANDARD = """\
 # Kubernetes-managed hosts file.
@@ -36,15 +36,6 @@ def resolver_variables(resolv_conf: Path) -> dict[str, str]:
     """For those programs too. With LOCALDOMAIN set, glibc does not ask nscd, which knows no name of the cluster."""
     searches = re.search(r"(?m)^search (.*)", resolv_conf.read_text())
     return {"LOCALDOMAIN": searches[1] if searches else ""}
-
-
-def rewrite(path: Path, text: str) -> None:
-    """Change a file that is bound into containers, without its ever being empty."""
-    data = text.encode()
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
-        os.fchmod(file.fileno(), 0o644)
-        file.write(data.ljust(os.fstat(file.fileno()).st_size, b"\n"))
-        file.truncate(len(data))
 
 
 def hosts_text(plan: Plan, ip: str) -> str:

@@ -16,6 +16,7 @@ from hpk.podnet.directory import Send
 from hpk.podnet.interface import PodNetwork
 from hpk.podnet.modes import names
 from hpk.podnet.router import Router
+from hpk.state.files import rewrite
 from hpk.state.layout import ClusterFolder
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class ForwardedNetwork(PodNetwork):
         self._watched: list[int] = []
         self._wake_on(fd)
         names.write_resolv_conf(self.resolv_conf, plan, cluster_dns=True)
-        names.rewrite(self.hosts, names.hosts_text(plan, self.pod_ip))
+        rewrite(self.hosts, names.hosts_text(plan, self.pod_ip))
 
     async def close(self) -> None:
         if not self._wiring and select.select([self._fd], [], [], 0)[0]:  # The pod sent its first packets as it ended.

@@ -14,6 +14,7 @@ from hpk.model.network import NODE_DNS, NetworkPlan
 from hpk.model.plan import Plan
 from hpk.podnet.gateway import dns
 from hpk.podnet.modes import names
+from hpk.state.files import rewrite
 
 NODE = "#\nnameserver 127.0.0.53\nnameserver 192.0.2.53 # spare\ndomain old\nsearch site.test. .\noptions edns0\n"
 CLUSTER = "search ns.svc.cluster.local svc.cluster.local cluster.local site.test"
@@ -66,9 +67,9 @@ def test_only_names_of_the_pods_own_namespace_have_the_short_form() -> None:
 
 
 def test_a_file_is_rewritten_in_place(tmp_path: Path) -> None:
-    names.rewrite(path := tmp_path / "hosts", "a long first text\n")
+    rewrite(path := tmp_path / "hosts", "a long first text\n")
     with path.open() as bound:
-        names.rewrite(path, "short\n")
+        rewrite(path, "short\n")
         assert bound.read() == "short\n"
 
 

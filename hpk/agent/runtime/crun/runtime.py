@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpk.agent.runtime.crun.command import Crun, oci_configuration, oci_process
-from hpk.agent.runtime.crun.system import SystemFolders
+from hpk.agent.runtime.crun.system import CGROUPS, SystemFolders
 from hpk.agent.runtime.crun.users import PodUsers
 from hpk.agent.runtime.interface import NotReadyError, Process, RunningContainer, StartError
 from hpk.agent.runtime.node import linux, owners, procfs
@@ -34,8 +34,6 @@ from hpk.tools.paths import Tools
 _REMOVE_AFTER = 0.5
 _RELAY_SECONDS = 10
 _SHM_SIZE = 64 << 20
-_CGROUPS = Path("/sys/fs/cgroup")
-_SAFE = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 
 
 class Bundle:
@@ -231,9 +229,9 @@ class Sandbox:
         (folder / "hostname").write_text(plan.hostname + "\n")
         (folder / "mqueue").mkdir()
         with contextlib.suppress(OSError):  # Not every kernel has message queues.
-            linux.mount("mqueue", folder / "mqueue", "mqueue", _SAFE)
-        if not os.path.ismount(_CGROUPS):  # crun needs a mount there even when it uses no cgroups.
-            linux.mount_tmpfs(_CGROUPS, 0o755)
+            linux.mount("mqueue", folder / "mqueue", "mqueue", linux.MS_SAFE)
+        if not os.path.ismount(CGROUPS):  # crun needs a mount there even when it uses no cgroups.
+            linux.mount_tmpfs(CGROUPS, 0o755)
 
     def binds(self, *, read_only: bool) -> list[Bind]:
         return [
@@ -291,7 +289,7 @@ async def mount_proc(namespace: str, target: Path) -> None:
         subprocess.run(
             ["true"],
             env={"PATH": os.defpath},
-            preexec_fn=lambda: linux.mount("proc", target, "proc", _SAFE),
+            preexec_fn=lambda: linux.mount("proc", target, "proc", linux.MS_SAFE),
             check=True,
         )
 

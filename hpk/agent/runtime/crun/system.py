@@ -21,8 +21,7 @@ from hpk.base.threads import on_own_thread
 from hpk.model.plan import Container, Plan
 
 _CLONE_NEWCGROUP = 0x2000000
-_CGROUPS = Path("/sys/fs/cgroup")
-_SAFE = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
+CGROUPS = Path("/sys/fs/cgroup")
 _MASKED = """
     /proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats /proc/sched_debug /proc/scsi
     /proc/timer_list /proc/timer_stats /sys/devices/virtual/powercap /sys/firmware
@@ -55,7 +54,7 @@ class SystemFolders:
         binds = [Bind(str(self._sys), "/sys")]
         if container.fabric:
             binds += [Bind(f"/sys/{each}", f"/sys/{each}") for each in sysfs_folders() if (self._sys / each).is_dir()]
-        if not any(_CGROUPS.is_relative_to(mount.path) for mount in container.mounts):
+        if not any(CGROUPS.is_relative_to(mount.path) for mount in container.mounts):
             binds += self._cgroup_binds(files)
             if self._has_namespace:
                 configuration["linux"]["namespaces"].append({"type": "cgroup"})
@@ -69,9 +68,9 @@ class SystemFolders:
 
     def _cgroup_binds(self, files: CgroupFiles) -> Iterator[Bind]:
         if self._hierarchies != [UNIFIED] or not self._has_namespace:
-            yield Bind(str(files.folder), str(_CGROUPS))
+            yield Bind(str(files.folder), str(CGROUPS))
         for name in self._hierarchies if self._has_namespace else ():
-            real, own, target = self._real / name, files.folder / name, _CGROUPS / name
+            real, own, target = self._real / name, files.folder / name, CGROUPS / name
             yield Bind(str(real), str(target))
             names = os.listdir(own)
             # Java 25 and .NET know version 2 by the type of the folder's filesystem, so it must stay uncovered.
@@ -89,7 +88,9 @@ class SystemFolders:
             libc.unshare(_CLONE_NEWCGROUP)
             for name in self._hierarchies:
                 (self._real / name).mkdir(parents=True, exist_ok=True)
-                linux.mount("cgroup", self._real / name, "cgroup2" if name == UNIFIED else "cgroup", _SAFE, name)
+                linux.mount(
+                    "cgroup", self._real / name, "cgroup2" if name == UNIFIED else "cgroup", linux.MS_SAFE, name
+                )
             self._has_namespace = True
 
     def _mount_sysfs(self) -> bool:
@@ -98,7 +99,7 @@ class SystemFolders:
             return False
         try:
             linux.enter(self._network)
-            linux.mount("sysfs", self._sys, "sysfs", _SAFE | linux.MS_RDONLY)
+            linux.mount("sysfs", self._sys, "sysfs", linux.MS_SAFE | linux.MS_RDONLY)
         except OSError:
             return False
         return True

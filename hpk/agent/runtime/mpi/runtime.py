@@ -43,8 +43,7 @@ from hpk.base.threads import in_thread
 from hpk.model.cause import Cause
 from hpk.model.plan import Container, Mount, Parallel, Plan, Volume
 from hpk.podnet.interface import PodNetwork
-from hpk.podnet.modes.names import rewrite
-from hpk.state.files import write_atomically, write_record
+from hpk.state.files import rewrite, write_atomically, write_record
 from hpk.state.layout import PodFolder
 from hpk.tools.paths import Tools
 

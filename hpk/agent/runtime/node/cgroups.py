@@ -5,12 +5,12 @@ since programs take the version from /proc. hpk/agent/runtime/crun/system.py mou
 """
 
 import contextlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from hpk.agent.runtime.node import procfs
 from hpk.model.plan import Container, Share
+from hpk.state.files import rewrite
 
 UNIFIED = ""  # the one hierarchy of version 2
 _NO_LIMIT = (1 << 63) - procfs.PAGE  # as version 1 says it
@@ -102,20 +102,9 @@ class CgroupFiles:
             home, text = self._homes.get(UNIFIED if self._unified else name.partition(".")[0]), f"{value}\n"
             if home and text != self._written.get(name):
                 with contextlib.suppress(OSError):  # The run may have ended, or its scratch folder have been purged.
-                    _overwrite(home / name, text.encode())
+                    rewrite(home / name, text)  # Go keeps the file open.
                     self._written[name] = text
 
 
 def _table(values: Mapping[str, int]) -> str:
     return "\n".join(f"{key} {value}" for key, value in values.items())
-
-
-def _overwrite(path: Path, text: bytes) -> None:
-    """The file stays the same one, since Go keeps it open and it may be mounted. It is never seen empty or mixed."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
-    try:
-        os.fchmod(descriptor, 0o644)
-        os.pwrite(descriptor, text.ljust(os.fstat(descriptor).st_size, b"\n"), 0)
-        os.ftruncate(descriptor, len(text))
-    finally:
-        os.close(descriptor)

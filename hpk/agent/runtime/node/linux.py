@@ -7,6 +7,7 @@ from pathlib import Path
 from hpk.base.libc import LIBC, checked, prctl
 
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_BIND, MS_REC = 0x1, 0x2, 0x4, 0x8, 0x1000, 0x4000
+MS_SAFE = MS_NOSUID | MS_NODEV | MS_NOEXEC
 _MS_REMOUNT = 0x20
 _MNT_DETACH = 2
 _TMPFS, _RAMFS = 0x01021994, 0x858458F6
@@ -25,7 +26,7 @@ def mount_tmpfs(target: Path, mode: int, size: int | None = None) -> None:
 
 def make_read_only(path: Path) -> None:
     mount(path, path, flags=MS_BIND)
-    locked = os.statvfs(path).f_flag & (MS_NOSUID | MS_NODEV | MS_NOEXEC)  # The ST_ flags have the same values.
+    locked = os.statvfs(path).f_flag & MS_SAFE  # The ST_ flags have the same values.
     mount("", path, flags=MS_BIND | _MS_REMOUNT | MS_RDONLY | locked)
 
 
