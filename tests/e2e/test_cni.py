@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.harness import site_apptainer
-from tests.harness.cluster import pod_manifest
+from tests.harness.cluster import on, pod_manifest
 from tests.harness.lab import ROOT
 from tests.harness.waiting import eventually
 
@@ -19,10 +19,6 @@ kind: Service
 metadata: {name: web}
 spec: {selector: {app: server}, ports: [{port: 8000, targetPort: 80}]}
 """
-
-
-def on(node):
-    return {"slurm-job.hpk.io/flags": f"--nodelist={node}"}
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.cluster import BUSYBOX, pod_manifest
+from tests.harness.cluster import BUSYBOX, on, pod_manifest
 from tests.harness.waiting import eventually
 
 # The node gets NVIDIA's devices, a driver in its loader's cache, and nvidia-smi on the path.
@@ -33,10 +33,6 @@ NVIDIA_DEVICES = "nvidia-uvm nvidia0 nvidia1 nvidiactl"
 
 def container(name, limits=None, script=SHOW):
     return {"name": name, "image": BUSYBOX, "command": ["sh", "-c", script], "resources": {"limits": limits or {}}}
-
-
-def on(node, flags=""):
-    return {"slurm-job.hpk.io/flags": f"--nodelist={node} {flags}"}
 
 
 @pytest.fixture(scope="module")

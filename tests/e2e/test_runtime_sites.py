@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import site_apptainer
-from tests.harness.cluster import BUSYBOX, pod_manifest
+from tests.harness.cluster import BUSYBOX, on, pod_manifest
 from tests.harness.lab import CHECKOUT
 from tests.harness.waiting import eventually
 from tests.images import tiny
@@ -21,10 +21,6 @@ SETTINGS = {
     "runtime.apptainer": "apptainer",
     "runtime.scratch": "/run/scratch/$USER/with space, and: marks",
 }
-
-
-def on(node, flags=""):
-    return {"slurm-job.hpk.io/flags": f"--nodelist={node} {flags}"}
 
 
 @pytest.fixture(scope="module")

@@ -33,6 +33,11 @@ def pod_manifest(name: str, script: str = "sleep 3600", annotations: Mapping[str
     }
 
 
+def on(node: str, flags: str = "") -> dict[str, str]:
+    """The annotations that put a pod on that node."""
+    return {"slurm-job.hpk.io/flags": f"--nodelist={node} {flags}"}
+
+
 def set_flags(settings: Mapping[str, Any]) -> list[str]:
     return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
 

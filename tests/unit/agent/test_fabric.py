@@ -1,10 +1,13 @@
 """Which containers get the fabric, its entries in sysfs, and what the site's modules set for ranks."""
 
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from hpk.agent.runtime.interface import NotReadyError
+from hpk.agent.runtime.interface import NotReadyError, StartError
+from hpk.agent.runtime.mpi import runtime
 from hpk.agent.runtime.mpi.site import site_binds, with_site_variables
 from hpk.agent.runtime.mpi.steps import default_mpi
 from hpk.agent.runtime.node.fabric import sysfs_folders
@@ -97,3 +100,17 @@ async def test_the_fallback_from_pmix_says_why(listed, trial, kind, why):
 
     chosen, warning = await default_mpi((), Launcher())
     assert chosen == kind and why in warning and bool(warning) == bool(why)
+
+
+async def test_the_pod_is_warned_once_of_the_fallback_and_its_ranks_start_with_pmi2(tmp_path, monkeypatch):
+    launcher = SimpleNamespace(output=AsyncMock(return_value=(0, "none pmi2")))
+    launch, warnings = AsyncMock(side_effect=StartError("the test ends here")), []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(runtime, "LauncherClient", lambda scratch: launcher)
+    monkeypatch.setattr(runtime.ParallelRuntime, "_launch", launch)
+    ranks = runtime.ParallelRuntime(Parallel("main"), Mock(scratch=tmp_path, warn=warnings.append))
+    for attempt in range(2):
+        with pytest.raises(StartError, match="the test ends here"):
+            await ranks.start(planned("main"), attempt, None)
+        assert "--mpi=pmi2" in launch.call_args.args[1]
+    assert [warning.reason for warning in warnings] == ["PmixUnavailable"]

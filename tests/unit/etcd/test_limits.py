@@ -3,26 +3,16 @@
 import os
 import subprocess
 
-from hpk.config.cluster import ClusterInfo
+import pytest
+
 from hpk.controlplane.components import control_plane
 from hpk.controlplane.supervisor import Component
 from hpk.state.layout import ClusterFolder
+from tests.unit.cluster import cluster_info
 
 
 def go_programs(root) -> list[Component]:
-    info = ClusterInfo.model_validate(
-        {
-            "id": "c1",
-            "host": "login",
-            "address": "login",
-            "ports": dict.fromkeys(("apiserver", "kubelet", "link", "dns", "webhook"), 1),
-            "backend": "slurm",
-            "network": {"mode": "overlay", "reason": "", "headless": False},
-            "settings": {},
-        }
-        | dict.fromkeys(("tools", "images", "volumes", "sockets"), "/nowhere")
-    )
-    return [each for each in control_plane(ClusterFolder(root), info) if not each.inherit]
+    return [each for each in control_plane(ClusterFolder(root), cluster_info({})) if not each.inherit]
 
 
 def test_go_programs_take_few_threads_on_hundreds_of_cores(tmp_path, monkeypatch):
@@ -39,3 +29,10 @@ def test_the_library_path_reaches_the_python_that_starts_etcd_but_not_etcd(tmp_p
     guard = etcd.argv[: etcd.argv.index(str(tmp_path)) + 1]
     seen = subprocess.check_output([*guard, "/bin/sh", "-c", "env"], env=etcd.env, text=True, timeout=60)
     assert "GOMAXPROCS" in seen and "LD_LIBRARY_PATH" not in seen
+
+
+@pytest.mark.parametrize(("machine", "consent"), [("aarch64", "arm64"), ("x86_64", None)])
+def test_etcd_is_told_that_it_may_run_on_arm(tmp_path, monkeypatch, machine, consent):
+    uname = os.uname_result((*os.uname()[:4], machine))
+    monkeypatch.setattr(os, "uname", lambda: uname)
+    assert go_programs(tmp_path)[0].env.get("ETCD_UNSUPPORTED_ARCH") == consent

@@ -7,7 +7,6 @@ from random import Random
 
 from hpk.backends.router import Router
 from hpk.base.records import loads
-from hpk.config.cluster import ClusterInfo
 from hpk.kube.informer import Informer
 from hpk.kubelet.dependencies import Dependencies
 from hpk.kubelet.events import Events
@@ -16,6 +15,7 @@ from hpk.kubelet.pods.workers import Workers
 from hpk.model.network import NetworkPlan
 from hpk.model.plan import Plan
 from hpk.state.layout import ClusterFolder
+from tests.unit.cluster import cluster_info
 from tests.unit.kubelet.world import FakeApi, FakeLinks
 from tests.unit.pods import IMAGE
 from tests.unit.slurm.fake import FakeSlurm
@@ -98,18 +98,7 @@ class Site:
         return self.api.pods[name]["status"]
 
     async def _kubelet(self):
-        info = ClusterInfo.model_validate(
-            {
-                "id": "c1",
-                "host": "login",
-                "address": "login",
-                "ports": dict.fromkeys(("apiserver", "kubelet", "link", "dns", "webhook"), 1),
-                "backend": "slurm",
-                "network": {"mode": "overlay", "reason": "", "headless": False},
-                "settings": self.settings,
-            }
-            | dict.fromkeys(("tools", "images", "volumes", "sockets"), "/nowhere")
-        )
+        info = cluster_info(self.settings)
         async with asyncio.TaskGroup() as tasks:
             backend = Router(self.folder, info, lambda uid: workers.wake(uid), self.links, run=self.slurm)
             events, pods = Events(self.api, "node"), Informer(self.api, "/api/v1/pods")
