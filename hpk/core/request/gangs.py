@@ -117,7 +117,8 @@ def gang_flags(members: Sequence[tuple[str, JobRequest]], site: Site) -> tuple[F
         ]:
             break
     else:
-        raise NoGangError(routes[0].misfit)
+        # The user has not asked for all members on one node, so the reason is that of the most spread-out job.
+        raise NoGangError(max(zip(routes, seatings, strict=True), key=lambda each: each[1].slots)[0].misfit)
     # A few CPUs less are no reason to go to a more special partition.
     order = ["", *(each.name for each in ranked(lead.flags, lead, site, lead.time))]
     partition, flags, seating = min(fitting, key=lambda each: order.index(each[0]) if each[0] in order else len(order))

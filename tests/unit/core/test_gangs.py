@@ -239,7 +239,7 @@ def test_the_one_job(requests, flags):
 @pytest.mark.parametrize(
     ("requests", "why"),
     [
-        ([asks(1, 4)] * 3, "partition gpu gives at most"),
+        ([asks(1, 4)] * 3, r"partition gpu gives at most 2 such node\(s\), not 3"),
         ([asks(16, flags="-p main")] * 5, r"gives at most 4 such node\(s\), not 5"),
         ([asks(flags="-A a"), asks(flags="-A b")], "both --account=a and --account=b"),
         ([asks(spec=on("c1")), asks(spec=on("c2"))], "no node is selected by all"),
