@@ -12,19 +12,19 @@ from pathlib import Path
 
 from hpk.base.python import python_command
 from hpk.state.files import write_atomically
-from hpk.state.installation import installed_version
+from hpk.state.installation import this_version
 from hpk.state.layout import ClusterFolder
 
 log = logging.getLogger(__name__)
 
-CHECK_SECONDS = 2  # An edit to a checkout, or an upgrade in place, reaches new pods this soon.
+CHECK_SECONDS = 2  # A bundle that a cleaner has removed is made again this soon.
 KEPT = 3  # Queued jobs name earlier bundles. Without theirs, they only start more slowly.
 _TIMEOUT = 120
 _making = threading.Lock()
 
 
 def current_bundle(cluster: ClusterFolder) -> Path | None:
-    """The bundle of the code as it is installed, made if need be. None if it cannot be made. Blocks."""
+    """The bundle of the version that this process runs, made if need be. None if it cannot be made. Blocks."""
     with _making:
         return _checked(cluster.bundles, time.monotonic() // CHECK_SECONDS)
 
@@ -32,7 +32,7 @@ def current_bundle(cluster: ClusterFolder) -> Path | None:
 @functools.lru_cache(maxsize=1)
 def _checked(folder: Path, period: float) -> Path | None:
     try:
-        name = hashlib.sha256(repr((installed_version(), sys.executable, sys.version)).encode()).hexdigest()[:12]
+        name = hashlib.sha256(repr((this_version(), sys.executable, sys.version)).encode()).hexdigest()[:12]
         if not (folder / name).exists():
             _make(folder / name)
     except (OSError, subprocess.SubprocessError) as error:

@@ -12,12 +12,10 @@ from hpk.base.python import PACKAGE
 
 @functools.cache
 def this_version() -> str:
-    """The version that this process runs."""
-    return installed_version()
+    """The version that this process runs. The first call blocks.
 
-
-def installed_version() -> str:
-    """Differs between any two installs, also where pip or an editor has replaced files in place. Blocks."""
+    It differs between any two installs, also where pip or an editor has replaced files in place.
+    """
     digest = hashlib.sha256(os.fsencode(PACKAGE.resolve()))
     for folder, subfolders, names in os.walk(PACKAGE):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})

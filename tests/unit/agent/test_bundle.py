@@ -88,7 +88,7 @@ def test_changed_code_gets_a_new_bundle_and_only_the_last_few_stay(tmp_path, mon
     monkeypatch.setattr(bundles, "CHECK_SECONDS", 1e-9)
     monkeypatch.setattr(bundles, "python_command", lambda module: ["echo", "code"])
     for version in "aabcde":
-        monkeypatch.setattr(bundles, "installed_version", lambda version=version: version)
+        monkeypatch.setattr(bundles, "this_version", lambda version=version: version)
         made.append(bundles.current_bundle(cluster))
         os.utime(made[-1], (len(made), len(made)))
     assert made[0] == made[1] and set(cluster.bundles.iterdir()) == set(made[-3:]) and len(set(made)) == 5
