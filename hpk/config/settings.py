@@ -220,7 +220,7 @@ class RuntimeSettings(Section):
     """A Jinja template that replaces hpk's batch script."""
     scratch: Annotated[str, AfterValidator(_node_folder)] = ""
     """A node-local folder for writable layers and emptyDirs. `$NAME` is expanded in the job.
-    If empty: `$SLURM_TMPDIR`, else `$TMPDIR`, else `/tmp`."""
+    If empty: the first that works of `$SLURM_TMPDIR`, `$TMPDIR`, `/tmp` and `/var/tmp`."""
     parent: Literal["auto", "apptainer", "unshare", "none"] = "auto"
     """What holds a pod's namespaces. `auto` is `apptainer` for a job and `unshare` for a step.
     A node without user namespaces always gets `none`."""
