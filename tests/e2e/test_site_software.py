@@ -10,6 +10,7 @@ from tests.harness.cluster import Cluster, pod_manifest
 from tests.harness.factory import Factory
 from tests.harness.lab import Lab
 from tests.harness.network import fetch, service, web_pod
+from tests.harness.terminal import login
 from tests.harness.waiting import eventually
 
 HOST = "hpk.internal/host"
@@ -88,6 +89,32 @@ def test_it_reaches_services_and_submits_jobs(site: Cluster) -> None:
 def test_srun_has_its_streams_and_its_status(site: Cluster) -> None:
     script = "echo in | timeout 100 srun --quiet --nodes=2 sh -c 'echo $(hostname)-$(cat); exit 7' || echo $?"
     assert sorted(site.exec("notebook", script).split()) == ["7", "n1-in", "n2-in"]
+
+
+def test_srun_works_in_hpk_shell(site: Cluster) -> None:
+    srun = "timeout", 100, "srun", "--quiet", "--nodes=2", "sh", "-c", "echo $(hostname)-$(cat); exit 7"
+    result = site.hpk("shell", "--", *srun, stdin="in", check=False)
+    assert (result.returncode, sorted(result.stdout.split())) == (7, ["n1-in", "n2-in"]), result.stderr
+
+
+@pytest.mark.slow
+def test_srun_in_hpk_shell_has_the_terminal(site: Cluster) -> None:
+    with login(site.lab, site.env) as terminal:
+        terminal.type("hpk shell -- bash --norc --noediting\n")
+        assert terminal.status() == 0
+        terminal.type("srun --job-name=on-terminal --pty sh -c 'tty; read -r line; exit $line'\n")
+        terminal.until("/dev/pts/")
+        terminal.type("5\n")
+        assert terminal.status() == 5
+        terminal.type("srun --job-name=on-terminal --begin=now+1day true\n")
+        terminal.until("queued and waiting")
+        terminal.type("\x03")
+        assert terminal.status() != 0
+        terminal.type("srun --job-name=on-terminal sh -c 'echo began-$((6 * 7)); sleep 3600' &\n")
+        terminal.until("began-42")
+        terminal.type('test -n "$HPK_SHELL_IP" && kill %1\n')
+        assert terminal.status() == 0
+        eventually(lambda: "on-terminal" not in {job[1] for job in site.lab.jobs()})
 
 
 def test_it_is_an_argo_step(site: Cluster) -> None:

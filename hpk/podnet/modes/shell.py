@@ -6,9 +6,10 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,7 +20,7 @@ from hpk.base.threads import in_thread
 from hpk.model.messages import MemberJoin
 from hpk.model.plan import Plan
 from hpk.podnet.interface import PodNetwork
-from hpk.podnet.modes import names
+from hpk.podnet.modes import names, srun
 from hpk.podnet.modes.member import Member
 from hpk.podnet.protocol import SHELL
 from hpk.podnet.trial import enter_user_namespace
@@ -41,7 +42,15 @@ def run_inside(
         _exec_when_ready(setup, uid, gid, argv, env)
     os.close(setup)
     with tempfile.TemporaryDirectory(prefix="hpk-shell-") as scratch:
-        return asyncio.run(_attend(child, setup_end, folder, tools, join, Path(scratch)))
+        return asyncio.run(_with_srun(_attend(child, setup_end, folder, tools, join, Path(scratch)), scratch, uid, gid))
+
+
+async def _with_srun(attending: Awaitable[int], scratch: str, uid: int, gid: int) -> int:
+    def start(argv: list[str], connection: int) -> None:
+        subprocess.Popen(argv, stdin=connection, start_new_session=True)  # The next Popen reaps it.
+
+    with srun.serving(Path(scratch), uid, gid, start):
+        return await attending
 
 
 async def _attend(child: int, setup: int, folder: ClusterFolder, tools: Path, join: MemberJoin, scratch: Path) -> int:
@@ -76,7 +85,7 @@ def _setup_for(network: PodNetwork, scratch: Path) -> Json:
     switch.write_text(names.switch_text())
     files = [switch, network.resolv_conf if network.namespace else network.hosts]
     env = names.resolver_variables(network.resolv_conf) | {"HPK_SHELL_IP": network.pod_ip}
-    return {"namespace": network.namespace, "files": list(map(str, files)), "env": env}
+    return {"namespace": network.namespace, "files": list(map(str, files)), "env": env, "scratch": str(scratch)}
 
 
 def _exec_when_ready(setup: int, uid: int, gid: int, argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
@@ -103,5 +112,24 @@ def _move_in(setup: Json, uid: int, gid: int) -> None:
     unshare(CLONE_NEWNS)
     for source in map(Path, setup["files"]):
         if (target := Path("/etc", source.name)).exists():
-            checked(LIBC.mount(bytes(source), bytes(target), None, _MS_BIND, None), target)
+            _bind(source, target)
+    if setup["namespace"]:
+        try:
+            _cover_srun(Path(setup["scratch"]))
+        except OSError as error:
+            print(f"warning: srun will not work in this shell: {error}", file=sys.stderr, flush=True)
     enter_user_namespace(uid, gid)
+
+
+def _cover_srun(scratch: Path) -> None:
+    """The stand-in lies on a tmpfs of its own, since the site may mount the scratch folder noexec."""
+    folder = scratch / "stand-in"
+    folder.mkdir()
+    checked(LIBC.mount(b"tmpfs", bytes(folder), b"tmpfs", 0, None), folder)
+    srun.write_stand_in(folder / "srun", scratch)
+    for path in srun.paths_to_cover():
+        _bind(folder / "srun", Path(path))
+
+
+def _bind(source: Path, target: Path) -> None:
+    checked(LIBC.mount(bytes(source), bytes(target), None, _MS_BIND, None), target)
