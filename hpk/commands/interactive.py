@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import math
 import os
+import re
 import signal
+import sys
 from collections.abc import Callable
 
 from hpk.base.errors import HpkError
@@ -26,6 +28,8 @@ HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "ImagePullBackOff", "Create
 STATUS_SECONDS = 150  # After a signal, the kubelet waits up to 2 minutes for Slurm's verdict.
 LOST_SECONDS = 5
 _ORDINARY_ENDS = ("Completed", "Error")
+# What kubectl says if a brief command has ended before it could attach. Its output then comes from the log.
+_TOO_LATE = re.compile(rb"error: (cannot attach a container|.*container not found \(|.*error attaching to container: )")
 
 
 @frozen
@@ -143,6 +147,12 @@ def _has_ended(pod: Json) -> bool:
     return pod.get("status", {}).get("phase") in FINAL_PHASES
 
 
+def _show_error(data: bytes) -> None:
+    with contextlib.suppress(OSError):  # The terminal may have closed, and the pod must still be deleted.
+        sys.stderr.buffer.write(data)
+        sys.stderr.flush()
+
+
 def run_interactive(folder: ClusterFolder, info: ClusterInfo, namespace: str, pod: Json) -> int:
     """Returns the exit status."""
     return asyncio.run(_run(folder, info, namespace, pod))
@@ -184,7 +194,7 @@ class _Session:
         self._folder, self._tools, self._namespace, self._name = folder, Tools(info.tools), namespace, name
         self._pods, self._alarm = Informer(api, path_of("pods", namespace), fields=f"metadata.name={name}"), Alarm()
         self._pods.listen(lambda old, new: self._alarm.ring())
-        self._shown = ""
+        self._shown, self._withheld = "", b""
 
     async def attend(self) -> int:
         watching = asyncio.create_task(self._pods.run())
@@ -204,10 +214,13 @@ class _Session:
             async with asyncio.timeout(STATUS_SECONDS if attached else LOST_SECONDS):
                 pod = await self._until(_has_ended)
         except TimeoutError:
+            _show_error(self._withheld)
             raise HpkError("the connection to the pod was lost") from None
         end = _state(pod).get("terminated", {})
         if not attached and end.get("reason") in _ORDINARY_ENDS:  # It was over before kubectl got there.
+            self._withheld = b""
             await self._kubectl("logs")
+        _show_error(self._withheld)
         if end.get("reason") not in _ORDINARY_ENDS or pod["status"].get("reason"):
             warn(f"the pod has ended: {_sentence(pod['status']) or _sentence(end)}")
         code: int = end.get("exitCode", 0)
@@ -231,11 +244,15 @@ class _Session:
     async def _kubectl(self, verb: str, *flags: str) -> int:
         argv = (str(self._tools.program("kubectl")), verb, f"--namespace={self._namespace}", self._name, *flags)
         process = await asyncio.create_subprocess_exec(
-            *argv, env={**os.environ, **variables(self._folder, self._tools)}
+            *argv, env={**os.environ, **variables(self._folder, self._tools)}, stderr=asyncio.subprocess.PIPE
         )
         try:
+            while process.stderr and (data := await process.stderr.read(1 << 16)):
+                _show_error(self._withheld)
+                self._withheld = data if _TOO_LATE.match(data) else b""
+                _show_error(b"" if self._withheld else data)
             return await process.wait()
         finally:
             if process.returncode is None:
                 process.terminate()  # It then puts the terminal back as it was.
-                await process.wait()
+                await process.communicate()
