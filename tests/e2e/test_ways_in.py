@@ -4,8 +4,10 @@ import contextlib
 import http.client
 import os
 import pty
+import shlex
 import signal
 import ssl
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,9 +18,10 @@ from hpk.config.cluster import ClusterInfo
 from hpk.tools import extras
 from tests.harness.cluster import BUSYBOX, Cluster, pod_manifest
 from tests.harness.factory import Factory
-from tests.harness.lab import Lab
+from tests.harness.lab import CHECKOUT, Lab
 from tests.harness.laptop import NODE, Laptop
 from tests.harness.waiting import eventually
+from tests.images import workloads
 
 NETWORKING = "/apis/networking.k8s.io/v1"
 DEFAULT = "ingressclass.kubernetes.io/is-default-class"
@@ -203,7 +206,11 @@ def test_an_interactive_pod_has_a_terminal_and_can_be_given_up(cluster: Cluster)
             assert any("BeginTime" in line for line in process.stderr)
             os.kill(_descendant(process.pid), number)
             assert process.wait(60) == 128 + number
-    assert cluster.hpk(*command[1:], BUSYBOX, "echo", "brief").stdout == "brief\n"
+    for seconds in (0, 0.1, 0.2, 0.4, 0.7):  # Some of these end just as kubectl attaches.
+        brief = cluster.hpk(*command[1:], BUSYBOX, "sh", "-c", f"echo brief; sleep {seconds}")
+        assert brief.stdout == "brief\n" and "error" not in brief.stderr, brief.stderr
+    own = cluster.hpk(*command[1:], BUSYBOX, "sh", "-c", "read -r _; echo error: own >&2", stdin="\n")
+    assert "error: own\n" in own.stderr
     assert "ImagePullBackOff" in cluster.hpk(*command[1:], "no-such-image", check=False).stderr
     eventually(lambda: not cluster.pods(), what="the pods to go")
 
@@ -237,3 +244,35 @@ def test_both_outlive_a_restart_and_new_certificates(make: Factory, exits: conte
     assert info_of(cluster).ports.apiserver != port
     eventually(lambda: fetch(cluster.lab, "lab.localhost") == (200, "a"))
     assert eventually(lambda: laptop.run("kubectl", config, "exec", "web", "--", "echo", "hi").stdout) == "hi\n"
+
+
+@pytest.mark.slow
+def test_chromium_runs_a_cell_in_jupyterlab(cluster: Cluster, exits: contextlib.ExitStack) -> None:
+    workloads.jupyter.load(cluster)
+    cluster.kubectl("create", "secret", "generic", "jupyter", "--from-literal=token=sesame")
+    cluster.kubectl("apply", "-f", CHECKOUT / "examples/jupyter/jupyter.yaml")
+    cluster.kubectl("create", "ingress", "jupyter", "--rule=lab.localhost/*=jupyter:8888")
+    laptop, printed = Laptop(cluster, exits), cluster.hpk("expose", "--ingress")
+    exits.enter_context(laptop.tunnel(printed.stdout))
+    eventually(lambda: fetch(cluster.lab, "lab.localhost", "/api")[0] == 200, timeout=400)
+    url = next(word for word in shlex.split(printed.stderr) if word.startswith("http://"))
+    profile, quiet = cluster.home / "chromium", dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    flags = ("--headless", "--no-sandbox", "--remote-debugging-port=9222", f"--user-data-dir={profile}")
+    exits.enter_context(
+        cluster.spawn(
+            "chromium",
+            *flags,
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--no-first-run",
+            "--disable-gpu",
+            "--disable-quic",
+            node=NODE,
+            **quiet,
+        )
+    )
+    browse = CHECKOUT / "tests/harness/notebook.py"
+    answer = laptop.run("python", "-P", browse, 9222, f"{url}/lab?token=sesame", "6 * 7", timeout=500)
+    assert answer.stdout.strip() == "42"
+    cluster.kubectl("delete", "ingress", "jupyter")
