@@ -1,5 +1,6 @@
 """`hpk usage`: gathers what it shows. Scripts read the JSON form, so add keys, and change none."""
 
+import re
 import time
 from datetime import datetime
 
@@ -19,15 +20,19 @@ HOUR = 3600
 
 def parse_since(text: str) -> float:
     """Seconds since the epoch, from a duration before the present or from a date and time."""
-    clean = text.strip().strip("'\"").strip().removesuffix(" ago")
+    clean = text.strip().strip("'\"").strip().lower().removesuffix(" ago")
     try:
         return datetime.fromisoformat(clean.upper()).timestamp()
     except ValueError:
         pass
+    advice = "write it like 2h, 7d, 2026-03-01 or '2026-03-01 14:00'"
+    # As Slurm's durations, 14:00 would be 14 minutes and 2026-03 over five years.
+    if re.fullmatch(r"\d+(?:[:-]\d+)?", clean):
+        raise HpkError(f"--since {text[:60]!r} could be a duration, a time or a date; {advice}")
     try:
         return max(time.time() - parse_duration(clean), 0)
     except ValueError:
-        raise HpkError(f"--since {text[:60]!r} is no duration or date; write it like 2h, 7d or 2026-03-01") from None
+        raise HpkError(f"--since {text[:60]!r} is no duration or date; {advice}") from None
 
 
 def read_summary(folder: ClusterFolder, since: float = 0) -> Summary:

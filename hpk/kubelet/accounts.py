@@ -73,7 +73,8 @@ class Accounts:
         identity = report.started_at if report else job.id if job and ended else None
         if not identity or self._closed.get(uid) == identity:
             return
-        over, running = ended or job is None, self._running.get(uid)
+        # A pod that moves leaves its job without waiting for Slurm to say that it has ended.
+        over, running = ended or job is None or known.moves, self._running.get(uid)
         if running and running.stay.started != identity:  # The end of its last job was not seen.
             self._enter(replace(self._running.pop(uid).stay, over=True))
             running = None
@@ -103,8 +104,11 @@ class Accounts:
         holding = holding or Holding(max(math.ceil(cpu_request), 1), sum(resources.gpus(spec).values()))
         started = report.started_at if report else present - (holding.elapsed or 0)
         until = present
-        if over and report and report.finished:
-            until = max((each.run.finished_at or 0 for each in report.containers if each.run), default=0) or present
+        if over and report and report.stuck and known.plan and not running:  # It was released while nobody looked.
+            until = min(max(_last_end(report), started + known.plan.release_after), present)
+        elif over and report and report.finished:
+            # A stuck pod has held its job for long after its last container ended.
+            until = present if report.stuck else _last_end(report) or present
         elif over and holding.elapsed:
             until = min(started + holding.elapsed, present)
         # The agent sees nothing of what ranks use.
@@ -173,6 +177,10 @@ def workload_of(pod: Json) -> str:
     return f"{owner['kind']}/{owner['name']}"
 
 
+def _last_end(report: Report) -> float:
+    return max((each.run.finished_at or 0 for each in report.containers if each.run), default=0)
+
+
 def _use(report: Report | None, running: _Running | None, *, over: bool) -> tuple[float | None, int]:
     """Samples miss the end of a run, and the kernel's figures at its end miss processes that were not waited for."""
     seconds, peak = (running.cpu_seconds, running.peak_memory) if running else (None, 0)
@@ -191,5 +199,5 @@ def _result(known: KnownPod) -> str:
         return "Deleted"
     if not (report and report.finished):
         return "Failed"
-    main = [report.container(each["name"]).run for each in known.pod["spec"]["containers"]]
+    main = [known.container(each["name"]).run for each in known.pod["spec"]["containers"]]
     return "Succeeded" if all(run and run.exit_code == 0 for run in main) else "Failed"

@@ -52,6 +52,10 @@ class KnownPod(Protocol):
         """No container of it runs, or ever will."""
 
     @property
+    def moves(self) -> bool:
+        """Its time in its current job is over, and it will have another."""
+
+    @property
     def has_ranks(self) -> bool: ...
 
     def container(self, name: str) -> ContainerReport:

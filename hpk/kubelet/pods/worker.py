@@ -85,6 +85,10 @@ class Worker:
         return self.facts.outcome is not None and not moving.moves(self.facts)
 
     @property
+    def moves(self) -> bool:
+        return moving.moves(self.facts)
+
+    @property
     def successor(self) -> Job | None:
         successor = self.facts.handover.successor
         return self._deps.backend.job(self._folder_of(successor).uid) if successor else None
@@ -383,7 +387,8 @@ class Worker:
         finally:
             facts.plan_at = min(facts.plan_at, retry_at)
         facts.planned, facts.ensured, facts.published = planned, False, False
-        if PULLING not in planned.blocked.values():  # A restarted kubelet may pull an image that has not changed.
+        # A restarted kubelet may pull an image that has not changed, or have to wait for Slurm or the API server.
+        if planned.request and PULLING not in planned.blocked.values():
             facts.history = terms.after_planning(facts.history, planned.inputs if planned.ready else "")
         for warning in planned.warnings:
             self._emit(warning.message, warning)

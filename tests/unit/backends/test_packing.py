@@ -15,6 +15,8 @@ from hpk.core.request.affinity import Hosts
 from hpk.core.request.job import NodeFacts, Predecessor, job_request
 from hpk.core.request.pool_sizes import MOST_CPUS, deal, queued_pool, sized_flags
 from hpk.kubelet.server.busy import BusyPools, Load, advice
+from hpk.model.cause import Cause
+from hpk.model.job import Start
 from hpk.slurm.commands import Result
 from hpk.slurm.site import read_site
 from tests.unit.backends.bench import Bench, simulated, start_pool
@@ -220,6 +222,22 @@ async def test_pods_get_jobs_of_their_own_when_their_pool_fails(bench, fault):
         job.end("FAILED") if fault == "dies" else job.start()
     await bench.wait(90)
     assert bench.own_jobs() == uids and not bench.pools()
+
+
+@simulated
+async def test_packed_pods_back_off_and_get_no_pool_for_those_that_wait(bench, sruns):
+    await bench.start()
+    died = Start("o", "ReplicaSet ns/web", "", Cause("AgentLost", "no room"))
+    bench.backend.note_start(died)
+    uids = bench.add(3, request())
+    await bench.wait(9)
+    assert not bench.slurm.jobs and {bench.seen(uid) for uid in uids} == {("held", "JobBackOff")}
+    await bench.wait(2)
+    await bench.let_pools_start()
+    assert set(sruns) == {uids[0]}
+    bench.backend.note_start(replace(died, failure=None))
+    await bench.wait(2)
+    assert set(sruns) == set(uids) and len(bench.slurm.jobs) == 1
 
 
 @simulated

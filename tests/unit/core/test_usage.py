@@ -121,7 +121,7 @@ def test_advice_ends_once_it_was_taken():
     assert advice_for([before]) and not advice_for([before, after])
 
 
-@pytest.mark.parametrize("text", ["2h", " 2H ", "'2 hours'", "2 hours ago", "120m", "02:00:00"])
+@pytest.mark.parametrize("text", ["2h", " 2H ", "'2 hours'", "2 Hours Ago", "120m", "02:00:00"])
 def test_since_as_a_duration(text):
     before, since = time.time(), parse_since(text)
     assert before <= since + 7200 <= time.time()
@@ -132,6 +132,12 @@ def test_since_as_a_date_or_as_nonsense():
     assert parse_since("1970-01-02t00:00:00z") == DAY
     with pytest.raises(HpkError, match="'tuesday' is no duration or date"):
         parse_since("tuesday")
+
+
+@pytest.mark.parametrize("text", ["7", "14:00", "2026-03", "03-01"])
+def test_since_does_not_guess(text):
+    with pytest.raises(HpkError, match="could be a duration, a time or a date"):
+        parse_since(text)
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,9 @@ class Site:
     def status(self, name):
         return self.api.pods[name]["status"]
 
+    def add_parts(self, deps):
+        """For a test that needs more of the kubelet. The fake link serves only the workers."""
+
     async def _kubelet(self):
         info = cluster_info(self.settings)
         async with asyncio.TaskGroup() as tasks:
@@ -105,6 +108,7 @@ class Site:
             deps = Dependencies(self.folder, info, self.api, self.links, backend, events, tasks, pods)
             self.network = Network()
             planner = Planner(deps, self.images, self.network)
+            self.add_parts(deps)
             workers = Workers(deps, planner)
             await workers.adopt()
             for work in (backend.run(), events.run(), pods.run()):

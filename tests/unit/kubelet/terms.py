@@ -7,6 +7,7 @@ import re
 import time
 
 from hpk.base import records
+from hpk.base.times import timestamp
 from hpk.kube.api import ApiError
 from hpk.model.cause import Cause
 from hpk.model.messages import Connected, Disconnected, ReportMessage
@@ -71,6 +72,7 @@ class TimedSite(Site):
 
     def create(self, name, annotation=None, *, owner=None, policy="Never", work=None, **spec):
         about = {"name": name, "uid": name, "labels": {"app": "web" if owner else name}}
+        about |= {"creationTimestamp": timestamp(time.time())}
         about |= {"annotations": {"slurm-job.hpk.io/continue": annotation}} if annotation else {}
         about |= {"ownerReferences": [owner]} if owner else {}
         self.work[name] = work or float("inf")

@@ -9,6 +9,8 @@ import time
 import pytest
 
 from hpk.base.times import seconds_of
+from hpk.kube.api import ApiError
+from hpk.kubelet.inputs.tokens import Tokens
 from tests.unit.clock import simulate
 from tests.unit.kubelet.terms import TimedSite
 from tests.unit.pods import container
@@ -198,6 +200,28 @@ def test_a_released_pod_backs_off_and_is_tried_at_once_when_its_inputs_change(tm
         site.api.put("configmaps", "c", data={"a": "2"})
         await site.wait(10)
         assert site.status("p")["phase"] == "Running"
+
+    run(site, story)
+
+
+def test_a_released_pod_keeps_its_back_off_when_a_new_kubelet_cannot_plan_it_at_first(tmp_path, monkeypatch):
+    site = TimedSite(tmp_path)
+
+    async def no_token(*_):
+        raise ApiError(503, "the API server is starting")
+
+    async def story():
+        site.broken.add("p")
+        site.create("p")
+        await site.wait(400)
+        with monkeypatch.context() as patch:
+            patch.setattr(Tokens, "current", no_token)
+            await site.restart()
+            await site.wait(5)
+        await site.wait(100)
+        assert len(site.jobs_of("p")) == 1
+        await site.wait(150)
+        assert len(site.jobs_of("p")) == 2
 
     run(site, story)
 
