@@ -128,6 +128,25 @@ def test_a_gang_is_one_job():
         assert (job.flags["ntasks"], job.flags["cpus-per-task"], job.cpus, job.pools) == ("8", "8", 64, [])
 
 
+@pytest.mark.parametrize(
+    "kind, word, spec, hours, daily, noted",
+    [
+        ("Deployment", "False", {}, 24, True, False),
+        ("Pod", "true", {}, 24, True, False),
+        ("Pod", " 3 ", {}, 12, False, False),
+        ("Job", "3", {}, 12, False, False),
+        ("Job", "yes", {"activeDeadlineSeconds": 7 * 86400}, 168, False, False),
+        ("Job", "True", {}, 4, False, True),
+    ],
+)
+def test_every_job_of_a_pod_that_continues_or_is_replaced_counts(kind, word, spec, hours, daily, noted):
+    pod = {"metadata": {"annotations": {"slurm-job.hpk.io/continue": word}}, "spec": {"containers": [{"name": "c"}]}}
+    about = {"kind": kind, "apiVersion": {"Pod": "v1", "Job": "batch/v1", "Deployment": "apps/v1"}[kind]}
+    plan = planned(json.dumps(about | (pod if kind == "Pod" else {"spec": spec | {"template": pod}})))
+    assert [(each.hours, each.daily) for each in plan.workloads] == [(hours, daily)]
+    assert any("only one job of each" in note for note in plan.notes) == noted
+
+
 def test_replicas_that_repel_each_other_share_no_pool():
     term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {}}
     affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}

@@ -12,6 +12,7 @@ from hpk.core.request.job import JobRequest, plain_request, timed_flags
 from hpk.core.request.packing import OWNER
 from hpk.core.request.partitions import fit
 from hpk.core.request.pool_sizes import PlannedPool, Size, deal, sized_flags
+from hpk.core.request.time_limits import ANY_NUMBER, most_jobs
 from hpk.model.flags import Flags
 from hpk.model.site import Site
 
@@ -31,8 +32,20 @@ class Workload:
     gpus: float = 0
 
     @property
+    def jobs(self) -> int:
+        """The most that each pod may have, one after the other."""
+        return most_jobs(self.pods.pod, self.request.annotations.get("continue", ""))
+
+    @property
+    def unbounded(self) -> bool:
+        """Whether its pods continue until their programs end, which no manifest tells."""
+        return self.jobs == ANY_NUMBER and not self.request.deadline
+
+    @property
     def endless(self) -> bool:
-        return self.request.continues and self.pods.pod["spec"].get("restartPolicy", "Always") == "Always"
+        """A controller replaces a pod that does not continue, so that costs the same."""
+        always = self.kind == "Pod" and self.pods.pod["spec"].get("restartPolicy", "Always") == "Always"
+        return most_jobs(self.pods.pod, "") > 1 or (always and self.unbounded)
 
     @property
     def daily(self) -> bool:
@@ -44,10 +57,8 @@ class Workload:
         """For how long it holds its resources at most: on each day, or once."""
         if self.endless:
             return 24
-        pods = self.pods
-        run = min(
-            min(self.request.own_time, self.request.deadline or math.inf) * pods.rounds, pods.deadline or math.inf
-        )
+        pods, in_all_jobs = self.pods, self.request.own_time * (1 if self.unbounded else self.jobs)
+        run = min(min(in_all_jobs, self.request.deadline or math.inf) * pods.rounds, pods.deadline or math.inf)
         if pods.runs_a_day is None:
             return run / 3600
         return pods.runs_a_day and min(run / 3600 * pods.runs_a_day, math.inf if pods.overlaps else 24)

@@ -73,6 +73,8 @@ def estimate(objects: Sequence[Json], namespace: str, settings: Settings, site: 
         else:
             result.workloads.append(workload)
             result.notes += (f"{label}: {warning.message}" for warning in request.warnings)
+            if workload.unbounded and not workload.endless:
+                result.notes.append(f"{label}: its pods continue until they finish; only one job of each is counted.")
     result.pools = price(result.workloads, site, settings.slurm)
     if custom := Counter(item["kind"] for item in objects if is_custom(item)):
         kinds = ", ".join(f"{count} {kind}" for kind, count in custom.items())
