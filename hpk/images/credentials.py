@@ -1,7 +1,6 @@
 """Registry passwords from imagePullSecrets and from the user's own files, matched as the kubelet matches them."""
 
 import base64
-import contextlib
 import fnmatch
 import json
 import logging
@@ -51,21 +50,23 @@ def from_secrets(secrets: Sequence[Json]) -> tuple[Login, ...]:
 
 
 def from_home(hosts: Sequence[str]) -> tuple[list[Login], list[str]]:
-    """What the user's container tools have stored, and why any credential helper that was asked for `hosts` failed.
+    """What the user's container tools have stored, and why a file or a helper that was asked for `hosts` failed.
 
     Only these files may name a helper. A pull secret never makes hpk run a program.
     """
     logins: list[Login] = []
     problems: list[str] = []
-    for path in _login_files():
-        with contextlib.suppress(OSError, ValueError):
-            text = path.read_bytes()
+    for path in filter(os.path.isfile, _login_files()):
+        try:
+            text = path.read_bytes() or b"{}"
             for helper, server in _helpers(text, hosts):
                 try:
                     logins += _ask(helper, server)
                 except (OSError, ValueError, subprocess.TimeoutExpired) as error:
                     problems.append(f"{helper}, which {path} names, failed: {error}")
             logins += _parse(text)
+        except (OSError, ValueError) as error:
+            problems.append(f"cannot use {path}: {getattr(error, 'strerror', error)}")
     return logins, problems
 
 
@@ -124,17 +125,21 @@ def _ask(helper: str, server: str) -> list[Login]:
 def _parse(text: bytes) -> list[Login]:
     try:
         config = json.loads(text)
-        return list(_logins(config.get("auths", config)))
+        return list(_logins(config.get("auths", config) or {}))
     except (AttributeError, TypeError, RecursionError) as error:
         raise ValueError("not a Docker configuration") from error
 
 
 def _logins(entries: Json) -> Iterator[Login]:
+    """An entry that makes no sense is passed over, so that it does not cost the other registries their logins."""
     for place, entry in entries.items():
-        username, password = str(entry.get("username", "")), str(entry.get("password", ""))
-        if auth := entry.get("auth"):
-            username, _, password = base64.b64decode(auth + "==").decode().partition(":")
-        token = str(entry.get("identitytoken", ""))
+        try:
+            username, password, token = (str(entry.get(key) or "") for key in ("username", "password", "identitytoken"))
+            if auth := entry.get("auth"):
+                # `echo USER:PASSWORD | base64` leaves a line's end.
+                username, _, password = base64.b64decode(auth + "==").decode().rstrip("\r\n").partition(":")
+        except (AttributeError, TypeError, ValueError):
+            continue
         host, _, path = place.strip().rpartition("://")[2].partition("/")
         path = f"{path}/".removeprefix("v1/").removeprefix("v2/").rstrip("/")
         if username or password or token:

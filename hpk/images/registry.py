@@ -13,6 +13,7 @@ import os
 import re
 import ssl
 import time
+import urllib.parse
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
@@ -131,7 +132,14 @@ def _proxy(url: URL) -> str | None:
     proxy = urllib.request.getproxies().get(url.scheme)
     if not proxy or is_loopback(url) or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
         return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    scheme, rest = proxy.strip().split("://", 1) if "://" in proxy else ("http", proxy.strip())
+    login, at, host = rest.rpartition("@")
+    try:  # People leave a # or a / in a password as it is, and aiohttp's error for that would show it.
+        if URL(f"{scheme}://{host}").host:
+            return f"{scheme}://{urllib.parse.quote(urllib.parse.unquote(login), safe=':')}{at}{host}"
+    except ValueError:
+        pass
+    raise PullError(f"{url.scheme}_proxy is not an address such as http://proxy.example.org:3128")
 
 
 def _retry_after(header: str, default: float) -> float:
@@ -261,7 +269,7 @@ class Repository:
 
 
 async def logins_for(endpoint: Endpoint, reference: Reference, secrets: Sequence[Login]) -> tuple[list[Login], str]:
-    """The logins to try, and a remark for the error if a credential helper failed. A mirror gets the registry's too."""
+    """The logins to try, and a remark for the error if a file or a helper failed. A mirror gets the registry's too."""
     host = registry_name(endpoint.api.raw_authority)
     places = dict.fromkeys(((host, endpoint.repository), (reference.registry, reference.repository)))
     stored, problems = await in_thread(credentials.from_home, list(dict.fromkeys(host for host, _ in places)))
