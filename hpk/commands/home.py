@@ -162,6 +162,10 @@ def check_files(settings: Settings) -> None:
     for key, path in (("runtime.template", settings.runtime.template), ("images.ca_file", settings.images.ca_file)):
         if path and not path.is_file():
             raise HpkError(f"{key}: there is no file {path}")
+    if settings.tools.programs:
+        from hpk.tools import own
+
+        own.check(settings.tools.programs)
 
 
 def _changes(assignments: Sequence[str]) -> list[Change]:

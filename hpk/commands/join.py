@@ -23,7 +23,7 @@ from hpk.base.python import module_command
 from hpk.base.records import Json
 from hpk.base.streams import both_ways, copy, read_from, write_to
 from hpk.commands.home import Home
-from hpk.commands.launch import ensure_tools, start_options
+from hpk.commands.launch import ensure_tools, start_options, tools_for
 from hpk.commands.progress import step
 from hpk.config.cluster import ClusterInfo
 from hpk.config.settings import Settings
@@ -84,7 +84,7 @@ def join_directly(home: Home, settings: Settings, kubeconfig: Path) -> None:
 
 def _user_of(home: Home, kubeconfig: Path) -> Json:
     """The current user's entry, with its files inside it, since the originals may not last."""
-    kubectl = Tools(home.tools).program("kubectl")
+    kubectl = Tools(tools_for(home, home.settings().tools.programs)).program("kubectl")
     view = [str(kubectl), f"--kubeconfig={kubeconfig}", "config", "view", "--minify", "--flatten", "-o", "json"]
     result = subprocess.run(view, capture_output=True, text=True, check=False)
     if result.returncode:

@@ -16,8 +16,9 @@ from hpk.tools.paths import Tools
 from hpk.tools.rpath import follow_move
 
 
-def ensure_tools(home: Home) -> None:
-    own = home.settings().tools.programs
+def ensure_tools(home: Home, settings: Settings | None = None) -> None:
+    """`settings` is for a command whose `--set` is not remembered."""
+    own = (settings or home.settings()).tools.programs
     if own:
         tools_for(home, own)
     elif not Tools(home.tools).installed():

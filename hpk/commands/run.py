@@ -46,7 +46,7 @@ def run_temporary(manifests: Sequence[str], assignments: Sequence[str], program:
     settings = home.settings(assignments)
     check_files(settings)
     home.create()
-    ensure_tools(home)
+    ensure_tools(home, settings)
     folder = temporary.new_folder(home.runs, job_id)
     run, logs = _Run(folder, sources, program), PodLogs(folder, settings.pods)
     for number in SIGNALS:

@@ -18,8 +18,8 @@ from hpk.tools.paths import Tools
 
 def with_own(root: Path, own: Mapping[str, Path], spare: Path, progress: Progress = lambda text: None) -> Tools:
     """The programs of the tools folder `root`, with `own` in their place. What that takes is made under `spare`."""
+    check(own)
     pins = read_lock()
-    _check(own, {name for pin in pins for name in pin.programs} | set(extras.names()))
     rest = [pin for pin in pins if not pin.programs or pin.programs - own.keys()]
     if Tools(root).installed() or rest == pins:
         others = install(root, progress)
@@ -41,7 +41,8 @@ def with_own(root: Path, own: Mapping[str, Path], spare: Path, progress: Progres
     return tools
 
 
-def _check(own: Mapping[str, Path], known: set[str]) -> None:
+def check(own: Mapping[str, Path]) -> None:
+    known = {name for pin in read_lock() for name in pin.programs} | set(extras.names())
     for name, path in own.items():
         if name not in known:
             raise HpkError(f"tools.programs: hpk runs no program {name!r}; it has {', '.join(sorted(known))}")

@@ -17,6 +17,8 @@ import zstandard
 
 from hpk.base.errors import HpkError
 from hpk.commands.home import Home
+from hpk.commands.join import _user_of
+from hpk.commands.launch import ensure_tools
 from hpk.tools import extras, own
 from hpk.tools.install import install, install_packages
 from hpk.tools.lock import SUBDIRS, Package, Pin, Release, read_lock
@@ -172,3 +174,24 @@ def test_an_own_build_replaces_a_download(sites: Sites, tmp_path: Path, monkeypa
     tools = own.with_own(tmp_path / "tools", programs, tmp_path / "own")
     assert (says(tools.program("etcd")), says(tools.user_bin / "kubectl")) == ("mine", "kubectl")
     assert not Tools(tmp_path / "tools").installed()
+
+
+@pytest.mark.parametrize("assignment", ["tools.programs.ectd=/bin/sh", "tools.programs.etcd=/absent"])
+def test_an_own_build_that_is_refused_is_not_remembered(tmp_path: Path, assignment: str) -> None:
+    home = Home(tmp_path, tmp_path / "tools")
+    with pytest.raises(HpkError, match=r"tools\.programs"):
+        home.remember([assignment])
+    assert not home.settings().tools.programs
+
+
+def test_run_and_join_need_no_download_of_a_replaced_program(
+    sites: Sites, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(own, "read_lock", lambda: [release("etcd"), release("kubectl")])
+    sites.publish(release("etcd"))
+    home, kubectl = Home(tmp_path, tmp_path / "tools"), tmp_path / "kubectl"
+    kubectl.write_bytes(script("""'{"users": [{"user": {"token": "mine"}}]}'"""))
+    kubectl.chmod(0o755)
+    ensure_tools(home, home.settings([f"tools.programs.kubectl={kubectl}"]))
+    home.remember([f"tools.programs.kubectl={kubectl}"])
+    assert _user_of(home, tmp_path / "kubeconfig") == {"token": "mine"}
