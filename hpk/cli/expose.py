@@ -20,7 +20,7 @@ from hpk.commands.progress import note
     "--local-port",
     type=click.IntRange(1, 65534),
     metavar="PORT",
-    help="The port on your computer, for --ingress (8080) or --api (6443).",
+    help="The port on your computer, if the usual one is taken. Further ports follow it.",
 )
 @click.option("--remove", is_flag=True, help="Close the way in. With --api, void each kubeconfig that was written.")
 @click.argument("service", required=False)
@@ -43,8 +43,8 @@ def command(
         raise click.UsageError("Give only one of SERVICE, --ingress and --api.")
     if port and (ingress or api):
         raise click.UsageError("--port is a Service's port. The port on your computer is --local-port.")
-    if local_port and not (ingress or api):
-        raise click.UsageError("--local-port goes with --ingress or --api.")
+    if local_port and not (ingress or api or service):
+        raise click.UsageError("--local-port goes with SERVICE, --ingress or --api.")
     if ingress and remove:
         raise click.UsageError("The way in closes by itself when the last Ingress is deleted.")
     home = Home.find()
@@ -54,11 +54,11 @@ def command(
     elif api:
         _api(home, namespace, local_port, remove=remove)
     else:
-        _service(home, namespace, service, port, remove=remove)
+        _service(home, namespace, service, port, local_port, remove=remove)
 
 
-def _service(home: Home, namespace: str, service: str | None, port: str, *, remove: bool) -> None:
-    from hpk.commands.expose import expose_service, list_exposed, local_port, remove_exposed, ssh_line
+def _service(home: Home, namespace: str, service: str | None, port: str, first: int | None, *, remove: bool) -> None:
+    from hpk.commands.expose import expose_service, list_exposed, local_ports, remove_exposed, ssh_line
 
     folder, info = home.cluster, home.running()
     if service is None:
@@ -70,8 +70,8 @@ def _service(home: Home, namespace: str, service: str | None, port: str, *, remo
     else:
         added = expose_service(folder, info, namespace, service, port)
         note("On your own computer, run:\n")
-        say(ssh_line(added, info))
-        note(f"\nThen open {' or '.join(f'http://localhost:{local_port(item)}' for item in added)}")
+        say(ssh_line(added, info, first))
+        note(f"\nThen open {' or '.join(f'http://localhost:{number}' for number in local_ports(added, first))}")
 
 
 def _ingress(home: Home, port: int | None) -> None:

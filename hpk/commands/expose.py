@@ -2,6 +2,7 @@
 
 import asyncio
 import getpass
+import itertools
 import re
 import shlex
 import socket
@@ -85,13 +86,20 @@ def _store(folder: ClusterFolder, info: ClusterInfo, exposed: list[Exposure]) ->
         raise HpkError(f"the kubelet could not open the socket: {status.removeprefix('HTTP/1.1 502 ')}")
 
 
-def local_port(exposure: Exposure) -> int:
-    """A port that needs no privilege on the user's computer: 80 becomes 8080."""
-    return exposure.port if exposure.port >= 1024 else exposure.port + 8000
+def local_ports(exposures: list[Exposure], first: int | None = None) -> list[int]:
+    """A port for each that needs no privilege on the user's computer: 80 becomes 8080, or the next if that is taken."""
+    if first:
+        return list(range(first, first + len(exposures)))
+    ports = [item.port for item in exposures]
+    for index, port in enumerate(ports):
+        if port < 1024:
+            ports[index] = next(free for free in itertools.count(port + 8000) if free not in ports)
+    return ports
 
 
-def ssh_line(exposures: list[Exposure], info: ClusterInfo) -> str:
-    return forwarding([(local_port(item), item.socket(info.sockets)) for item in exposures], info)
+def ssh_line(exposures: list[Exposure], info: ClusterInfo, first: int | None = None) -> str:
+    sockets = (item.socket(info.sockets) for item in exposures)
+    return forwarding(list(zip(local_ports(exposures, first), sockets, strict=True)), info)
 
 
 def forwarding(forwards: list[tuple[int, Path]], info: ClusterInfo) -> str:

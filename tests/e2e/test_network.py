@@ -204,6 +204,7 @@ def test_expose_gives_the_user_alone_a_socket(net: Cluster) -> None:
     assert net.python(get, match[1]).stdout.split()[-1] == "server"
     assert "PermissionError" in net.python(get, match[1], user="bob", check=False).stderr
     assert line.strip() in net.hpk("expose").stdout
+    assert net.hpk("expose", "-n", net.namespace, "--local-port=9000", "web").stdout == line.replace("8000:", "9000:")
     for arguments, complaint in {"nonesuch": "no Service nonesuch", "web:81": "no TCP port 81; it has 8000"}.items():
         assert complaint in net.hpk("expose", "-n", net.namespace, arguments, check=False).stderr
     net.hpk("expose", "--remove", "-n", net.namespace, "web")
