@@ -77,6 +77,7 @@ def _output(file: Path | None) -> Iterator[IO[bytes]]:
         with file.open("wb") if file else contextlib.nullcontext(sys.stdout.buffer) as out:
             yield out
         return
+    file = Path(os.path.realpath(file))  # A link stays, and /dev/stdout leads to the file that it was redirected to.
     draft = file.with_name(f".{file.name}.{os.getpid()}")
     try:
         with draft.open("wb") as out:
