@@ -115,18 +115,23 @@ def _run_builder(
     return buildah.build(environment.as_dockerfile(recipe, workspace.work), bases, volumes=[site])
 
 
-def _command(home: Home, build: Build, recipe: Recipe) -> list[str]:
+def _command(home: Home, build: Build, recipe: Recipe) -> str:
+    """For a shell. A value that the user kept off the command line, which others can read, stays off it."""
+    hidden = {
+        name: value for name, value in recipe.arguments.items() if name in build.arguments and name.isidentifier()
+    }
     words = [
         *(f"--tag={tag}" for tag in build.tags),
-        *(f"--build-arg={name}={value}" for name, value in recipe.arguments.items()),
+        *(f"--build-arg={name}" + ("" if name in hidden else f"={value}") for name, value in recipe.arguments.items()),
         *(f"--file={recipe.file.absolute()}", f"--target={build.target}", "--in-job"),
         *(["--no-cache"] if build.no_cache else []),
     ]
-    variables = f"HPK_HOME={home.root}", f"HPK_TOOLS={home.tools}"
-    return ["env", *variables, *module_command("hpk", "image", "build", *words, recipe.context)]
+    variables = hidden | {"HPK_HOME": str(home.root), "HPK_TOOLS": str(home.tools)}
+    assignments = (f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    return " ".join((*assignments, shlex.join(module_command("hpk", "image", "build", *words, recipe.context))))
 
 
-async def _build_in_job(home: Home, settings: Settings, command: Sequence[str], wanted: Flags) -> None:
+async def _build_in_job(home: Home, settings: Settings, command: str, wanted: Flags) -> None:
     slurm, name = open_client(settings.slurm), f"hpk-build-{os.urandom(4).hex()}"
     flags = job_flags(settings, await slurm.site() or Site(), _JOB, wanted)
     with tempfile.TemporaryDirectory(prefix="build-", dir=home.root, ignore_cleanup_errors=True) as work:
@@ -135,7 +140,7 @@ async def _build_in_job(home: Home, settings: Settings, command: Sequence[str], 
         status.touch()  # now, since an NFS client would remember that a name did not exist
         script.write_text(
             f"#!/usr/bin/env bash\nexec >>{shlex.quote(str(log))} 2>&1\n{settings.runtime.prologue}\n"
-            f"{shlex.join(command)}\nstatus=$?\necho $status >{shlex.quote(str(status))}\nexit $status\n"
+            f"{command}\nstatus=$?\necho $status >{shlex.quote(str(status))}\nexit $status\n"
         )
         try:
             reply = await slurm.submit_once(script, flags | {"job-name": name, "output": "/dev/null"}, name)

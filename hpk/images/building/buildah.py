@@ -1,6 +1,7 @@
 """Builds a Dockerfile with Buildah."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -38,6 +39,10 @@ class Buildah:
         sources = {use.image: self._loaded[use.image] for use in uses if use.step.keyword != "FROM"}
         (work / "Dockerfile").write_text(dockerfile.with_bases(recipe.text, starts))
         (work / "apt.conf").write_text(APT_CONFIGURATION)
+        # Every user of the node can read a command line. The file cannot hold several lines, such as a key has.
+        long = {name: value for name, value in recipe.arguments.items() if "\n" in value}
+        short = (f"{name}={value}\n" for name, value in recipe.arguments.items() if name not in long)
+        (work / "arguments").write_bytes(os.fsencode("".join(short)))
         ignore = recipe.file.with_name(f"{recipe.file.name}.dockerignore").absolute()
         options = [
             # A chroot needs no further namespaces. Docker's format has SHELL and HEALTHCHECK.
@@ -46,15 +51,15 @@ class Buildah:
             *(f"--file={work}/Dockerfile", f"--iidfile={work}/id"),
             f"--volume={work}/apt.conf:/etc/apt/apt.conf.d/99hpk:ro",
             *(f"--volume={volume}" for volume in volumes),
-            *(f"--build-arg={name}={value}" for name, value in recipe.arguments.items()),
+            *(f"--build-arg-file={work}/arguments", *(f"--build-arg={name}" for name in long)),
             *(f"--build-context={name}=container-image://{loaded}" for name, loaded in sources.items()),
             *([f"--target={target}"] if target else []),
             *([f"--ignorefile={ignore}"] if ignore.exists() else []),
         ]
         try:
-            self._run("build", *options, recipe.context, watch=True)
+            self._run("build", *options, recipe.context, watch=True, arguments=long)
         except BuilderError as error:
-            step = self._failed_step(recipe)
+            step = self._failed_step(recipe) if recipe.kind == "dockerfile" else None  # Else the lines are hpk's.
             cause = re.sub(r'^Error: (?:building at STEP ".*?": )?', "", str(error))
             raise recipe.failure(step.line if step else None, str(step), cause) from None
         image, archive = (work / "id").read_text().strip(), work / "image.tar"
@@ -75,9 +80,10 @@ class Buildah:
             remove_tree(folder)
         return name
 
-    def _run(self, *words: str | Path, watch: bool = False) -> str:
+    def _run(self, *words: str | Path, watch: bool = False, arguments: Mapping[str, str] | None = None) -> str:
         places = f"--root={self._workspace.cache}/storage", f"--runroot={self._workspace.work}/run"
         variables: dict[str, str | Path] = {
+            **(arguments or {}),
             **dict.fromkeys(("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF", "CONTAINERS_REGISTRIES_CONF"), self._empty),
             "CONTAINERS_HELPER_BINARY_DIR": self._workspace.work,
             # This says that it is in its namespace already. It then picks the kernel's overlay, FUSE's, or copying.

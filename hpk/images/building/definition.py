@@ -13,6 +13,7 @@ from hpk.model.plan import Image
 _HEADER = re.compile(r"[ \t]*(bootstrap|from|registry|namespace)[ \t]*:[ \t]*([^#]*)", re.IGNORECASE)
 _ARGUMENT = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 _APT_SETUP = f"{{ export APT_CONFIG=/.singularity.d/apt.conf; echo '{APT_CONFIGURATION}' >$APT_CONFIG; }} 2>&-"
+_POST_FOR_A_SHELL = re.compile(r"\s*%post(?!\S)(?:(?!.*\s-c\s)|.*\s-c\s+(?:\S*/)?(?:ba|da|a|z|k)?sh(?!\S))")
 _SCRIPTS = ("%post", "%setup", "%test", "%pre")
 
 
@@ -34,7 +35,7 @@ def build(recipe: Recipe, bases: Mapping[str, Image], workspace: Workspace) -> P
             start = {"bootstrap": "Bootstrap: oci", "from": f"From: {folders[name]}"}.get(key, "")
             lines[number] = f"{start} # {lines[number]}".lstrip()
     for number, _, line in _lines(recipe):
-        if line.split()[:1] == ["%post"] and "-c" not in line.split():
+        if _POST_FOR_A_SHELL.match(line):
             lines[number] += f"\n{_APT_SETUP}"
     (work / "definition").write_text("\n".join(lines))
     command: list[str | Path] = [

@@ -5,13 +5,14 @@ Buildah does all the rest, and reports any error in the file.
 
 import re
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 
 from hpk.base.frozen import frozen
 
 _ESCAPE = re.compile(r"\A(?:#[ \t]*\w+[ \t]*=.*\n)*?#[ \t]*escape[ \t]*=[ \t]*`", re.IGNORECASE)
-_QUOTED_OR_HEREDOC = re.compile(r""""[^"]*"|'[^']*'|(?<!\S)\d*<<-?["']?([A-Za-z_][\w.-]*)""")
+_QUOTED_OR_HEREDOC = re.compile(r""""[^"]*"|'[^']*'|(?<!\S)\d*<<-?[ \t]*["']?([A-Za-z_][\w.-]*)""")
 _ASSIGNMENT = re.compile(r"""(\w+)(=)?((?:"[^"]*"|'[^']*'|\S)*)""")
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?([-+])([^{}]*))?\})")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?([-+?]|##?|%%?|//?)([^{}]*))?\})")
 _FROM_FLAG = re.compile(r"(?:^--|[=,])from=([^,]+)")
 
 
@@ -84,11 +85,23 @@ def with_bases(text: str, bases: Mapping[Step, str]) -> str:
 def _expand(text: str, values: Mapping[str, str]) -> str:
     def value_of(variable: re.Match[str]) -> str:
         value = values.get(variable[1] or variable[2], "")
+        if variable[3] in ("#", "##", "%", "%%", "/", "//"):
+            return _edit(value, variable[3], variable[4])
         return {"-": value or variable[4], "+": value and variable[4]}.get(variable[3], value)
 
     for _ in range(3):  # A default may hold a variable.
         text = _VARIABLE.sub(value_of, text)[:1024]
     return text.replace('"', "").replace("'", "")
+
+
+def _edit(value: str, operator: str, pattern: str) -> str:
+    """As a shell does in ${VERSION%.*} and its like."""
+    if operator[0] == "/":
+        old, _, new = pattern.partition("/")
+        return value.replace(old, new, 1 if operator == "/" else -1) if old else value
+    splits = [(value[:n], value[n:]) for n in range(len(value) + 1)]
+    rests = [rest for cut, rest in (s if operator[0] == "#" else s[::-1] for s in splits) if fnmatchcase(cut, pattern)]
+    return (max if len(operator) == 1 else min)(rests, key=len, default=value)
 
 
 def _steps(text: str) -> Iterator[Step]:
