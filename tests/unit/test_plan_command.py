@@ -147,6 +147,14 @@ def test_every_job_of_a_pod_that_continues_or_is_replaced_counts(kind, word, spe
     assert any("only one job of each" in note for note in plan.notes) == noted
 
 
+@pytest.mark.parametrize(
+    "about", [{"kind": "deployment"}, {"apiVersion": "v1"}, {"apiVersion": "extensions/v1beta1"}, {"apiVersion": None}]
+)
+def test_a_workload_that_kubectl_would_not_know_is_named(about):
+    (problem,) = planned(json.dumps(json.loads(deployment({})) | about)).problems
+    assert "default/d: write `apiVersion: apps/v1` and `kind: Deployment`" in problem
+
+
 def test_replicas_that_repel_each_other_share_no_pool():
     term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {}}
     affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}

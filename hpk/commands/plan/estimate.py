@@ -12,7 +12,16 @@ from hpk.base.records import Json
 from hpk.commands.home import Home
 from hpk.commands.plan.costs import PackedPool, Workload, price
 from hpk.commands.plan.manifests import read_objects
-from hpk.commands.plan.workloads import annotations_of, is_custom, is_gang, is_workload, metadata_of, name_of, pods_of
+from hpk.commands.plan.workloads import (
+    annotations_of,
+    is_custom,
+    is_gang,
+    is_workload,
+    metadata_of,
+    misspelling,
+    name_of,
+    pods_of,
+)
 from hpk.config.settings import Settings
 from hpk.core.podspec.support import check_supported
 from hpk.core.request.gangs import NoGangError, gang_choice, gang_flags
@@ -75,6 +84,9 @@ def estimate(objects: Sequence[Json], namespace: str, settings: Settings, site: 
             result.notes += (f"{label}: {warning.message}" for warning in request.warnings)
             if workload.unbounded and not workload.endless:
                 result.notes.append(f"{label}: its pods continue until they finish; only one job of each is counted.")
+    for item in filter(misspelling, objects):
+        home = str(metadata_of(item).get("namespace") or namespace)
+        result.problems.append(f"{item['kind']} {home}/{name_of(item)}: {misspelling(item)}")
     result.pools = price(result.workloads, site, settings.slurm)
     if custom := Counter(item["kind"] for item in objects if is_custom(item)):
         kinds = ", ".join(f"{count} {kind}" for kind, count in custom.items())

@@ -38,6 +38,14 @@ def is_workload(item: Json) -> bool:
     return _GROUPS.get(item["kind"]) == str(item["apiVersion"]).rpartition("/")[0]
 
 
+def misspelling(item: Json) -> str:
+    """What to write instead, if it seems meant as a workload, and the API server would not know it."""
+    kind = next((kind for kind in _GROUPS if kind.lower() == item["kind"].lower()), "")
+    if not kind or is_workload(item) or is_custom(item):
+        return ""
+    return f"write `apiVersion: {_GROUPS[kind]}{'/' if _GROUPS[kind] else ''}v1` and `kind: {kind}`"
+
+
 def is_custom(item: Json) -> bool:
     """Whether an operator might make pods of it."""
     group = item["apiVersion"].rpartition("/")[0]
