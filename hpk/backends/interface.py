@@ -40,7 +40,7 @@ class Backend(Protocol):
         """
 
     def disband(self, group: str) -> None:
-        """No more pods will come to this gang, so its job need not wait for any."""
+        """No pod will come to this gang soon, so its job need not wait for any. A new request takes that back."""
 
     def job(self, uid: str) -> Job | None:
         """None if no job was ever wanted. While a record cannot be read after a restart, the job counts as queued."""

@@ -71,7 +71,7 @@ class Gangs:
             self._ledger.make_job(entry)
 
     def disband(self, group: str) -> None:
-        """No more pods will come, so the gang's jobs end as soon as they are empty."""
+        """No pod will come soon, so the gang's jobs end as soon as they are empty."""
         self._disbanded.add(group)
 
     def candidates(self, kind: StepKind) -> list[Pool]:

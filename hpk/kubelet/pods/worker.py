@@ -369,6 +369,8 @@ class Worker:
                 await in_thread(files.remove, self.folder)
                 self._deps.backend.forget(self.key)
             self._deps.backend.poll_soon(self.key)
+            if moving.is_released(facts) and facts.plan and facts.plan.gang:
+                self._deps.backend.disband(facts.plan.gang)  # An empty job must not wait out this member's back-off.
             self._log_transition("between jobs", history.cause.message if history.cause else "")
             self.facts, self._events = moving.resumed(facts, history, now), PodEvents(self._deps.events)
             self._current = self._deps.folder.pod(key_of(self._uid, history.term))

@@ -10,7 +10,7 @@ from hpk.base import records
 from hpk.base.tasks import now
 from hpk.model.cause import Cause
 from hpk.model.plan import Plan
-from hpk.model.report import TERMINATED, TIME_LIMIT, ContainerReport, Report, Run
+from hpk.model.report import RELEASED, TERMINATED, TIME_LIMIT, ContainerReport, Report, Run
 from hpk.model.variables import JobVariables
 from hpk.slurm.commands import Result
 from hpk.state.files import read_record
@@ -124,6 +124,7 @@ class GangSite(Site):
         super().__init__(root, seed, **settings)
         self.slurm, self.links, self.cpus = TimedSlurm(), Links(self.folder), cpus
         self.trainings, self.doomed, self.faults = [], set(), []
+        self.stuck = set()  # the indexes of ranks that cannot begin
         self.idle = 0  # seconds for which jobs ran no rank
         self._ranks, self._begun, self._steps = set(), set(), itertools.count()
 
@@ -220,6 +221,11 @@ class GangSite(Site):
             tell(finished=True, failure=plan and plan.stop.cause)
             return
         training = next(each for each in self.trainings if plan.uid in each.created)
+        if training.created[plan.uid] in self.stuck:
+            tell()
+            await asyncio.sleep(plan.release_after)
+            tell(sequence=2, finished=True, failure=Cause(RELEASED, "idle"), stuck=Cause("FailedMount", "no such path"))
+            return
         if plan.uid in training.running:
             self.faults.append(f"{plan.uid} runs twice")
         training.running[plan.uid] = job.id

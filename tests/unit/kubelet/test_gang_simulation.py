@@ -65,6 +65,20 @@ async def test_replacements_of_all_members_find_the_job_after_a_restart(tmp_path
     assert len(site.slurm.jobs) == 1 and not any("gang_wait" in each for each in read_notices(site.folder).values())
 
 
+@pytest.mark.parametrize("stuck, jobs", [({0, 1, 2, 3}, 2), ({2}, 1)])
+@simulated
+async def test_a_gang_gives_its_job_back_when_its_last_member_is_released(tmp_path, stuck, jobs):
+    site = GangSite(tmp_path, pods={"release_after": 60})
+    site.train("a", 20)
+    site.stuck |= stuck
+    await site.restart()
+    await site.pass_time(100)
+    assert len(site.slurm.jobs) == 1 and len(site.slurm.live()) == (len(stuck) < 4)
+    site.stuck.clear()
+    await finish(site)
+    assert len(site.slurm.jobs) == jobs and len(site.api.pods) == 4
+
+
 @simulated
 async def test_suspend_gives_the_job_back_and_the_gang_comes_again(tmp_path):
     site, training = await started(tmp_path, 60)
