@@ -104,11 +104,11 @@ class Accounts:
         holding = holding or Holding(max(math.ceil(cpu_request), 1), sum(resources.gpus(spec).values()))
         started = report.started_at if report else present - (holding.elapsed or 0)
         until = present
-        if over and report and report.stuck and known.plan and not running:  # It was released while nobody looked.
-            until = min(max(_last_end(report), started + known.plan.release_after), present)
+        if over and report and report.stuck and known.plan:
+            # It has held its job after its last run, but no longer than this, however late the kubelet hears of it.
+            until = min(max(_last_end(report), started) + known.plan.release_after, present)
         elif over and report and report.finished:
-            # A stuck pod has held its job for long after its last container ended.
-            until = present if report.stuck else _last_end(report) or present
+            until = _last_end(report) or present
         elif over and holding.elapsed:
             until = min(started + holding.elapsed, present)
         # The agent sees nothing of what ranks use.

@@ -1,5 +1,7 @@
 """What `hpk usage` says of pods that have had several jobs, with the kubelet's real workers on a simulated clock."""
 
+import asyncio
+
 import pytest
 
 from hpk.commands.usage import read_summary, report_of
@@ -32,13 +34,19 @@ def test_a_pod_that_continues_is_charged_for_all_of_each_job(tmp_path):
     run(site, story)
 
 
-def test_a_released_pod_is_charged_until_it_lets_go_and_no_longer_runs(tmp_path):
+@pytest.mark.parametrize("is_away", [False, True])
+def test_a_released_pod_is_charged_until_it_lets_go_and_no_longer_runs(tmp_path, is_away):
     site = CountedSite(tmp_path)
 
     async def story():
         site.broken.add("p")
         site.create("p")
-        await site.wait(500)
+        await site.wait(100)
+        if is_away:
+            await site.crash()
+            await asyncio.sleep(350)
+            await site.restart()
+        await site.wait(50 if is_away else 400)
         assert (site.usage()["result"], site.usage()["run_seconds"]) == ("Released", pytest.approx(300, abs=5))
 
     run(site, story)
