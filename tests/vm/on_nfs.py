@@ -143,19 +143,19 @@ def test_mpi_across_two_nodes(site: Cluster) -> None:
 @pytest.mark.parametrize("version", ["4.2", "3"])
 def test_hpk_run(lab: Lab, version: str) -> None:
     """Its control plane runs in the job, and so is on NFS too."""
-    use_nfs(lab, version, "n1")
+    use_nfs(lab, version, "n2")
     with Factory(lab) as factory:
         cluster = factory.cluster(start=False)
         cluster.put("config.yaml", json.dumps(MIRROR))
         manifest = cluster.put("pod.json", json.dumps(pod_manifest("once", "echo from-the-pod")))
-        job = "srun", "--nodelist=n1", "--cpus-per-task=2", "--mem=2G"
+        job = "srun", "--nodelist=n2", "--cpus-per-task=2", "--mem=2G"
         assert "from-the-pod" in cluster.run(*job, "hpk", "run", "-f", manifest, timeout=PATIENCE).stdout
         assert not list(lab.outside(cluster.home).glob("runs/*"))
 
 
 def test_the_launcher_can_remove_its_work_folder(lab: Lab) -> None:
-    use_nfs(lab, "4.2", "n1")
-    assert lab.out("python", "-c", UNPACK, CHECKOUT / "launch", node="n1", timeout=PATIENCE) == "unpacked"
+    use_nfs(lab, "4.2", "n2")
+    assert lab.out("python", "-c", UNPACK, CHECKOUT / "launch", node="n2", timeout=PATIENCE) == "unpacked"
 
 
 @pytest.fixture(scope="module")
