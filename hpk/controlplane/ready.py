@@ -16,6 +16,7 @@ from hpk.kube.api import Api, ApiError, path_of
 from hpk.state.layout import ClusterFolder
 
 GIVE_UP_AFTER = 4  # restarts of one component during a wait
+MANAGER_WAITS = 10  # seconds for the API server, after which the controller manager ends and is started again
 
 
 class Readiness:
@@ -46,14 +47,18 @@ class Readiness:
         await self.wait("coredns", lambda: self._answers("coredns"))
 
     async def wait(self, component: str, check: Callable[[], Awaitable[bool]]) -> None:
+        began = time.monotonic()
         while True:
             with contextlib.suppress(ApiError):
                 if await check():
                     return
+            waited = time.monotonic() - began
+            if component == "apiserver" and waited > MANAGER_WAITS:
+                self._restarts.pop("controller-manager", None)  # They are no fault of its own.
             self.check_components()
             if time.monotonic() > self._deadline:
                 raise self._failure(component, "is not ready after cluster.start_timeout")
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(min(max(0.05, waited / 50), 1))  # A slow host needs its CPU for the start.
 
     async def _exists(self, path: str) -> bool:
         return bool(await self._api.request("GET", path, timeout=10))

@@ -22,6 +22,7 @@ from tests.images import mpi
 pytestmark = pytest.mark.timeout(3600)
 
 PATIENCE = 1500
+SLOW_START = {"cluster.start_timeout": PATIENCE}
 NODES = ("n1", "n2")
 # For each, the version of NFS and the host of the control plane. login has the homes on its own disk.
 SITES = {"v4.2": ("4.2", "login"), "v3": ("3", "login"), "control-plane-on-nfs": ("4.2", "login2")}
@@ -96,7 +97,7 @@ def site(request: pytest.FixtureRequest, lab: Lab) -> Iterator[Cluster]:
     use_nfs(lab, version, *NODES, *({host} - {"login"}))
     with Factory(lab) as factory:
         cluster = factory.cluster(start=False)
-        cluster.up(node=host, timeout=PATIENCE)
+        cluster.up(SLOW_START, node=host, timeout=PATIENCE)
         yield cluster
         cluster.hpk("delete", "--yes", node=host, timeout=PATIENCE)
         assert not lab.outside(cluster.state).exists()
@@ -146,7 +147,7 @@ def test_hpk_run(lab: Lab, version: str) -> None:
     use_nfs(lab, version, "n2")
     with Factory(lab) as factory:
         cluster = factory.cluster(start=False)
-        cluster.put("config.yaml", json.dumps(MIRROR))
+        cluster.put("config.yaml", json.dumps(MIRROR | SLOW_START))
         manifest = cluster.put("pod.json", json.dumps(pod_manifest("once", "echo from-the-pod")))
         job = "srun", "--nodelist=n2", "--cpus-per-task=2", "--mem=2G"
         assert "from-the-pod" in cluster.run(*job, "hpk", "run", "-f", manifest, timeout=PATIENCE).stdout
