@@ -10,6 +10,7 @@ _TERM = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*", re.ASCII)
 _CLOCK = re.compile(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", re.ASCII)
 _QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:([KMGTPE]i|[numkMGTPE])|[eE]([+-]?\d{1,3}))?", re.ASCII)
 _DECIMAL = {"n": -3, "u": -2, "m": -1, "k": 1, "M": 2, "G": 3, "T": 4, "P": 5, "E": 6}
+_LARGEST = Fraction(2**63 - 1)
 _SECONDS = {
     name: seconds
     for seconds, names in {
@@ -55,16 +56,18 @@ def parse_time(text: str) -> int | None:
 
 
 def parse_quantity(text: str | int) -> Fraction:
-    """A Kubernetes quantity, such as 250m or 64Mi."""
+    """A Kubernetes quantity, such as 250m or 64Mi. Kubernetes caps its magnitude at 63 bits."""
     match = _QUANTITY.fullmatch(str(text))
     if not match:
         raise ValueError(f"{text!r} is not a quantity")
     number, suffix, exponent = match.groups()
     if not suffix:
-        return Fraction(number) * Fraction(10) ** int(exponent or 0)
-    if suffix.endswith("i"):
-        return Fraction(number) * Fraction(1024) ** ("KMGTPE".index(suffix[0]) + 1)
-    return Fraction(number) * Fraction(1000) ** _DECIMAL[suffix]
+        scale = Fraction(10) ** int(exponent or 0)
+    elif suffix.endswith("i"):
+        scale = Fraction(1024) ** ("KMGTPE".index(suffix[0]) + 1)
+    else:
+        scale = Fraction(1000) ** _DECIMAL[suffix]
+    return max(-_LARGEST, min(Fraction(number) * scale, _LARGEST))
 
 
 def parse_switch(text: str) -> bool | None:

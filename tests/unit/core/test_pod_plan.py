@@ -31,6 +31,10 @@ def test_quantities(text, value):
     assert parse_quantity(text) == value
 
 
+def test_a_huge_quantity_is_capped_as_kubernetes_caps_it():
+    assert parse_quantity("1e999") == parse_quantity("9Ei") == -parse_quantity("-1e30") == 2**63 - 1
+
+
 @given(st.text(max_size=8))
 def test_any_text_is_a_quantity_or_a_value_error(text):
     try:
