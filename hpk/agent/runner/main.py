@@ -108,7 +108,8 @@ class Runner:
         """Returns the exit status once the runner's work is over."""
         try:
             if not self._linked:
-                if not self._launches and not await in_thread(self._folder.root.exists):
+                # The folder is being removed. On NFS it would itself stay for as long as this file is open.
+                if not self._launches and not await in_thread(self._folder.output.exists):
                     return DONE
                 if orders := await in_thread(read_record, self._folder.orders, Orders):
                     self._take(orders)

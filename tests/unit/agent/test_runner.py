@@ -131,3 +131,10 @@ def test_a_later_runner_starts_nothing_from_the_orders_that_it_finds(node):
     node.order("stale")
     with node.running():
         assert node.ending("stale").setback and not node.folder.cluster.pod("stale").lock.exists()
+
+
+def test_a_runner_lets_go_of_a_folder_that_is_being_removed(node):
+    with node.running() as script:
+        eventually(node.folder.report.exists)
+        node.folder.output.rename(node.folder.root / ".nfs0001")  # what NFS makes of an open file's removal
+        assert script.wait(60) == 0
