@@ -164,9 +164,8 @@ class Worker:
             return
         if report.term != facts.history.term:  # The last job's agent may still be taking its leave.
             return
-        facts.report = report
+        facts.report, facts.published = report, False
         if facts.pod:
-            self._events.relay(facts.pod, report)
             self._planner.observe(self._uid, report)
         if report.finished or not known:
             self._deps.backend.poll_soon(self.key)
@@ -227,6 +226,9 @@ class Worker:
         if not facts.start_noted and (start := sync.start_of(facts)):
             facts.start_noted = True
             self._deps.backend.note_start(start)
+        # The agent's Events follow the status, so that whoever sees one does not then read an older state.
+        if facts.pod and facts.report and (facts.published or facts.final or facts.gone):
+            self._events.relay(facts.pod, facts.report)
         for milestone in sync.milestones(facts):
             facts.since.setdefault(milestone, now)
         self._log_transition(*sync.stage(facts))
