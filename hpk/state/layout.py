@@ -34,26 +34,37 @@ def term_of(key: str) -> int:
     return int(key.removeprefix(pod_of(key)).lstrip(".") or 0)
 
 
+class _Inside:
+    """A path in a pod's folder, made when it is read. To keep them all would cost 5 KB for each waiting pod."""
+
+    def __init__(self, name: str, *, of_first_term: bool = False) -> None:
+        self._name, self._of_first_term = name, of_first_term
+
+    def __get__(self, folder: "PodFolder", kind: type) -> Path:
+        return (folder.first if self._of_first_term else folder.root) / self._name
+
+
 class PodFolder:
     """The files of one term of a pod, which is its time in one job. The first term's outlasts the others."""
+
+    history = _Inside("history.json", of_first_term=True)  # kubelet; the current term, and what earlier ones leave it
+    plan = _Inside("plan.json")  # kubelet
+    job = _Inside("job.json")  # back end
+    script = _Inside("job.sh")  # back end
+    lock = _Inside("claim")  # the first agent to start, which alone runs the pod; holds its job's id
+    hosts = _Inside("hosts")  # back end; the node of each rank of a pod that is a step
+    report = _Inside("report.json")  # agent
+    output = _Inside("job.out")  # the batch script and the agent
+    exit = _Inside("exit")  # the batch script, last of all; holds the parent's exit status
+    logs = _Inside("logs", of_first_term=True)  # agent
+    shared = _Inside("shared")  # agent; what several nodes must see
+    shared_volumes = _Inside("shared/volumes")
+    ranks = _Inside("shared/ranks")  # what each start of the ranks reads
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.uid = root.name  # the key, which is the pod's UID only in its first term
         self.first = root.with_name(pod_of(root.name)) if "." in root.name else root
-        self.history = self.first / "history.json"  # kubelet; which term is current, and what the earlier ones leave it
-        self.plan = root / "plan.json"  # kubelet
-        self.job = root / "job.json"  # back end
-        self.script = root / "job.sh"  # back end
-        self.lock = root / "claim"  # the first agent to start, which alone runs the pod; holds its job's id
-        self.hosts = root / "hosts"  # back end; the node of each rank of a pod that is a step
-        self.report = root / "report.json"  # agent
-        self.output = root / "job.out"  # the batch script and the agent
-        self.exit = root / "exit"  # the batch script, last of all; holds the parent's exit status
-        self.logs = self.first / "logs"  # agent
-        self.shared = root / "shared"  # agent; what several nodes must see
-        self.shared_volumes = self.shared / "volumes"
-        self.ranks = self.shared / "ranks"  # what each start of the ranks reads
 
     @property
     def cluster(self) -> "ClusterFolder":
