@@ -129,13 +129,14 @@ def test_steps_end_with_their_pods_status_and_wait_for_a_missing_image(make: Fac
         assert status["containerStatuses"][0]["state"]["terminated"]["exitCode"] == code and "reason" not in status
         eventually(lambda code=code: f"Exited with exit code {code}" in pod_file(cluster, f"exit{code}", "job.out"))
 
-    late = pod_manifest("late", "true", pool, volumes=[{"name": "v", "hostPath": {"path": f"{cluster.home}/cue"}}])
+    cue = cluster.lab.shared_folder("late") / "cue"  # In the home, its absence would be seen before the pod has a step.
+    late = pod_manifest("late", "true", pool, volumes=[{"name": "v", "hostPath": {"path": str(cue)}}])
     late["spec"]["volumes"][0]["hostPath"]["type"] = "Directory"  # Nothing starts until it exists.
     late["spec"]["containers"][0]["volumeMounts"] = [{"name": "v", "mountPath": "/v"}]
     cluster.apply(late)
     eventually(lambda: any(event["reason"] == "FailedMount" for event in cluster.events("late")))
     image = json.loads(pod_file(cluster, "late", "plan.json"))["containers"][0]["image"]["path"]
-    cluster.lab.sh(f"mv {image} {cluster.home}/aside; mkdir {cluster.home}/cue")
+    cluster.lab.sh(f"mv {image} {cluster.home}/aside; mkdir {cue}")
     eventually(lambda: any("the file of image" in event["message"] for event in cluster.events("late")))
     cluster.lab.sh(f"mv -n {cluster.home}/aside {image} || true")
     assert cluster.wait_phase("late", "Succeeded")["status"]["containerStatuses"][0]["restartCount"] == 0

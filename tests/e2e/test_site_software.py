@@ -112,7 +112,7 @@ def test_srun_in_hpk_shell_has_the_terminal(site: Cluster) -> None:
         assert terminal.status() != 0
         terminal.type("srun --job-name=on-terminal sh -c 'echo began-$((6 * 7)); sleep 3600' &\n")
         terminal.until("began-42")
-        terminal.type('test -n "$HPK_SHELL_IP" && kill %1\n')
+        terminal.type('test -n "$HPK_SHELL_IP" && kill %1 && wait\n')
         assert terminal.status() == 0
         eventually(lambda: "on-terminal" not in {job[1] for job in site.lab.jobs()})
 

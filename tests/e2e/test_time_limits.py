@@ -20,9 +20,10 @@ CLIENT = (
     "while :; do { wget -qO /dev/null http://$0:8080/up 2>&1 && echo ok || echo failed; } & sleep 0.09; done"
 )
 # It is done at its third start. The init container's file shows that an emptyDir is filled again in each job.
+# A preemption signals every process, so the sleep may end before the shell has had its own signal.
 TRAINER = (
     "test -e /scratch/ready; echo start >>/data/log; [ $(grep -c start /data/log) -lt 3 ] || exit 0; "
-    "trap 'echo term >>/data/log; exit 0' TERM; echo up; sleep 3600 & wait"
+    "trap 'echo term >>/data/log; exit 0' TERM; echo up; while :; do sleep 3600 & wait; done"
 )
 
 

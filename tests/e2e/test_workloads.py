@@ -136,7 +136,7 @@ def test_spark_counts_primes_in_cluster_mode(cluster: Cluster) -> None:
     )
     # The login node has no Java, so its spark-submit is the image's.
     wrapper = f"""#!/bin/sh
-    PATH=$(echo "$HPK_TOOLS"/*/bin):$PATH
+    PATH=$(echo "$HPK_TOOLS"/$(uname -m)-*/bin):$PATH
     exec apptainer --quiet exec --env SPARK_HOME=/opt/spark {sif} spark-submit "$@"
     """
     folder = cluster.put("spark/spark-submit", wrapper, 0o755).parent
