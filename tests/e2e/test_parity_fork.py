@@ -82,6 +82,7 @@ def test_at_the_end_of_the_pool_pods_get_their_grace_period_and_nothing_is_left(
 def test_hpk_run_forks_pods_and_ranks_and_leaves_no_step(site):
     ranks = pod_manifest("ranks", "echo rank $SLURM_PROCID", {"slurm-job.hpk.io/flags": "--nodes=2 --ntasks=2"})
     manifest = site.put("inside.yaml", "\n---\n".join(map(json.dumps, (ranks, pod_manifest("one", "echo forked")))))
-    script = f"hpk run --set pools.launch=fork -f {manifest} && while squeue -hs -o %j | grep -q hpk-; do sleep 1; done"
+    has_runners = "squeue -hs -j $SLURM_JOB_ID -o %j | grep -q hpk-"  # The site's own pool has such steps too.
+    script = f"hpk run --set pools.launch=fork -f {manifest} && while {has_runners}; do sleep 1; done"
     output = site.run("salloc", "-N2", "--ntasks-per-node=2", "--mem=2G", "sh", "-c", script, timeout=300).stdout
     assert {"rank 0", "rank 1", "forked"} <= set(output.splitlines())
