@@ -87,7 +87,10 @@ def test_a_control_plane_keeps_its_version(home):
 
 
 def test_a_process_keeps_its_version(home):
-    with subprocess.Popen([home / "venv/bin/python"], executable="cat", stdin=subprocess.PIPE):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([home / "venv/bin/python"], executable="cat", bufsize=0, **pipes) as process:
+        process.stdin.write(b"x")
+        process.stdout.read(1)  # Popen can return before the kernel shows the new command line.
         assert removed(home) == {"aaaa"}
 
 
