@@ -3,6 +3,7 @@
 import os
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -17,6 +18,7 @@ from hpk.slurm import srun
 from hpk.slurm.commands import Result
 from hpk.state import notices
 from hpk.state.layout import PoolFolder
+from tests.harness.waiting import eventually
 from tests.unit.backends.bench import simulated, start_pool
 
 DIED = Cause("AgentLost", "no room")
@@ -134,7 +136,8 @@ async def test_a_step_of_the_release_ends_only_when_every_node_says_so(bench, sr
 
 def test_the_census_finds_the_steps_of_its_own_job():
     job = f"9{os.getpid()}"
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"HPK_JOB_ID": f"{job}.7"}):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"HPK_JOB_ID": f"{job}.7"}) as step:
+        eventually(Path(f"/proc/{step.pid}/environ").read_bytes)  # Popen can return before the kernel shows it.
         for asked, steps in ((job, {f"{job}.7"}), (job[1:], set())):
             done = subprocess.run(
                 ["/bin/bash", "-c", srun.CENSUS],
