@@ -81,7 +81,7 @@ def _be_agent(folder: PodFolder, scratch: Path) -> NoReturn:
         _set_title(agent.__name__, str(folder.root))
         libc.unshare(libc.CLONE_NEWNS | _CLONE_NEWIPC)
         linux.mount("none", Path("/"), flags=linux.MS_REC | _MS_SLAVE)
-        linux.mount("proc", Path("/proc"), "proc", linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC)
+        linux.mount("proc", Path("/proc"), "proc", linux.MS_SAFE)
         signal.pthread_sigmask(signal.SIG_SETMASK, agent.SIGNALS)
         sys.argv[1:] = str(folder.root), str(scratch)
         agent.main()
