@@ -3,6 +3,7 @@
 import fcntl
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from hpk.slurm.replies import Row, Unreachable
 from hpk.state.files import write_record
 from hpk.state.installation import Installation
 from hpk.state.layout import ClusterFolder
+from tests.harness.waiting import eventually
 
 OLD = {"venv", "aaaa"}
 
@@ -87,10 +89,8 @@ def test_a_control_plane_keeps_its_version(home):
 
 
 def test_a_process_keeps_its_version(home):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([home / "venv/bin/python"], executable="cat", bufsize=0, **pipes) as process:
-        process.stdin.write(b"x")
-        process.stdout.read(1)  # Popen can return before the kernel shows the new command line.
+    with subprocess.Popen([home / "venv/bin/python"], executable="cat", stdin=subprocess.PIPE) as process:
+        eventually(Path(f"/proc/{process.pid}/cmdline").read_bytes)  # Popen can return before the kernel shows it.
         assert removed(home) == {"aaaa"}
 
 
