@@ -105,8 +105,14 @@ async def test_a_pull_gives_the_exact_files_and_configuration(stores: Stores, re
 
 
 async def test_many_callers_download_once_and_a_moved_tag_is_followed(stores: Stores, registry: Registry) -> None:
-    tiny, one, other = Tiny(HELLO), stores(), stores()
-    name = registry.add(tiny)
+    tiny, one, other, both = Tiny(HELLO), stores(), stores(), asyncio.Barrier(2)
+
+    async def together(request: web.Request, data: bytes) -> web.Response:
+        """Neither store may finish before the other has asked, or the late one would have nothing to compete for."""
+        await asyncio.wait_for(both.wait(), 120)
+        return web.Response(body=data)
+
+    name, registry.faults["1"] = registry.add(tiny), [together, together]
     leaver = asyncio.create_task(one.pull(name))
     pulls = asyncio.gather(*(store.pull(name) for store in [one, other] * 10))
     await asyncio.sleep(0)
