@@ -7,6 +7,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import math
 import mmap
 import os
 import select
@@ -79,7 +80,7 @@ class Forwarder:
         self._poll = select.epoll()
         self._poll.register(self._wakeup, select.EPOLLIN)
         self._running = True
-        self.tracker.now = time.monotonic()
+        self.tracker.now = self._idle_since = time.monotonic()
         self.attach(POD, pod)
         self._forwarding = threading.Lock()  # held by the thread for as long as it runs
         start_thread_soon(self._run)  # Frames wait in the device meanwhile.
@@ -116,12 +117,14 @@ class Forwarder:
             self._poll.close()
 
     def _busy(self) -> bool:
+        """Looks in the order in which a frame travels: unread in a port, then queued, or being forwarded now."""
         unsent = [
+            self._poll.poll(0),
             self._waiting.frames,
             self.tracker.held.frames,
             *(port.backlog for port in list(self._by_fd.values())),
         ]
-        return any(unsent) or time.monotonic() - self.tracker.now < QUIET
+        return any(unsent) or time.monotonic() - self._idle_since < QUIET
 
     def _run(self) -> None:
         with self._forwarding:
@@ -131,7 +134,7 @@ class Forwarder:
         buffer = memoryview(mmap.mmap(-1, BUFFER, mmap.MAP_PRIVATE))  # Only the pages in use take memory.
         while self._running:
             events = self._poll.poll()
-            self.tracker.now = time.monotonic()
+            self.tracker.now, self._idle_since = time.monotonic(), math.inf
             for fd, event in events:
                 try:
                     if port := self._by_fd.get(fd):
@@ -142,6 +145,7 @@ class Forwarder:
                     log.exception("forwarding a frame")
                 while self._unflushed:
                     self._flush(self._unflushed.pop())
+            self._idle_since = time.monotonic()
 
     def _flush(self, tunnel: Tunnel) -> None:
         stalled = bool(tunnel.backlog)

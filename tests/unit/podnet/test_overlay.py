@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +14,7 @@ import pytest
 from hpk.base.errors import HpkError
 from hpk.model.policy import Party, Policy, Ports, Rule
 from hpk.podnet import handshake
+from hpk.podnet.overlay.forwarder import QUIET, Forwarder
 from hpk.podnet.overlay.tunnels import MAX_STRANGERS, Tunnel
 from tests.unit.podnet.rig import API_PORT, NODE, Pod, Rig, isolated, without_tun
 
@@ -160,8 +162,13 @@ async def test_a_pod_asks_only_for_what_it_uses(rig: Rig) -> None:
     assert set(rig.asked) == {f"network/{b.ip}"}
 
 
+@pytest.mark.parametrize("stalled", ["", "_forward_frames", "_emit"])
 @isolated
-async def test_the_last_words_of_a_pod_arrive(rig: Rig) -> None:
+async def test_the_last_words_of_a_pod_arrive(rig: Rig, stalled: str) -> None:
+    """A busy node may keep the forwarder's thread waiting before it has read a frame, or after."""
+    if stalled:
+        work = getattr(Forwarder, stalled)
+        setattr(Forwarder, stalled, lambda *arguments: time.sleep(3 * QUIET) or work(*arguments))
     a, b = await rig.pod(), await rig.pod()
     server = b.socket(socket.SOCK_DGRAM, 7)
     a.socket(socket.SOCK_DGRAM).sendto(b"goodbye", (b.ip, 7))
