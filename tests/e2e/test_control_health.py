@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from hpk.podnet.exposed import API_SOCKET
 from tests.harness.cluster import pod_manifest
 from tests.harness.waiting import eventually
 
@@ -33,6 +34,8 @@ def test_a_cleaned_tmp_is_mended(own):
     own.run("rm", f"{sockets_of(own)}/egress")
     own.up()
     assert_works(own)
+    own.run("rm", f"{sockets_of(own)}/{API_SOCKET}")
+    eventually(lambda: not own.run("test", "-S", f"{sockets_of(own)}/{API_SOCKET}", check=False).returncode)
 
 
 def test_a_hung_kubelet_is_shown_and_restarted(own):

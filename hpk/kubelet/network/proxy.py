@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import random
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -34,13 +35,15 @@ Handler = Callable[[Stream], Awaitable[None]]
 class NetworkProxy:
     def __init__(self, deps: Dependencies, publisher: DirectoryPublisher, members: Members, services: Services) -> None:
         self._deps, self._publisher, self._members, self._services = deps, publisher, members, services
+        self._handlers = {EGRESS_SOCKET: self._serve_request, API_SOCKET: self._serve_api}
+        self._servers: dict[str, asyncio.Server] = {}
         self._exposed: dict[Exposure, asyncio.Server] = {}
         self._tasks = TaskSet()
         self._reloading = asyncio.Lock()
 
     async def start(self) -> None:
-        self._server = await self._listen(self._deps.info.sockets / EGRESS_SOCKET, self._serve_request)
-        self._api_server = await self._listen(self._deps.info.sockets / API_SOCKET, self._serve_api)
+        for name, handler in self._handlers.items():
+            self._servers[name] = await self._listen(self._deps.info.sockets / name, handler)
         try:
             await self._reload()
         except (OSError, HpkError) as error:
@@ -52,7 +55,16 @@ class NetworkProxy:
         while True:
             await asyncio.sleep(RELOAD_SECONDS)
             with contextlib.suppress(OSError, HpkError):
+                await self._replace_lost_sockets()
                 await self._reload()
+
+    async def _replace_lost_sockets(self) -> None:
+        """The supervisor misses a socket that it has not yet probed. A folder that someone has taken is left to it."""
+        folder = self._deps.info.sockets
+        for name, handler in self._handlers.items():
+            if not (folder / name).exists() and folder.lstat().st_uid == os.getuid():
+                self._servers[name].close()
+                self._servers[name] = await self._listen(folder / name, handler)
 
     async def _listen(self, path: Path, handler: Handler) -> asyncio.Server:
         async def serve(stream: Stream) -> None:
