@@ -455,14 +455,15 @@ class Worker:
     async def _read_folder(self) -> None:
         facts = self.facts
         ended = facts.job is not None and facts.job.phase == "ended"
+        earlier = facts.folder.damage  # What `adopt` found has not been said yet, and the agent may have mended it.
         facts.read_at = math.inf  # News that comes during the reading sets it back to 0.
         try:
             report, facts.folder = await in_thread(files.read_news, self._current, job_ended=ended)
         finally:
             facts.read_at = min(facts.read_at, time.time())
         self.see_report(report)
-        if facts.folder.damage:
-            self._emit("report", Cause("StateFolderError", facts.folder.damage))
+        if damage := facts.folder.damage or earlier:
+            self._emit("report", Cause("StateFolderError", damage))
         if facts.has_job and not facts.linked and facts.folder.exit_status is not None:
             self._deps.backend.poll_soon(self.key)
 
