@@ -19,8 +19,8 @@ from hpk.state.layout import ClusterFolder, RunnerFolder
 from tests.harness.waiting import eventually
 
 POD = """
-cd "${0%/*}"; (set -C; echo -n "$HPK_JOB_ID" >claim) || exit 75
-trap 'echo 143 >exit; exit' TERM
+cd "${0%/*}"; trap 'echo 143 >exit; exit' TERM
+(set -C; echo -n "$HPK_JOB_ID" >claim) || exit 75
 until [[ -e go ]]; do sleep 0.05; done; echo 0 >exit
 """
 
@@ -98,9 +98,9 @@ def test_pods_outlive_their_runner_and_end_with_the_job(node, number):
             node.order(key)
             node.began(key)
         (first,) = node.runners()
+        last = eventually(lambda: len((report := node.report()).taken) == 2 and report).sequence
         os.kill(first, number)
         eventually(lambda: not Path(f"/proc/{first}").exists())
-        last = node.report().sequence
         eventually(lambda: node.report().sequence > last)
         node.order("c", "echo 0 >${0%/*}/exit")
         assert node.ending("c").exited and not any(node.folder.cluster.pod(key).exit.exists() for key in "ab")

@@ -157,7 +157,7 @@ async def test_a_held_pod_needs_no_folder(bench):
 async def test_a_folder_that_hangs_holds_up_neither_submissions_nor_polls_nor_a_restart(bench, faults):
     await bench.start()
     bench.ensure("a-old")
-    await until(bench, lambda: bench.job("a-old").id)
+    await until(bench, lambda: (record := read_job(bench.folder.pod("a-old"))) and record.job.id)
     bench.ensure("a-new")
     faults.where, faults.hang = "/pods/a-", True
     bench.slurm.live()[0].end()

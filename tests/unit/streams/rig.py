@@ -168,13 +168,13 @@ class Rig(contextlib.AsyncExitStack):
         self.known = Known(self.folder.pod("uid"))
         self.known.folder.root.mkdir(parents=True)
         self.api, self.links, self.running = FakeApi(), LinkServer(self.folder), {}
-        self.port = free_port()
         self.warnings: list[str] = []
 
     async def start(self) -> "Rig":
         self.disks, self.runners = ({}, {}), {}
         await self.links.start(0)
         self.callback(self.links.close)
+        self.port = free_port()  # Any earlier, and the link might be given the same one.
         write_record(self.folder.contact, Contact(("127.0.0.1",), self.links.port, 0, 0))
         ports = SimpleNamespace(kubelet=self.port, link=self.links.port)
         info = SimpleNamespace(

@@ -147,7 +147,8 @@ async def test_silent_strangers_are_dropped_and_crowd_nobody_out(pair: Pair, mon
         writer.close()
 
 
-async def test_renewed_certificates_are_used_without_a_restart(pair: Pair) -> None:
+async def test_renewed_certificates_are_used_without_a_restart(pair: Pair, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("hpk.base.threads.PATIENCE", 60)  # so that both ends have read the new ones before they meet
     await pair.check()
     for certificate in CERTIFICATES[:3]:
         pair.folder.key(certificate.name).unlink()

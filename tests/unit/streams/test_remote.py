@@ -126,6 +126,7 @@ async def test_a_stalled_command_stalls_the_client(rig: Rig, main: HostProcess, 
                 sent += len(piece)
                 await asyncio.sleep(0)
 
+        await until(lambda: main.children)
         pushing = asyncio.create_task(repeat())
         await stalls_at(lambda: sent)
         assert pushing.cancel()
