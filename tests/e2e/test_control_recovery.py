@@ -72,8 +72,8 @@ def certificate_end(cluster: Cluster, name: str) -> float:
 
 def test_the_callers_variables_do_not_size_or_bind_pods(site: Cluster) -> None:
     assert site.lab.jobs(columns="%P %C %T") == [["main", "1", "RUNNING"]]
-    (pod,) = site.status()["pods"]
-    assert (pod["job"], pod["state"], pod["node"]) == (site.job_id(pod["name"]), "RUNNING", site.lab.jobs()[0][3])
+    (pod,) = eventually(lambda: (pods := site.status()["pods"])[0]["state"] == "RUNNING" and pods)  # after a poll
+    assert (pod["job"], pod["node"]) == (site.job_id(pod["name"]), site.lab.jobs()[0][3])
 
 
 def test_the_webhook_makes_services_headless_and_fails_closed(site: Cluster) -> None:

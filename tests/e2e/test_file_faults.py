@@ -78,7 +78,7 @@ def test_a_full_disk_is_named_and_loses_nothing(small: Cluster) -> None:
     small.apply(pod_manifest("ending", f"{ON_CUE}; seq 50000; exit 3"), pod_manifest("bystander"))
     small.wait_ready("ending"), small.wait_ready("bystander")
     with full(small.lab, SMALL):
-        small.exec("ending", "touch /tmp/cue")
+        small.exec("ending", "touch /tmp/cue", check=False)
         wait_for_warning(small, "ending", "No space left on device")
         small.apply(pod_manifest("new", "echo ran"))
         wait_for_warning(small, "new", "No space left on device")

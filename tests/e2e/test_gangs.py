@@ -6,11 +6,14 @@ from tests.harness.cluster import pod_manifest
 from tests.harness.waiting import eventually
 
 ID, INDEX = "slurm-job.hpk.io/id", "batch.kubernetes.io/job-completion-index"
-# Each rank serves, and goes on only once it has reached all of them by name.
+# Each rank serves, and goes on only once it has reached all of them by name. It stays for those that still look.
 MEET = """
 mkdir /w; echo hi >/w/index.html; httpd -p 29500 -h /w
-for peer in $PEERS; do until timeout 3 wget -qO/dev/null http://$peer:29500; do sleep 0.5; done; done
-echo met; sleep 5
+ask() { timeout 3 wget -qO- http://$1:29500; }
+for peer in $PEERS; do until ask $peer; do sleep 0.5; done; done
+echo met >/w/index.html
+for peer in $PEERS; do while [ "$(ask $peer)" = hi ]; do sleep 0.5; done; done
+sleep 3
 """
 
 
@@ -47,10 +50,6 @@ def wait_pods(cluster, selector, count, phase):
 def wait_ended(cluster, job):
     """Well within pools.gang_wait, after which the job would end anyway."""
     eventually(lambda: job not in cluster.run("squeue", "--noheader", "--format=%i").stdout.split(), 90)
-
-
-def said(cluster, pod, reason):
-    return " ".join(event["message"] for event in cluster.events(pod) if event["reason"] == reason)
 
 
 def test_two_gangs_with_room_for_one_run_in_turn(cluster):
@@ -91,9 +90,9 @@ def test_an_incomplete_group_submits_nothing_and_one_that_cannot_fit_is_split(cl
         return bare(name, "true", limits, size, labels)
 
     cluster.apply(kueue("k0", "k"), kueue("k1", "k", cpu=2), *(kueue(f"big{n}", "big", cpu=20) for n in range(3)))
-    eventually(lambda: "waits for 1 of its 3 pods" in said(cluster, "k0", "GangIncomplete"))
+    cluster.wait_event("k0", "GangIncomplete", "waits for 1 of its 3 pods")
     assert len(slurm_jobs(wait_pods(cluster, "kueue.x-k8s.io/pod-group-name=big", 3, "Succeeded"))) == 3
-    assert "pod group big cannot be one job" in said(cluster, "big0", "NoGang")
+    cluster.wait_event("big0", "NoGang", "pod group big cannot be one job")
     assert ID not in cluster.pod("k0")["metadata"]["annotations"]
     cluster.apply(kueue("k2", "k"))
     (job,) = slurm_jobs(wait_pods(cluster, "kueue.x-k8s.io/pod-group-name=k", 3, "Succeeded"))
@@ -149,7 +148,7 @@ def test_the_pods_of_operators_and_of_other_schedulers(cluster, operators_kinds)
     )
     workers = wait_pods(cluster, "training.kubeflow.org/job-name=pi", 2, "Running")
     waiting = wait_pods(cluster, "job-name=set-workers-0", 2, "Pending")[0]["metadata"]["name"]
-    eventually(lambda: "1 of its 3 pods: set-driver-0-0" in said(cluster, waiting, "GangIncomplete"))
+    cluster.wait_event(waiting, "GangIncomplete", "1 of its 3 pods: set-driver-0-0")
     cluster.apply(jobs["driver"], mpi_pod("pi-launcher-abcde", "launcher", "true"))
     assert len(slurm_jobs([*workers, cluster.wait_phase("pi-launcher-abcde", "Succeeded")])) == 1
     assert len(slurm_jobs(wait_pods(cluster, "jobset.sigs.k8s.io/jobset-name=set", 3, "Succeeded"))) == 1

@@ -20,10 +20,6 @@ def site(module_make: Factory) -> Cluster:
     return cluster
 
 
-def reasons(site: Cluster, pod: str) -> set[str]:
-    return {event["reason"] for event in site.events(pod)}
-
-
 def ready(pod) -> dict:
     return next(each for each in pod["status"]["conditions"] if each["type"] == "Ready")
 
@@ -47,7 +43,7 @@ def test_a_purged_image_is_pulled_again_for_a_queued_pod(site):
     site.run("rm", "-f", image["path"])
     site.run("scontrol", "release", job)
     site.wait_phase("purged", "Succeeded")
-    assert site.job_id("purged") == job and "ImageMissing" in reasons(site, "purged")
+    assert site.job_id("purged") == job and site.wait_event("purged", "ImageMissing")
 
 
 def test_replicas_back_off_and_steer_clear_of_a_node_that_keeps_failing(site):
@@ -75,7 +71,7 @@ def test_suspended_pods_are_not_ready_and_orphaned_steps_end_only_when_they_are_
     site.apply(pod_manifest("nudge", "true", {POOL: "none"}))  # A submission makes the kubelet poll.
     for name in ("own", "kept"):
         site.wait_for(name, lambda pod: ready(pod).get("reason") == "Suspended" and ready(pod)["status"] == "False")
-        eventually(lambda name=name: "Suspended" in reasons(site, name))
+        site.wait_event(name, "Suspended")
     site.lab.run("scontrol", "resume", jobs, user="root")
     for name in ("own", "kept"):
         site.wait_ready(name)

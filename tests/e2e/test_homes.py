@@ -43,7 +43,8 @@ def exists(cluster: Cluster, path: Path) -> bool:
 
 def duplicate(make: Factory, cluster: Cluster, *command: str) -> Cluster:
     other = make.cluster(start=False)
-    cluster.run(*command, cluster.home, other.home)
+    errors = cluster.run(*command, cluster.home, other.home, check=False).stderr.splitlines()
+    assert all("No such file or directory" in line for line in errors)  # A running cluster's files come and go.
     return other
 
 

@@ -32,8 +32,9 @@ def agent_of(cluster: Cluster, pod: str) -> tuple[str, str, str]:
     """The node, the agent's pid and its scratch folder."""
     uid, job = cluster.wait_ready(pod)["metadata"]["uid"], cluster.job_id(pod)
     node = cluster.lab.out("timeout", 60, "squeue", "-h", "-j", job, "-o", "%N")
-    lines = cluster.lab.out("ps", "-u", cluster.user, "-ww", "-o", "pid=,args=", node=node).splitlines()
-    [words] = [line.split() for line in lines if uid in line and "python" in line.split()[1]]
+    lines = cluster.lab.out("ps", "-u", cluster.user, "-ww", "-o", "pid=,ppid=,args=", node=node).splitlines()
+    found = {words[0]: words for line in lines if uid in line and "python" in (words := line.split())[2]}
+    [words] = [words for words in found.values() if words[1] not in found]  # A new child looks like the agent at first.
     return node, words[0], words[-1]
 
 
@@ -44,9 +45,11 @@ def test_slurm_records_the_pods_result(cluster: Cluster) -> None:
         pod_manifest("seven", "exit 7"),
         pod_manifest("like-a-twin", "exit 75"),
         pod_manifest("init", "true", initContainers=[failing]),
-        pod_manifest("deadline", POLITE, activeDeadlineSeconds=3, terminationGracePeriodSeconds=30),
     )
     cluster.wait_phase("good", "Succeeded")
+    cluster.apply(pod_manifest("deadline", POLITE, activeDeadlineSeconds=3600, terminationGracePeriodSeconds=30))
+    cluster.wait_ready("deadline")  # A short deadline from the start might pass before the pod has a job.
+    cluster.kubectl("patch", "pod", "deadline", "--patch", '{"spec": {"activeDeadlineSeconds": 1}}')
     assert recorded(cluster, cluster.job_id("good")) == "COMPLETED 0:0"
     for name, code in {"seven": 7, "like-a-twin": 75, "init": 3, "deadline": "[1-9]+"}.items():
         status = cluster.wait_phase(name, "Failed")["status"]
@@ -113,7 +116,7 @@ def test_a_pod_outlasts_a_shortage_of_tasks(cluster: Cluster, seconds: int) -> N
     statuses = {entry["name"]: entry for entry in cluster.wait_ready("p")["status"]["containerStatuses"]}
     assert {name: entry["restartCount"] for name, entry in statuses.items()} == {"brief": 1, "idle": 0, "server": 0}
     assert statuses["brief"]["lastState"]["terminated"]["reason"] == "Completed"
-    assert any(re.search("no more processes|temporarily unavailable", each["message"]) for each in cluster.events("p"))
+    eventually(lambda: re.search("no more processes|temporarily unavailable", json.dumps(cluster.events("p"))))
     assert "Address" in cluster.exec("p", "nslookup kubernetes.default.svc.cluster.local", "-c", "idle")
     assert "Traceback" not in pod_file(cluster, "p", "job.out")
 
@@ -134,9 +137,9 @@ def test_steps_end_with_their_pods_status_and_wait_for_a_missing_image(make: Fac
     late["spec"]["volumes"][0]["hostPath"]["type"] = "Directory"  # Nothing starts until it exists.
     late["spec"]["containers"][0]["volumeMounts"] = [{"name": "v", "mountPath": "/v"}]
     cluster.apply(late)
-    eventually(lambda: any(event["reason"] == "FailedMount" for event in cluster.events("late")))
+    cluster.wait_event("late", "FailedMount")
     image = json.loads(pod_file(cluster, "late", "plan.json"))["containers"][0]["image"]["path"]
     cluster.lab.sh(f"mv {image} {cluster.home}/aside; mkdir {cue}")
-    eventually(lambda: any("the file of image" in event["message"] for event in cluster.events("late")))
+    cluster.wait_event("late", words="the file of image")
     cluster.lab.sh(f"mv -n {cluster.home}/aside {image} || true")
     assert cluster.wait_phase("late", "Succeeded")["status"]["containerStatuses"][0]["restartCount"] == 0

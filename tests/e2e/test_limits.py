@@ -62,7 +62,8 @@ def pods(module_cluster: Cluster) -> Cluster:
     subprocess.run(["javac", "-d", cluster.lab.outside(built), SOURCES / "Limits.java"], check=True, umask=0o022)
     heap = "console.log(process.constrainedMemory(), v8.getHeapStatistics().heap_size_limit)"
     commands = {"java": [program("java"), "-cp", "/built", "Limits"], "node": [program("node"), "-e", heap]}
-    fill = "dd if=/dev/zero of=/dev/shm/fill bs=1M count=40"
+    # What is written while the other container starts is charged to neither, so the writer tries again.
+    fill = "while dd if=/dev/zero of=/dev/shm/fill bs=1M count=40; do sleep 10; rm /dev/shm/fill; sleep 5; done"
     tools = [
         {"name": "tools", "mountPath": "/tools"},
         {"name": "tools", "mountPath": "/kept", "subPath": "data/absolute"},
@@ -79,7 +80,7 @@ def pods(module_cluster: Cluster) -> Cluster:
         pod_manifest(
             "shm",
             containers=[
-                container("writer", f"{fill}; sleep 3600", {"memory": "24Mi"}),
+                container("writer", fill, {"memory": "24Mi"}),
                 container("idle", limits={"memory": "24Mi"}),
             ],
         ),
@@ -266,7 +267,7 @@ def test_a_pod_is_resized_within_its_job(cluster: Cluster) -> None:
     assert wait_resized(cluster, "p")["restartCount"] == 0
     cluster.exec("p", "dd if=/dev/zero of=/dev/shm/fill bs=1M count=50", check=False)
     cluster.wait_for("p", lambda pod: status_of(pod, "main")["lastState"]["terminated"]["reason"] == "OOMKilled")
-    assert {"ResizeCompleted", "ResizeInfeasible"} <= {event["reason"] for event in cluster.events("p")}
+    assert cluster.wait_event("p", "ResizeCompleted") and cluster.wait_event("p", "ResizeInfeasible")
 
 
 @pytest.mark.slow

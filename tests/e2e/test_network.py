@@ -71,7 +71,7 @@ def test_the_default_dns_policy_reaches_a_resolver_on_the_nodes_loopback(net: Cl
 def test_dns_has_srv_and_pod_records_and_long_answers(net: Cluster) -> None:
     domain, ip = f"{net.namespace}.svc.cluster.local", ip_of(net, "server")
     assert f"8000 web.{domain}" in net.exec("client", f"nslookup -type=srv _http._tcp.web.{domain}")
-    assert fetch(net, "client", f"{ip.replace('.', '-')}.{net.namespace}.pod") == "server"
+    assert eventually(lambda: fetch(net, "client", f"{ip.replace('.', '-')}.{net.namespace}.pod")) == "server"
     many = {
         "apiVersion": "discovery.k8s.io/v1",
         "kind": "EndpointSlice",

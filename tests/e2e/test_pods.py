@@ -17,13 +17,6 @@ def statuses(pod):
     return {entry["name"]: entry for entry in entries}
 
 
-def event(cluster, pod, reason, text=""):
-    def find():
-        return next((e for e in cluster.events(pod) if e["reason"] == reason and text in e["message"]), None)
-
-    return eventually(find, what=f"the Event {reason} of {pod}")
-
-
 def test_the_node(cluster):
     (node,) = cluster.api("/api/v1/nodes")["items"]
     assert (node["metadata"]["name"], node["spec"].get("taints")) == ("hpk-kubelet", None)
@@ -39,7 +32,7 @@ def test_a_large_private_root_and_the_usual_events(cluster):
     cluster.wait_phase("p", "Succeeded")
     assert int(cluster.logs("p").split()[-2]) >= 400
     for reason in ("Scheduled", "Pulled", "Submitted", "Created", "Started"):
-        assert event(cluster, "p", reason)["type"] == "Normal"
+        assert cluster.wait_event("p", reason)["type"] == "Normal"
 
 
 def test_sidecars_stop_after_the_main_container_and_in_reverse(cluster):
@@ -64,7 +57,7 @@ def test_a_second_deletion_shortens_the_grace_period_and_the_files_are_freed(clu
     folder = cluster.lab.outside(cluster.state / "pods" / cluster.wait_ready("p")["metadata"]["uid"])
     job = cluster.job_id("p")
     cluster.kubectl("delete", "pod", "p", "--wait=false")
-    event(cluster, "p", "Killing")
+    cluster.wait_event("p", "Killing")
     cluster.kubectl("delete", "pod", "p", "--grace-period=1", "--wait=false")
     cluster.wait_gone("p")
     eventually(lambda: not folder.exists())
@@ -80,7 +73,7 @@ def test_https_probes_and_http_hooks(cluster):
     hooks = {"postStart": {"httpGet": {"port": 8080, "path": "/passwd"}}, "preStop": {"sleep": {"seconds": 1}}}
     main = busybox("main", "sleep 3600", readinessProbe=secure, lifecycle=hooks)
     cluster.apply(pod_manifest("p", initContainers=[server], containers=[main]))
-    event(cluster, "p", "Unhealthy", "Readiness probe failed: HTTP probe failed with statuscode: 401")
+    cluster.wait_event("p", "Unhealthy", "Readiness probe failed: HTTP probe failed with statuscode: 401")
     assert "url:/passwd" in cluster.logs("p", "-c", "server")
 
 
@@ -96,7 +89,7 @@ def test_what_hpk_cannot_honour_is_named(cluster):
     waiting = cluster.wait_for("always", lambda pod: "spec.volumes[v].nfs" in pod["status"]["message"])
     assert waiting["status"]["phase"] == "Pending"
     cluster.wait_phase("ignored", "Succeeded")
-    assert event(cluster, "ignored", "IgnoredField", "spec.hostPID")["type"] == "Warning"
+    assert cluster.wait_event("ignored", "IgnoredField", "spec.hostPID")["type"] == "Warning"
 
 
 def test_pull_policies_and_the_deadline_of_a_pod_that_cannot_begin(cluster):
@@ -109,7 +102,7 @@ def test_pull_policies_and_the_deadline_of_a_pod_that_cannot_begin(cluster):
         pulling("invalid", "No Such Name", "IfNotPresent", activeDeadlineSeconds=3600),
     )
     cluster.wait_phase("always", "Succeeded")
-    event(cluster, "always", "Pulling")
+    cluster.wait_event("always", "Pulling")
     for name, reason in (("never", "ErrImageNeverPull"), ("invalid", "InvalidImageName")):
         pod = cluster.wait_for(
             name, lambda pod, reason=reason: statuses(pod)["main"]["state"]["waiting"]["reason"] == reason

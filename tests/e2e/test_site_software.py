@@ -66,7 +66,7 @@ def site(module_cluster: Cluster) -> Cluster:
 def test_it_runs_a_module_as_the_user(site: Cluster) -> None:
     expected = [ALICE.format(pwd.getpwnam("alice")), "solved"]
     eventually(lambda: site.logs("notebook").splitlines() == expected)
-    assert any("runAsUser is ignored" in event["message"] for event in site.events("notebook"))
+    site.wait_event("notebook", words="runAsUser is ignored")
 
 
 def test_it_has_its_volumes_the_home_and_a_private_tmp(site: Cluster) -> None:
@@ -148,7 +148,7 @@ def test_a_plain_job_joins_the_pod_network_under_its_nodes_names(site: Cluster) 
         first, second = job.stdout.readline().split(), job.stdout.readline().split()
         assert first == second and first[1:] == ["n1", "server"]
         names = {f"n2.job-{first[0]}": "n2", f"n1.solver.{site.namespace}.svc.cluster.local": "n1"}
-        assert {name: fetch(site, "server", f"{name}:8000") for name in names} == names
+        eventually(lambda: {name: fetch(site, "server", f"{name}:8000") for name in names} == names)
         lookup = "getent ahostsv4 solver | cut -d' ' -f1 | sort -u"
         assert len(site.exec("notebook", lookup).split()) == 2
         site.lab.put(stop, "")

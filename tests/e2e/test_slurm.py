@@ -51,7 +51,7 @@ def site(module_make: Factory) -> Iterator[Cluster]:
     cluster = module_make.cluster(settings, lab=lab, env={"PATH": path, **MISLEADING})
     cluster.env = {name: value for name, value in cluster.env.items() if name not in MISLEADING}
     own = lab.out("sbatch", "--parsable", "--job-name=doomed", "--nodelist=n2", "--wrap=sleep 3600")
-    warned = pod_manifest("warned", POLITE, {FLAGS: "--time=1"}, terminationGracePeriodSeconds=30)
+    warned = pod_manifest("warned", POLITE, {FLAGS: "--time=2"}, terminationGracePeriodSeconds=30)
     warned["spec"]["containers"][0]["lifecycle"] = {
         "preStop": {"exec": {"command": ["sh", "-c", "echo hook >/proc/1/fd/1"]}}
     }
@@ -124,14 +124,13 @@ def test_what_can_never_run_fails_with_the_reason(site):
 
 def test_a_lost_reply_runs_the_pod_once(site):
     message = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
-    lose = f'rm "$0.fault"; ({{}}/usr/bin/sbatch "$@") >/dev/null 2>&1 & echo "{message}" >&2; exit 1'
+    lose = f'rm "$0.fault"; ({{}}/usr/bin/sbatch "$@"; touch {{}}) >/dev/null 2>&1 & echo "{message}" >&2; exit 1'
     marks = site.put("marks/.keep", "").parent
     # The second job reaches Slurm only after hpk has looked for it and submitted again.
     for name, delay in (("lost", ""), ("late", f"until [ -e {marks}/late ]; do sleep 1; done; ")):
-        fault(site, "sbatch", lose.format(delay))
-        pod = pod_manifest(
-            name, f"echo ran >>/marks/{name}; sleep 4", volumes=[{"name": "m", "hostPath": {"path": str(marks)}}]
-        )
+        fault(site, "sbatch", lose.format(delay, marks / f"{name}.sent"))
+        script = f"echo ran >>/marks/{name}; until [ -e /marks/{name}.sent ]; do sleep 0.2; done; sleep 4"
+        pod = pod_manifest(name, script, volumes=[{"name": "m", "hostPath": {"path": str(marks)}}])
         pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "m", "mountPath": "/marks"}]
         site.apply(pod)
         site.wait_phase(name, "Succeeded")
@@ -223,7 +222,7 @@ def test_pods_run_on_and_finish_without_slurmctld_and_then_wait_at_its_job_limit
 
     # Without accounting, the one submit limit is the size of the job table.
     restart_slurmctld(site, f"{before}MaxJobCount=20\n")
-    fill = "while timeout 2 sbatch --hold --job-name=filler --wrap=true; do :; done"
+    fill = "until [[ $(timeout 2 sbatch --hold --job-name=filler --wrap=true 2>&1) = *retrying* ]]; do :; done"
     lab.sh(fill)
     site.apply(pod_manifest("no-room", "true"))
     waits(site, "no-room", "retrying")

@@ -72,7 +72,7 @@ def site() -> Iterator[Cluster]:
     with Factory() as make:
         lab = make.lab(nodes=2)
         lab.sh(START, user="root")
-        settings = {"slurm.rest_url": URL, "slurm.rest_token_command": "/run/slurm/scontrol token lifespan=8"}
+        settings = {"slurm.rest_url": URL, "slurm.rest_token_command": "/run/slurm/scontrol token lifespan=24"}
         yield make.cluster(settings | {"slurm.time": "9h"}, lab=lab)
 
 
@@ -113,7 +113,7 @@ def test_pods_run_after_the_first_token_has_expired(site: Cluster):
     old = site.put("old-token", slurm(site.lab, "scontrol", "token", "lifespan=1"))
     other = Cluster(site.lab)
     settings = set_flags({"slurm.rest_url": URL, "slurm.rest_token_file": str(old)})
-    site.lab.run("sleep", 8)  # By then the cluster's last token has expired too.
+    site.lab.run("sleep", 24)  # By then the cluster's last token has expired too.
     assert f"the token from slurm.rest_token_file ({old}) expired" in other.hpk("up", *settings, check=False).stderr
     site.apply(pod_manifest("late", "true"))
     site.wait_phase("late", "Succeeded")

@@ -93,7 +93,9 @@ def requests_of(cluster: Cluster, name: str) -> int:
 
 
 def jobs_named(cluster: Cluster, name: str, states: str = "all") -> list[str]:
-    return cluster.run("timeout", 60, "squeue", "--me", "-h", "-t", states, "-n", name, "-o", "%i").stdout.split()
+    """Only this cluster's, since pods of other tests in the same lab have had the same names."""
+    listing = cluster.lab.out("timeout", 60, "squeue", "--me", "-h", "-t", states, "-n", name, "-o", "%i %Z")
+    return [line.split()[0] for line in listing.splitlines() if f" {cluster.state}/" in line]
 
 
 def waiting(cluster: Cluster, name: str, text: str) -> Any:
@@ -196,7 +198,7 @@ def test_replicas_take_turns_at_a_limit_and_no_request_fails(own: Cluster) -> No
     assert requests_of(own, "web") > 10
     for name in pods:
         assert own.logs(name, "--previous") == "up\n"
-        assert {"SuccessorQueued", "Continuing"} <= {each["reason"] for each in own.events(name)}
+        assert own.wait_event(name, "SuccessorQueued") and own.wait_event(name, "Continuing")
     own.kubectl("delete", "deployment/web", "pod/web-client")
     eventually(lambda: not jobs_named(own, ",".join(pods), "PD,R"))
 
@@ -242,4 +244,4 @@ def test_a_job_continues_after_preemptions(make: Factory) -> None:
         cluster.run("timeout", 60, "sbatch", "--nodelist=n1", "--exclusive", "--wrap=true")
     cluster.wait_phase(pod, "Succeeded")
     assert [line for line in log_of(cluster, "low") if line != "hook"] == ["start", "term", "start", "term", "start"]
-    assert len(cluster.pods("app=low")) == 1 and "Preempted" in {each["reason"] for each in cluster.events(pod)}
+    assert len(cluster.pods("app=low")) == 1 and cluster.wait_event(pod, "Preempted")

@@ -140,6 +140,15 @@ class Cluster:
     def events(self, name: str) -> list[Any]:
         return self._list("events", fieldSelector=f"involvedObject.name={name}")
 
+    def wait_event(self, name: str, reason: str = "", words: str = "") -> Any:
+        """Events are written apart from the status, and may come after it."""
+
+        def find() -> Any:
+            events = (each for each in self.events(name) if reason in ("", each["reason"]))
+            return next((each for each in events if words in each["message"]), None)
+
+        return eventually(find, what=f"an Event of {name} with {reason or words!r}")
+
     def logs(self, pod: str, *flags: str) -> str:
         return self.kubectl("logs", pod, *flags).stdout
 

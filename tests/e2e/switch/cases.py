@@ -249,6 +249,7 @@ def accept_times_out_or_would_block(server):
         listener.accept()
     with fails(errno.EINVAL):
         socket.socket().accept()
+    listener.setsockopt(SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))  # The connection would inherit it.
     tell()
     select.select([listener], [], [])
     fd = libc.accept4(listener.fileno(), None, None, socket.SOCK_NONBLOCK)
