@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from hpk.podnet.exposed import API_SOCKET
 from tests.harness.cluster import pod_manifest
 from tests.harness.waiting import eventually
 
@@ -34,8 +33,19 @@ def test_a_cleaned_tmp_is_mended(own):
     own.run("rm", f"{sockets_of(own)}/egress")
     own.up()
     assert_works(own)
-    own.run("rm", f"{sockets_of(own)}/{API_SOCKET}")
-    eventually(lambda: not own.run("test", "-S", f"{sockets_of(own)}/{API_SOCKET}", check=False).returncode)
+
+
+def test_a_kubelet_that_loses_its_socket_ends_even_if_the_supervisor_does_not_notice(own):
+    components = own.status()["components"]
+    kubelet, supervisor = components["kubelet"]["pid"], components["supervisor"]["pid"]
+    own.run("kill", "-STOP", supervisor)
+    try:
+        own.run("rm", f"{sockets_of(own)}/egress")
+        eventually(lambda: own.run("ps", "-o", "stat=", kubelet).stdout.startswith("Z"))
+    finally:
+        own.run("kill", "-CONT", supervisor)
+    own.up()
+    assert_works(own)
 
 
 def test_a_hung_kubelet_is_shown_and_restarted(own):

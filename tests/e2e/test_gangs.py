@@ -6,14 +6,14 @@ from tests.harness.cluster import pod_manifest
 from tests.harness.waiting import eventually
 
 ID, INDEX = "slurm-job.hpk.io/id", "batch.kubernetes.io/job-completion-index"
-# Each rank serves, and goes on only once it has reached all of them by name. It stays for those that still look.
+# Each rank serves, and goes on only once it has reached all of them by name. It serves until they all have.
 MEET = """
 mkdir /w; echo hi >/w/index.html; httpd -p 29500 -h /w
 ask() { timeout 3 wget -qO- http://$1:29500; }
 for peer in $PEERS; do until ask $peer; do sleep 0.5; done; done
 echo met >/w/index.html
-for peer in $PEERS; do while [ "$(ask $peer)" = hi ]; do sleep 0.5; done; done
-sleep 3
+for peer in $PEERS; do while [ "$(ask $peer || ask $peer)" = hi ]; do sleep 0.5; done; done
+sleep 5
 """
 
 

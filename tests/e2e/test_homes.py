@@ -41,9 +41,9 @@ def exists(cluster: Cluster, path: Path) -> bool:
     return cluster.lab.outside(path).exists()
 
 
-def duplicate(make: Factory, cluster: Cluster, *command: str) -> Cluster:
+def duplicate(make: Factory, cluster: Cluster, *command: str, running: bool = False) -> Cluster:
     other = make.cluster(start=False)
-    errors = cluster.run(*command, cluster.home, other.home, check=False).stderr.splitlines()
+    errors = cluster.run(*command, cluster.home, other.home, check=not running).stderr.splitlines()
     assert all("No such file or directory" in line for line in errors)  # A running cluster's files come and go.
     return other
 
@@ -67,7 +67,7 @@ def test_a_copy_is_a_cluster_of_its_own(make: Factory) -> None:
     assert "node.name" in refusal(old, "--set=node.name=x")
     assert "network.pod_cidr" in refusal(old, "--set=network.pod_cidr=10.9.0.0/16")
 
-    hasty = duplicate(make, old, "cp", "-a")
+    hasty = duplicate(make, old, "cp", "-a", running=True)
     assert "was running" in refusal(hasty)
     hasty.hpk("delete", "--yes")
 

@@ -197,8 +197,9 @@ class Cluster:
             "events": self.kubectl("events", "-A", "--request-timeout=5s", check=False).stdout,
             "squeue": self.run("timeout", 5, "squeue", check=False).stdout,
         }
-        home = self.lab.outside(self.home)
-        outputs = sorted(home.glob("**/pods/*/job.out"), key=lambda path: path.stat().st_mtime)[-4:]
+        home, outputs = self.lab.outside(self.home), []
+        with contextlib.suppress(OSError):  # Pods' folders go meanwhile.
+            outputs = sorted(home.glob("**/pods/*/job.out"), key=lambda path: path.stat().st_mtime)[-4:]
         for path in (*home.glob("*/logs/*.log"), *home.glob("*/*/logs/*.log"), *outputs):
             with contextlib.suppress(OSError):
                 parts[str(path.relative_to(home))] = path.read_text(errors="replace")

@@ -1,6 +1,7 @@
 """Makes labs and clusters, and ends them."""
 
 import contextlib
+import fcntl
 import itertools
 import os
 import shutil
@@ -65,7 +66,9 @@ def _remove(cluster: Cluster) -> None:
 
 
 def remove_abandoned_labs() -> None:
-    """Those of test runs that were killed."""
-    for folder in Lab("default").dir.parent.glob("pytest-*-*"):
-        if not Path("/proc", folder.name.split("-")[1]).exists():
-            Lab(folder.name).down()
+    """Those of test runs that were killed. The processes of a run take turns, so that only one ends each lab."""
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for folder in Lab("default").dir.parent.glob("pytest-*-*"):
+            if not Path("/proc", folder.name.split("-")[1]).exists():
+                Lab(folder.name).down()

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import os
 import random
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -35,36 +34,32 @@ Handler = Callable[[Stream], Awaitable[None]]
 class NetworkProxy:
     def __init__(self, deps: Dependencies, publisher: DirectoryPublisher, members: Members, services: Services) -> None:
         self._deps, self._publisher, self._members, self._services = deps, publisher, members, services
-        self._handlers = {EGRESS_SOCKET: self._serve_request, API_SOCKET: self._serve_api}
-        self._servers: dict[str, asyncio.Server] = {}
         self._exposed: dict[Exposure, asyncio.Server] = {}
         self._tasks = TaskSet()
         self._reloading = asyncio.Lock()
 
     async def start(self) -> None:
-        for name, handler in self._handlers.items():
-            self._servers[name] = await self._listen(self._deps.info.sockets / name, handler)
+        self._server = await self._listen(self._deps.info.sockets / EGRESS_SOCKET, self._serve_request)
+        self._api_server = await self._listen(self._deps.info.sockets / API_SOCKET, self._serve_api)
         try:
             await self._reload()
         except (OSError, HpkError) as error:
             log.warning("cannot serve the exposed Services: %s", error)
         self._deps.spawn(self._follow())
+        self._deps.spawn(self._end_if_lost(self._deps.info.sockets / EGRESS_SOCKET))
+
+    async def _end_if_lost(self, socket: Path) -> None:
+        """A new kubelet makes all sockets again. The supervisor sees to that only once its first probe is answered."""
+        while socket.exists():
+            await asyncio.sleep(RELOAD_SECONDS)
+        raise HpkError(f"the kubelet has lost its socket {socket}")
 
     async def _follow(self) -> None:
         """`hpk expose` on another host cannot reach the egress socket, and only writes the list."""
         while True:
             await asyncio.sleep(RELOAD_SECONDS)
             with contextlib.suppress(OSError, HpkError):
-                await self._replace_lost_sockets()
                 await self._reload()
-
-    async def _replace_lost_sockets(self) -> None:
-        """The supervisor misses a socket that it has not yet probed. A folder that someone has taken is left to it."""
-        folder = self._deps.info.sockets
-        for name, handler in self._handlers.items():
-            if not (folder / name).exists() and folder.lstat().st_uid == os.getuid():
-                self._servers[name].close()
-                self._servers[name] = await self._listen(folder / name, handler)
 
     async def _listen(self, path: Path, handler: Handler) -> asyncio.Server:
         async def serve(stream: Stream) -> None:

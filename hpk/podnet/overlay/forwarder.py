@@ -134,7 +134,7 @@ class Forwarder:
         buffer = memoryview(mmap.mmap(-1, BUFFER, mmap.MAP_PRIVATE))  # Only the pages in use take memory.
         while self._running:
             events = self._poll.poll()
-            self.tracker.now, self._idle_since = time.monotonic(), math.inf
+            self.tracker.now, self._idle_since = time.monotonic(), math.inf  # It is not idle while it forwards.
             for fd, event in events:
                 try:
                     if port := self._by_fd.get(fd):
