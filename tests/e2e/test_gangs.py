@@ -144,8 +144,10 @@ def test_the_pods_of_operators_and_of_other_schedulers(cluster, operators_kinds)
         jobs["workers"],
         bare("driver", "sleep 3600", labels={"spark-role": "driver"}),
         *(bare(f"v{index}", **volcano) for index in range(2)),
-        custom("scheduling.volcano.sh/v1beta1", "PodGroup", "v", minMember=2),
     )
+    for name in ("v0", "v1"):  # A manifest may have its PodGroup after the pods.
+        cluster.wait_event(name, "GangIncomplete", "waiting for PodGroup v")
+    cluster.apply(custom("scheduling.volcano.sh/v1beta1", "PodGroup", "v", minMember=2))
     workers = wait_pods(cluster, "training.kubeflow.org/job-name=pi", 2, "Running")
     waiting = wait_pods(cluster, "job-name=set-workers-0", 2, "Pending")[0]["metadata"]["name"]
     cluster.wait_event(waiting, "GangIncomplete", "1 of its 3 pods: set-driver-0-0")

@@ -27,6 +27,7 @@ from hpk.model.cause import Cause, RefusedError
 
 CHECK_EVERY = 2.0
 _CHECKS = 10  # groups in one round
+_ABSENT_FOR = 0.4  # seconds for which a group's pods share the answer that its PodGroup does not exist
 _ForTemplate = Callable[[Json], JobRequest]  # makes the request of a pod that is yet to be created
 
 
@@ -87,8 +88,11 @@ class Groups:
             if not self._is_live(pod):
                 break
             watched = self._watched.setdefault(clue, _Watched(clue))
+            since = watched.live.setdefault(uid, now())
+            if watched.source is None and clue.form == "labels":  # A PodGroup may be created after its pods.
+                since = max(since, now() - _ABSENT_FOR)
             try:
-                await self._read(watched, since=watched.live.setdefault(uid, now()))
+                await self._read(watched, since)
             except ApiError as error:
                 if error.status != 403:
                     raise
