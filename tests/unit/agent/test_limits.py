@@ -1,9 +1,11 @@
 """The files that show a container its limits, who pays for files in memory, and an image's VOLUME folders."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
+from hpk.agent.runtime.node import memory
 from hpk.agent.runtime.node.cgroups import UNIFIED, CgroupFiles, hierarchies
 from hpk.agent.runtime.node.memory import Meter
 from hpk.agent.runtime.node.memory_files import MemoryFolder, writer_of
@@ -53,7 +55,8 @@ def test_a_reader_that_keeps_a_file_open_sees_changes(tmp_path):
     assert (tmp_path / "cpu.stat").read_text().startswith("usage_usec 2000000\n")
 
 
-def test_files_in_memory_count_until_removed_and_not_for_the_next_run(tmp_path):
+def test_files_in_memory_count_until_removed_and_not_for_the_next_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_EXACT_CPU_BUDGET", math.inf)  # Else a count that comes soon after another is put off.
     folder, first, second = MemoryFolder(tmp_path), Meter(tuple, MIB, 0), Meter(tuple, MIB, 0)
     folder.add(first)
     for size, over in (2 * MIB, True), (MIB // 2, False), (3 * MIB, True):
