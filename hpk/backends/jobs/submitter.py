@@ -63,7 +63,8 @@ class Submitter:
             tasks.create_task(self._submit_all(tasks))
             while True:
                 await asyncio.sleep(_SITE_AGE if self._knows_site else 60)
-                if self._users_jobs is not None and not self._line.jobs:
+                # While the site is unknown and jobs wait, `_submit_all` asks.
+                if self._users_jobs is not None and (self._knows_site or not self._line.jobs):
                     await self._learn_site()
 
     def wake(self) -> None:

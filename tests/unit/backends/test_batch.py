@@ -288,6 +288,15 @@ async def test_pacing_the_cap_and_polling(bench):
 
 
 @simulated
+async def test_partitions_are_read_hourly_also_while_a_pod_is_held(bench):
+    await bench.start(slurm={"max_jobs": 1})
+    bench.ensure("a")
+    bench.ensure("b")
+    await bench.wait(7300)
+    assert bench.seen("b") == ("held", "JobCap") and bench.slurm.count("sinfo") == 3
+
+
+@simulated
 async def test_core_hours_are_counted_across_restarts_and_capped(bench):
     await bench.start(slurm={"core_hours": 2})
     job = await running(bench, flags={"cpus-per-task": "4"})
