@@ -226,7 +226,9 @@ def _plan(facts: PodFacts, settings: PodSettings, now: float) -> Results:
     if facts.job is None and (has_begun or (facts.folder.locked and not facts.folder.unreachable)):
         yield Outcome(LOST)
     if not facts.ensured and planned.make_plan and (planned.ready or facts.job):
-        yield when(0 if facts.job else facts.history.retry_at, now, Do.ENSURE_JOB)
+        # Other pods may take nodes during a back-off, so its end calls for a new request.
+        backs_off = facts.history.retry_at and not facts.job
+        yield when(facts.history.retry_at, now, Do.PLAN) if backs_off else Do.ENSURE_JOB
     yield when(facts.plan_at, now, Do.PLAN)
     # To fail a pod that a ReplicaSet would replace at once would only make more of them.
     if planned.refusal and facts.job is None:

@@ -159,8 +159,10 @@ def in_term(plan: Plan, history: History) -> Plan:
     return replace(plan, active_before=history.active, release_after=patience)
 
 
-def after_planning(history: History, inputs: str) -> History:
-    """A released pod need not wait out its back-off once its inputs have changed. They are empty if it is not ready."""
+def after_planning(history: History, inputs: str, now: float) -> History:
+    """A released pod's back-off ends at its time, or when its inputs change. They are empty if it is not ready."""
+    if inputs and 0 < history.retry_at <= now:
+        return replace(history, retry_at=0)
     if not history.retry_at or inputs == history.inputs:
         return history
     return replace(history, retry_at=0) if history.inputs else replace(history, inputs=inputs)

@@ -56,6 +56,10 @@ class KnownPod(Protocol):
         """Its time in its current job is over, and it will have another."""
 
     @property
+    def backs_off(self) -> bool:
+        """It has been released, and is planned again before it asks for another job."""
+
+    @property
     def has_ranks(self) -> bool: ...
 
     def container(self, name: str) -> ContainerReport:

@@ -5,14 +5,23 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from hpk.base.records import Json
 from hpk.core.request.affinity import Hosts, Neighbour, attracts, hosts_for, required_terms
+from hpk.core.request.gangs import SPLIT
 from hpk.core.request.job import JobRequest
 from hpk.core.request.parallel import is_parallel
-from hpk.kubelet.dependencies import Dependencies
+from hpk.core.request.placement import DOES_NOT_FIT
+from hpk.kubelet.dependencies import Dependencies, KnownPod
 from hpk.kubelet.inputs import triggers
 from hpk.model.site import host_set
 
 CHECK_EVERY = 0.5
 CHECKS = 10  # waiting pods in one round, since each check walks over all pods
+
+
+def _awaits_node(known: KnownPod) -> bool:
+    """One that will get no node as it stands must hold up neither its mended replacement nor the rest of its gang."""
+    if not (job := known.job):
+        return not known.backs_off
+    return job.phase != "ended" and not (job.cause and job.cause.reason in ("SlurmRefused", DOES_NOT_FIT, SPLIT))
 
 
 class Neighbours:
@@ -79,8 +88,7 @@ class Neighbours:
                 hosts = frozenset([report.node])
             if not hosts and request and len(request.only_hosts) == 1:
                 hosts = frozenset(request.only_hosts)
-            # A pod that Slurm refuses must not hold up its own mended replacement.
-            if hosts or not (job and (job.phase == "ended" or (job.cause and job.cause.reason == "SlurmRefused"))):
+            if hosts or _awaits_node(known):
                 yield Neighbour(known.pod, hosts)
 
     def _labels_of(self, name: str) -> Mapping[str, str]:

@@ -89,6 +89,10 @@ class Worker:
         return moving.moves(self.facts)
 
     @property
+    def backs_off(self) -> bool:
+        return bool(self.facts.history.retry_at)
+
+    @property
     def successor(self) -> Job | None:
         successor = self.facts.handover.successor
         return self._deps.backend.job(self._folder_of(successor).uid) if successor else None
@@ -393,7 +397,7 @@ class Worker:
         facts.planned, facts.ensured, facts.published = planned, False, False
         # A restarted kubelet may pull an image that has not changed, or have to wait for Slurm or the API server.
         if planned.request and PULLING not in planned.blocked.values():
-            facts.history = terms.after_planning(facts.history, planned.inputs if planned.ready else "")
+            facts.history = terms.after_planning(facts.history, planned.inputs if planned.ready else "", time.time())
         for warning in planned.warnings:
             self._emit(warning.message, warning)
         self._emit("plan", planned.refusal or planned.problem)

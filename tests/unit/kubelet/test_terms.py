@@ -13,6 +13,7 @@ from hpk.kube.api import ApiError
 from hpk.kubelet.inputs.tokens import Tokens
 from tests.unit.clock import simulate
 from tests.unit.kubelet.terms import TimedSite
+from tests.unit.kubelet.test_neighbours import rule
 from tests.unit.pods import container
 
 SEEDS = int(os.environ.get("HPK_SEEDS", 4))
@@ -222,6 +223,22 @@ def test_a_released_pod_keeps_its_back_off_when_a_new_kubelet_cannot_plan_it_at_
         assert len(site.jobs_of("p")) == 1
         await site.wait(150)
         assert len(site.jobs_of("p")) == 2
+
+    run(site, story)
+
+
+def test_a_released_pod_holds_up_no_pod_that_repels_it_and_comes_back_on_another_node(tmp_path):
+    site = TimedSite(tmp_path)
+
+    async def story():
+        site.broken.add("old")
+        site.create("old", affinity=rule("podAntiAffinity"))
+        await site.wait(400)
+        site.create("new", affinity=rule("podAntiAffinity"))
+        await site.wait(30)
+        assert site.status("new")["phase"] == "Running" and len(site.jobs_of("old")) == 1
+        await site.wait(220)
+        assert site.jobs_of("old")[1].flags["exclude"] == site.jobs_of("new")[0].node
 
     run(site, story)
 
