@@ -16,6 +16,7 @@ from hpk.base.tasks import now
 from hpk.base.times import timestamp
 from hpk.controllers import events
 from hpk.controllers.placement import best_volume, claim_names, objection
+from hpk.core.podspec.sources import is_anothers_claim
 from hpk.core.request.affinity import attracts, required_terms
 from hpk.core.request.groups import names_a_pod_group
 from hpk.kube.api import MERGE, STRATEGIC, Api, ApiError, path_of
@@ -171,6 +172,8 @@ class PodScheduler:
                 raise UnschedulableError(
                     f'persistentvolumeclaim "{name}" {"is being deleted" if claim else "not found"}'
                 )
+            if is_anothers_claim(pod, claim):
+                raise UnschedulableError(f'persistentvolumeclaim "{name}" was not created for this pod')
             volume = self._volumes.get("", claim["spec"].get("volumeName", ""))
             if volume and claim["status"].get("phase") == "Bound":
                 bound.append(volume)

@@ -134,6 +134,14 @@ def token_keys(pod: Json) -> set[TokenKey]:
     return {token_key(source["serviceAccountToken"]) for source in sources if "serviceAccountToken" in source}
 
 
+def is_anothers_claim(pod: Json, claim: Json) -> bool:
+    """Whether it has the name of one of the pod's ephemeral claims, but was made for an earlier pod or by hand."""
+    about, volumes = claim["metadata"], pod["spec"].get("volumes", ())
+    if not any("ephemeral" in volume and claim_name(pod, volume) == about["name"] for volume in volumes):
+        return False
+    return all(owner["uid"] != pod["metadata"]["uid"] for owner in about.get("ownerReferences", ()))
+
+
 def claim_name(pod: Json, volume: Json) -> str | None:
     if "ephemeral" in volume:
         return f"{pod['metadata']['name']}-{volume['name']}"

@@ -8,7 +8,15 @@ from hpk.base.units import parse_quantity
 from hpk.core.podspec import ownership
 from hpk.core.podspec.downward import field_value, resource_value
 from hpk.core.podspec.resources import AGENT_MEMORY, memory
-from hpk.core.podspec.sources import BlockedError, Sources, claim_name, projections, token_key, volume_key
+from hpk.core.podspec.sources import (
+    BlockedError,
+    Sources,
+    claim_name,
+    is_anothers_claim,
+    projections,
+    token_key,
+    volume_key,
+)
 from hpk.model.plan import File, Image, Volume
 
 FILE_KINDS = ("configMap", "secret", "downwardAPI", "projected")
@@ -102,8 +110,7 @@ def _claimed(pod: Json, volume: Json, name: str, sources: Sources) -> Volume:
     if name not in sources.claims:
         raise BlockedError(f'persistentvolumeclaim "{name}" not found')
     claim, bound = sources.claims[name]
-    owners = {owner["uid"] for owner in claim["metadata"].get("ownerReferences", ())}
-    if "ephemeral" in volume and pod["metadata"]["uid"] not in owners:
+    if is_anothers_claim(pod, claim):
         raise BlockedError(f'persistentvolumeclaim "{name}" was not created for this pod')
     if bound is None:
         raise BlockedError(f'persistentvolumeclaim "{name}" is not bound')

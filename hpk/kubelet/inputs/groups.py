@@ -1,7 +1,7 @@
 """Finds the gang of a pod in the API server, and tells the back end when a gang is over.
 
 The object that defines a group can be of any kind, so it is read and not watched: once for each new pod, and then only
-while the group waits for a pod, or may have ended.
+while the object is missing or wrong, the group waits for a pod, or it may have ended.
 """
 
 import asyncio
@@ -27,7 +27,6 @@ from hpk.model.cause import Cause, RefusedError
 
 CHECK_EVERY = 2.0
 _CHECKS = 10  # groups in one round
-_ABSENT_FOR = 0.4  # seconds for which a group's pods share the answer that its PodGroup does not exist
 _ForTemplate = Callable[[Json], JobRequest]  # makes the request of a pod that is yet to be created
 
 
@@ -43,7 +42,7 @@ class _Watched:
     source: Json | None = None  # the clue's object, if it exists
     read_at: float = -math.inf
     reading: asyncio.Lock = field(default_factory=asyncio.Lock)
-    live: dict[str, float] = field(default_factory=dict)  # when each pod was first seen
+    live: dict[str, float] = field(default_factory=dict)  # when each pod was first seen, or last turned away
     succeeded: dict[str, Json] = field(default_factory=dict)
     # For each name of a gang: its newest definition, and the members that are not over.
     gangs: dict[str, tuple[Group, set[str]]] = field(default_factory=dict)
@@ -73,6 +72,7 @@ class Groups:
         try:
             return await self._with_gang(pod, request, for_template)
         except (NoPodGroupError, RefusedError):
+            self._ask_again(pod)
             if submitted:
                 return request
             raise
@@ -88,11 +88,8 @@ class Groups:
             if not self._is_live(pod):
                 break
             watched = self._watched.setdefault(clue, _Watched(clue))
-            since = watched.live.setdefault(uid, now())
-            if watched.source is None and clue.form == "labels":  # A PodGroup may be created after its pods.
-                since = max(since, now() - _ABSENT_FOR)
             try:
-                await self._read(watched, since)
+                await self._read(watched, since=watched.live.setdefault(uid, now()))
             except ApiError as error:
                 if error.status != 403:
                     raise
@@ -106,6 +103,14 @@ class Groups:
             message = f"annotation {PREFIX}gang is ignored: the pod has no controller, and no label names its group"
             return _warned(request, Cause("IgnoredAnnotation", message))
         return request
+
+    def _ask_again(self, pod: Json) -> None:
+        """The group's object may yet be created or mended, so the pod's next try needs a newer reading."""
+        uid = pod["metadata"]["uid"]
+        with contextlib.suppress(RefusedError):
+            for clue in groups.clues(pod, True):
+                if (watched := self._watched.get(clue)) and uid in watched.live:
+                    watched.live[uid] = now()
 
     def mates(self, uid: str) -> Collection[str]:
         """The members of the pod's gang, with the pod itself. Empty if it is in none."""

@@ -168,10 +168,14 @@ class Planner:
         """Raises RefusedError, or NoNodeError while the labels that the pod selects are not known."""
         info, site = self._deps.info, self._deps.backend.site
         node = await self._deps.api.get(path_of("nodes", name=info.settings.node.name))
-        if any(node_terms(pod["spec"])) and (not node or (info.backend == "slurm" and not site.partitions)):
-            raise NoNodeError("waiting for Slurm to list the compute nodes that the pod selects")
+        terms, nodes = node_terms(pod["spec"]), compute_nodes(site, info.settings)
+        if any(terms) and (not node or (info.backend == "slurm" and not site.partitions)):
+            about = node["metadata"] if node else {}
+            # Some sites never list their partitions, and the Node's own labels may be all that the pod asks for.
+            if not node or select(terms, nodes, about["name"], about.get("labels", {})):
+                raise NoNodeError("waiting for Slurm to list the compute nodes that the pod selects")
         if node:
-            admit(pod, node, compute_nodes(site, info.settings))
+            admit(pod, node, nodes)
 
     async def _plan(self, pod: Json, defaults: dict[str, str], previous: Plan | None, submitted: bool) -> Planned:
         info, gathered = self._deps.info, self._gathered_for(pod["metadata"]["uid"])
@@ -229,6 +233,8 @@ class Planner:
             if not submitted:
                 await check_host_paths(plan.volumes, (self._home, self._deps.folder.root.parent, info.volumes))
         except (BlockedError, ApiError) as error:
+            if not submitted:
+                gathered.claims = {}  # One of them may be the cause, and be replaced.
             retry_at = time.time() + gathered.backoff.next()
             return Planned(problem=Cause("FailedMount", str(error)), warnings=warnings, retry_at=retry_at)
         gathered.backoff.reset()

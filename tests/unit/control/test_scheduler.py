@@ -137,6 +137,21 @@ async def test_a_pod_waits_until_its_claim_exists_and_is_bound_to_a_known_volume
 
 
 @simulated
+async def test_a_pod_waits_while_its_ephemeral_claim_is_that_of_an_earlier_pod():
+    async with scheduling() as api:
+        add_claim(api, "a-v", "immediate")
+        add_volume(api, "v", claimRef={"namespace": "n", "name": "a-v"})
+        bind(api, "a-v", "v")
+        add_pod(api, volumes=[{"name": "v", "ephemeral": {}}])
+        await settle()
+        assert "was not created for this pod" in complaint(api)
+        owner = {"uid": api.find("pods", "a")["metadata"]["uid"]}
+        api.change(CLAIMS, "a-v", {"metadata": {"ownerReferences": [owner]}})
+        await settle()
+        assert api.bindings == [("a", "hpk")]
+
+
+@simulated
 async def test_a_claim_that_waits_for_its_first_consumer_is_given_the_node():
     async with scheduling() as api:
         add_claim(api, "c", "late")

@@ -129,7 +129,7 @@ def test_a_volume_keeps_its_files_when_its_source_goes():
     ],
 )
 def test_claims_that_cannot_be_mounted(owner, volume, message):
-    claims = {"p-v": ({"metadata": {"ownerReferences": [{"uid": owner}]}}, volume)}
+    claims = {"p-v": ({"metadata": {"name": "p-v", "ownerReferences": [{"uid": owner}]}}, volume)}
     with pytest.raises(BlockedError, match=message):
         plan_of(mounting({"ephemeral": {}}), claims=claims)
 

@@ -14,10 +14,11 @@ from hpk.core.request.annotations import JOB_ID
 from hpk.kubelet.pods import files, worker
 from hpk.model.messages import ReportMessage
 from hpk.model.report import ContainerReport, Report, Run
+from hpk.slurm.commands import Result
 from hpk.state.files import write_record
 from tests.unit.backends.bench import simulated
 from tests.unit.kubelet.site import Site
-from tests.unit.pods import IMAGE, container
+from tests.unit.pods import IMAGE, container, pod
 
 ACCOUNT = "slurm-job.hpk.io/account"
 MOUNTING = container(volumeMounts=[{"name": "v", "mountPath": "/v"}])
@@ -246,3 +247,48 @@ async def test_each_transition_gives_one_log_line(site, caplog):
         "pod ns/p p: running -> over",
         "pod ns/p p: over -> removed",
     ]
+
+
+@pytest.mark.parametrize("first", [None, "two"])
+@simulated
+async def test_a_gang_starts_once_its_pod_group_is_created_or_mended(site, first):
+    await site.restart()
+    if first:
+        site.api.put("podgroups", "g", spec={"minMember": first})
+    for name in "ab":
+        about = {"name": name, "uid": name, "labels": {"scheduling.x-k8s.io/pod-group": "g"}}
+        site.api._store(pod(metadata=about, restartPolicy="Always"))
+    await site.wait(100)
+    assert not site.slurm.jobs and "PodGroup g" in site.status("a")["message"]
+    site.api.put("podgroups", "g", spec={"minMember": 2})
+    await site.wait(130)
+    assert [job.flags["ntasks"] for job in site.slurm.live()] == ["2"]
+
+
+@simulated
+async def test_the_ephemeral_claim_of_an_earlier_pod_is_not_remembered(site):
+    def put_claim(owner):
+        site.api.put("persistentvolumeclaims", "p-v", spec={"volumeName": owner}, status={"phase": "Bound"})
+        site.api.objects["persistentvolumeclaims"]["p-v"]["metadata"]["ownerReferences"] = [{"uid": owner}]
+        site.api.put("persistentvolumes", owner, spec={"hostPath": {"path": f"/{owner}"}})
+
+    await site.restart()
+    put_claim("earlier")
+    site.api.create("p", MOUNTING, volumes=[{"name": "v", "ephemeral": {}}])
+    await site.wait(60)
+    assert not site.slurm.jobs and "was not created for this pod" in site.status("p")["message"]
+    put_claim("p")
+    await site.wait(30)
+    assert site.plan("p").volumes[0].path == "/p"
+
+
+@simulated
+async def test_a_pod_that_names_the_node_needs_no_partitions_for_the_nodes_own_labels(site):
+    site.slurm._sinfo = lambda *_: Result(0, "")  # as with PrivateData=partitions
+    site.api.put("nodes", "hpk-kubelet", spec={})
+    site.api.objects["nodes"]["hpk-kubelet"]["metadata"]["labels"] = {"kubernetes.io/os": "linux"}
+    await site.restart()
+    for name, selector in {"any": {"kubernetes.io/os": "linux"}, "one": {"kubernetes.io/hostname": "n1"}}.items():
+        site.api._store(pod(metadata={"name": name, "uid": name}, nodeSelector=selector) | {"status": {}})
+    await site.wait(30)
+    assert [job.uid for job in site.slurm.live()] == ["any"] and "waiting for Slurm" in site.status("one")["message"]
