@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpk.base.errors import HpkError
-from hpk.cli.plan import command
+from hpk.cli.main import hpk
 from hpk.commands.plan.estimate import estimate
 from hpk.commands.plan.manifests import parse_objects
 from hpk.commands.plan.schedule import runs_a_day
@@ -247,9 +247,9 @@ def test_bad_schedules(schedule):
 
 def test_the_command_needs_neither_slurm_nor_a_cluster_and_creates_nothing(tmp_path):
     env = {"HPK_HOME": str(tmp_path / "home"), "PATH": str(tmp_path)}
-    result = CliRunner().invoke(command, ["-f", "-", "--set", "slurm.qos=long"], input=CHART, env=env)
+    result = CliRunner().invoke(hpk, ["plan", "-f", "-", "--set", "slurm.qos=long"], input=CHART, env=env)
     assert result.exit_code == 0 and "packed in pack1" in result.stdout and "--qos=long" in result.stdout
     assert "Each day: up to 36 core-hours." in result.stdout and "Slurm did not list" in result.stderr
-    answer = json.loads(CliRunner().invoke(command, ["-f", "-", "--json"], input=CHART, env=env).stdout)
+    answer = json.loads(CliRunner().invoke(hpk, ["plan", "-f", "-", "--json"], input=CHART, env=env).stdout)
     assert (answer["core_hours_per_day"], answer["gpu_hours_once"]) == (36, 16)
     assert not list(tmp_path.iterdir())
