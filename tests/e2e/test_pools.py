@@ -42,7 +42,8 @@ def pools(site: Cluster) -> dict[str, list[str]]:
 
 
 def test_bad_flags_are_refused_with_the_reason(site):
-    too_many = "PartitionNodeLimit|node configuration is not available"  # Slurm 22.05 queues it, and 24.11 refuses it
+    # Slurm 22.05 queues it, and names the limit only once its scheduler has looked at the job. 24.11 refuses it.
+    too_many = "Partition(Config|NodeLimit)|node configuration is not available"
     for flags, words in (("-pnowhere", "Invalid partition"), ("--array=1-2", "--array"), ("-N9", too_many)):
         result = site.hpk("pool", "start", flags, check=False)
         assert result.returncode and re.search(words, result.stderr)

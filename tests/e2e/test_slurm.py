@@ -1,6 +1,7 @@
 """Pods as jobs of a real Slurm, and all that Slurm can do to them. The tests share one lab, and run in order."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -109,12 +110,14 @@ def test_a_job_is_sized_by_the_pod_whatever_the_environment(site):
 
 
 def test_what_can_never_run_fails_with_the_reason(site):
-    cases = {"-p nowhere": "Invalid partition", "--mem=9T": "not available", "-t 9:00:00": "PartitionTimeLimit"}
+    # Slurm names the limit only once its scheduler has looked at the job.
+    too_long = "Partition(Config|TimeLimit).* at most 4h, not 9h"
+    cases = {"-p nowhere": "Invalid partition", "--mem=9T": "not available", "-t 9:00:00": too_long}
     cases["--wr=id"] = "--wrap"
     site.apply(*(pod_manifest(f"bad{n}", annotations={FLAGS: flags}) for n, flags in enumerate(cases)))
     site.apply(pod_manifest("always", annotations={FLAGS: "-p nowhere"}, restartPolicy="Always"))
     for number, words in enumerate(cases.values()):
-        assert words in site.wait_phase(f"bad{number}", "Failed")["status"]["message"]
+        assert re.search(words, site.wait_phase(f"bad{number}", "Failed")["status"]["message"])
         assert not jobs_named(site, f"bad{number}")
     waits(site, "always", "Invalid partition")
     site.kubectl("annotate", "--overwrite", "pod", "always", f"{FLAGS}=")
