@@ -78,7 +78,7 @@ def test_network_without_the_tap_gives_names_and_a_warning(site):
     site.apply(pod_manifest("plain", annotations=on("n2")))
     site.wait_ready("plain")
     eventually(lambda: site.exec("plain", "timeout 5 wget -qO- web") == "server")
-    eventually(lambda: any("no ClusterIPs" in event["message"] for event in site.events("plain")))
+    site.wait_event("plain", words="no ClusterIPs")
 
 
 def test_deleting_a_pod_frees_its_address(site):

@@ -44,7 +44,7 @@ def bound_volume(cluster: Cluster, name: str) -> Any:
 def unschedulable(cluster: Cluster, name: str, why: str) -> None:
     pod = cluster.wait_for(name, lambda pod: why in pod["status"]["conditions"][0]["message"])
     assert (pod["status"]["phase"], pod["status"]["conditions"][0]["reason"]) == ("Pending", "Unschedulable")
-    eventually(lambda: any(why in event["message"] for event in cluster.events(name)), what="the Event")
+    cluster.wait_event(name, words=why)
 
 
 def scheduled(cluster: Cluster, name: str) -> None:
@@ -76,7 +76,7 @@ def test_a_claim_gets_a_folder_that_goes_with_it_unless_retained(module_cluster:
     create(cluster, "persistentvolumeclaims", claim("kept", storageClassName="retained"))
     create(cluster, "persistentvolumeclaims", claim("block", volumeMode="Block"))
     scheduled(cluster, "early")
-    eventually(lambda: any("volumeMode" in event["message"] for event in cluster.events("block")))
+    cluster.wait_event("block", words="volumeMode")
 
     alias, kept = bound_volume(cluster, "alias"), bound_volume(cluster, "kept")
     outside = cluster.put(f"{cluster.namespace}/outside/file", "mine")

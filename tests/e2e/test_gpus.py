@@ -3,7 +3,6 @@
 import pytest
 
 from tests.harness.cluster import BUSYBOX, on, pod_manifest
-from tests.harness.waiting import eventually
 
 # The node gets NVIDIA's devices, a driver in its loader's cache, and nvidia-smi on the path.
 DRIVER = """
@@ -98,7 +97,7 @@ def test_fabric_devices_go_to_the_containers_that_ask_or_have_gpus(site):
     )
     *seen, shm = site.logs("fabric", "-c", "rdma").splitlines()
     assert seen == [FABRIC_DEVICES, "4", "unset"] and int(shm) > 65536
-    eventually(lambda: any(event["reason"] == "NoFabric" for event in site.events("absent")))
+    site.wait_event("absent", "NoFabric")
 
 
 def test_ranks_and_a_container_that_runs_once_get_the_sites_mpi(site):

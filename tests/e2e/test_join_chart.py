@@ -105,7 +105,7 @@ def test_events_say_what_does_not_cross(pods: Cluster) -> None:
     pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
     pods.apply(pod, pod_manifest("mortal", "true", nodeName=NODE))
     for name, text in {"claimant": "do not reach the Slurm site", "mortal": "a long break"}.items():
-        eventually(lambda name=name, text=text: any(text in event["message"] for event in pods.events(name)), what=text)
+        pods.wait_event(name, words=text)
 
 
 def test_the_site_has_no_more_rights_than_it_needs(pods: Cluster) -> None:
@@ -171,9 +171,7 @@ def test_a_daemon_set_that_tolerates_everything_gets_no_job(pods: Cluster) -> No
     spec = {"selector": {"matchLabels": {"app": "daemon"}}, "template": template}
     pods.apply({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "daemon"}, "spec": spec})
     name = eventually(lambda: pods.pods("app=daemon")[0]["metadata"]["name"])
-    eventually(
-        lambda: any("a DaemonSet runs at the Slurm site only" in event["message"] for event in pods.events(name))
-    )
+    pods.wait_event(name, words="a DaemonSet runs at the Slurm site only")
     assert not [job for job in pods.lab.jobs() if "daemon" in job[1]]
     pods.kubectl("delete", "daemonset", "daemon")
 

@@ -287,4 +287,4 @@ def test_a_booking_grows_while_its_pool_has_room(make: Factory) -> None:
     assert wait_resized(cluster, "p")["restartCount"] == 0
     assert int(cluster.exec("p", MEMORY_LIMIT)) == 800 * MIB
     cluster.apply(resizable("late", in_pool, "400Mi"))
-    eventually(lambda: "PoolFull" in {event["reason"] for event in cluster.events("late")})
+    cluster.wait_event("late", "PoolFull")

@@ -104,7 +104,7 @@ def test_a_job_is_sized_by_the_pod_whatever_the_environment(site):
     expected = "JobName=sized Partition=main NumTasks=1 CPUs/Task=2 MinMemoryNode=264M TimeLimit=00:11:00 Requeue=0"
     assert set(expected.split()) <= set(shown) and any(word.endswith("gpu:1") for word in shown)
     waits(site, "sized", "JobHeldUser")
-    eventually(lambda: any("slurm-job.hpk.io/flags" in event["message"] for event in site.events("sized")))
+    site.wait_event("sized", words="slurm-job.hpk.io/flags")
     site.kubectl("delete", "pod", "sized")
     eventually(lambda: not jobs_named(site, "sized"))
 
